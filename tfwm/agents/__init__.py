@@ -1,0 +1,1 @@
+"""Assembles a learner and its policies from a config."""

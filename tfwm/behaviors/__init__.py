@@ -1,0 +1,1 @@
+"""Ways of choosing actions with a world model."""

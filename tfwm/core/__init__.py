@@ -1,0 +1,1 @@
+"""Configuration, space descriptions and errors. No TensorFlow."""

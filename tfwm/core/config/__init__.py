@@ -1,0 +1,1 @@
+"""Typed, frozen configuration from presets, files, flags and keywords."""

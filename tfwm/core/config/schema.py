@@ -1,0 +1,308 @@
+"""Every config key and its type. Defaults and meanings are in `configs.yaml`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from tfwm.core.config.fields import (
+    Arguments,
+    Auto,
+    Count,
+    Fraction,
+    Names,
+    Natural,
+    Positive,
+    Range,
+    Scale,
+)
+from tfwm.core.errors import UsageError
+
+Several = Annotated[int, Range("2 or more", 2)]
+Activation = Literal["silu", "elu", "relu", "mish"]
+Norm = Literal["none", "layer", "rms"]
+Init = Literal["glorot", "lecun", "small"]
+ScalarHead = Literal["normal", "symlog", "twohot", "raw_twohot"]
+Precision = Literal["auto", "float32", "mixed_bfloat16", "mixed_float16"]
+
+OFFLINE_METHODS = ("diffusion_bc", "idql", "ibc")
+
+
+@dataclass(frozen=True)
+class ObservationConfig:
+    inputs: Literal["auto", "vector", "image", "both"]
+    exclude: Names
+    layouts: Arguments
+    image_size: Annotated[int, Range("from 16 to 1024", 16, 1024)]
+    normalize: Literal["standard", "symlog", "none"]
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    units: Count
+    activation: Activation
+    norm: Norm
+    init: Init
+    cnn: Literal["strided", "unpadded", "pooled"]
+    cnn_depth: Count
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    kind: Literal["adam", "laprop"]
+    epsilon: Positive
+    clip: Scale
+    adaptive_clip: Scale
+    shrink: Fraction
+    warmup: Natural
+
+
+@dataclass(frozen=True)
+class RSSMConfig:
+    cell: Literal["gru", "norm_gru", "block_gru"]
+    deter: Count
+    hidden: Count
+    stoch: Count
+    classes: Natural
+    unimix: Fraction
+    prior_layers: Count
+
+    def __post_init__(self) -> None:
+        if self.cell == "block_gru" and self.deter % 8:
+            raise UsageError(f"rssm.deter is {self.deter}; block_gru needs a multiple of 8.")
+
+
+@dataclass(frozen=True)
+class WorldModelConfig:
+    objective: Literal["reconstruction", "barlow"]
+    encoder_layers: Count
+    decoder_layers: Natural
+    reward_layers: Natural
+    continue_layers: Natural
+    reward_head: ScalarHead
+    image_scale: Scale
+    vector_scale: Scale
+    barlow_scale: Scale
+    reward_scale: Scale
+    continue_scale: Scale
+    dynamics_scale: Scale
+    representation_scale: Scale
+    free_nats: Scale
+    free_nats_per: Literal["step", "batch"]
+    lr: Scale
+
+
+@dataclass(frozen=True)
+class ActorCriticConfig:
+    horizon: Count
+    starts: Natural
+    return_lambda: Fraction
+    gradient: Literal["auto", "dynamics", "reinforce", "both"]
+    distribution: Literal["truncated_normal", "normal", "tanh_normal"]
+    unimix: Fraction
+    entropy: Scale
+    discrete_entropy: Scale
+    normalize_returns: bool
+    actor_layers: Natural
+    critic_layers: Natural
+    critic_head: ScalarHead
+    slow_critic: Literal["none", "target", "regularizer"]
+    slow_rate: Fraction
+    slow_every: Count
+    replay_value_scale: Scale
+    actor_lr: Scale
+    critic_lr: Scale
+
+
+@dataclass(frozen=True)
+class IntrinsicConfig:
+    """What Plan2Explore and ModelLoss have in common."""
+
+    layers: Natural
+    lr: Scale
+    intrinsic_scale: Scale
+    extrinsic_scale: Scale
+    momentum: Fraction
+
+
+@dataclass(frozen=True)
+class Plan2ExploreConfig(IntrinsicConfig):
+    members: Several
+    target: Literal["stoch", "deter", "embed", "feat"]
+    offset: Count
+    use_action: bool
+    log: bool
+
+
+@dataclass(frozen=True)
+class ModelLossConfig(IntrinsicConfig):
+    target: Literal["kl", "image", "vector", "reward", "continue"]
+
+
+@dataclass(frozen=True)
+class MPPIConfig:
+    horizon: Count
+    iterations: Count
+    samples: Count
+    guided: Natural
+    elites: Count
+    particles: Count
+    temperature: Scale
+    normalize_scores: bool
+    start_from_guide: bool
+    min_std: Scale
+    max_std: Positive
+
+    def __post_init__(self) -> None:
+        for key in ("elites", "guided"):
+            if getattr(self, key) > self.samples:
+                raise UsageError(
+                    f"mppi.{key} is {getattr(self, key)}, more than mppi.samples "
+                    f"({self.samples}). Lower the first or raise the second."
+                )
+        if self.min_std > self.max_std:
+            raise UsageError(
+                f"mppi.min_std is {self.min_std}; keep it within mppi.max_std ({self.max_std})."
+            )
+
+
+@dataclass(frozen=True)
+class TDMPC2Config:
+    encoder_units: Count
+    encoder_layers: Count
+    units: Count
+    latent: Count
+    critics: Several
+    task_units: Count
+    frames: Count
+    dropout: Fraction
+    rho: Fraction
+    consistency_scale: Scale
+    reward_scale: Scale
+    value_scale: Scale
+    termination_scale: Scale
+    entropy: Scale
+    target_rate: Fraction
+    lr: Scale
+    encoder_lr: Scale
+
+    def __post_init__(self) -> None:
+        if self.latent % 8:
+            raise UsageError(f"tdmpc2.latent is {self.latent}; SimNorm needs a multiple of 8.")
+
+
+@dataclass(frozen=True)
+class OfflineConfig:
+    history: Count
+    chunk: Count
+    execute: Count
+    lr_decay: bool
+
+    def __post_init__(self) -> None:
+        if self.execute > self.chunk:
+            raise UsageError(
+                f"offline.execute is {self.execute}, more than the {self.chunk} actions that "
+                "offline.chunk predicts. Lower the first or raise the second."
+            )
+
+
+@dataclass(frozen=True)
+class DiffusionConfig:
+    levels: Count
+    schedule: Literal["cosine", "vp"]
+    predict: Literal["noise", "action"]
+    sampler: Literal["ddpm", "ddim"]
+    ddim_steps: Count
+    units: Count
+    blocks: Count
+    expansion: Count
+    dropout: Fraction
+    average: Fraction
+    lr: Scale
+
+    def __post_init__(self) -> None:
+        if self.sampler == "ddim" and self.ddim_steps > self.levels:
+            raise UsageError(
+                f"diffusion.ddim_steps is {self.ddim_steps}; choose 1 to diffusion.levels "
+                f"({self.levels})."
+            )
+
+
+@dataclass(frozen=True)
+class IDQLConfig:
+    expectile: Fraction
+    samples: Count
+    explore: Literal["argmax", "resample"]
+    units: Count
+    layers: Count
+    target_rate: Fraction
+    lr: Scale
+
+
+@dataclass(frozen=True)
+class IBCConfig:
+    optimizer: Literal["auto", "derivative_free", "autoregressive", "langevin"]
+    units: Count
+    blocks: Count
+    spectral_norm: bool
+    counter_examples: Auto | Count
+    samples: Auto | Count
+    rounds: Count
+    langevin_steps: Several
+    langevin_rate: Positive
+    langevin_noise: Scale
+    langevin_clip: Positive
+    polish_rate: Scale
+    gradient_penalty: Scale
+    lr: Scale
+
+
+@dataclass(frozen=True)
+class Config:
+    task: Names
+    task_args: Arguments
+    logdir: str
+    seed: Annotated[int, Range("from 0 to 4294967295", 0, 2**32 - 1)]
+    envs: Count
+    action_repeat: Count
+    time_limit: Natural
+    steps: Natural
+    prefill: Auto | Natural
+    pretrain: Auto | Natural
+    train_every: Positive
+    replay_capacity: Count
+    batch_size: Count
+    batch_length: Several
+    discount: Auto | Fraction
+    normalize_reward: Literal["scale", "tanh", "none"]
+    method: Literal["rssm", "tdmpc2", "diffusion_bc", "idql", "ibc"]
+    behavior: str
+    behavior_args: Arguments
+    expl_behavior: str
+    expl_until: Natural
+    expl_noise: Scale
+    dataset: Names
+    updates: Natural
+    holdout: Annotated[float, Range("from 0 to 0.5", 0, 0.5)]
+    online: bool
+    init_from: str
+    reward: str
+    eval_every: Count
+    eval_eps: Natural
+    save_every: Scale
+    video: bool
+    precision: Precision
+    jit: Auto | bool
+    strategy: Literal["auto", "single", "mirrored", "multi_worker"]
+    observation: ObservationConfig
+    network: NetworkConfig
+    optimizer: OptimizerConfig
+    rssm: RSSMConfig
+    world_model: WorldModelConfig
+    actor_critic: ActorCriticConfig
+    plan2explore: Plan2ExploreConfig
+    model_loss: ModelLossConfig
+    mppi: MPPIConfig
+    tdmpc2: TDMPC2Config
+    offline: OfflineConfig
+    diffusion: DiffusionConfig
+    idql: IDQLConfig
+    ibc: IBCConfig

@@ -1,0 +1,41 @@
+"""Atomic writes, and the version that everything stored carries."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from tfwm.core.errors import RunError, UsageError
+
+FORMAT_VERSION = 1
+
+
+def check_version(version: int, path: Path) -> None:
+    """Refuses a file that a later tfwm wrote."""
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this tfwm reads up to version "
+            f"{FORMAT_VERSION}. Upgrade tfwm to open it."
+        )
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A file that replaces `path` only once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. Earlier files are intact; "
+            "free some space or fix the permissions, then run the same command again."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,224 @@
+"""What an agent observes and does, described without Gymnasium so that it can be stored."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import FLAGS, Array, Rows
+
+Kind = Literal["vector", "image", "discrete"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One array inside a possibly nested observation or action.
+
+    Attributes:
+        path: Dict keys and tuple positions from the root; empty if the root is the array.
+        kind: A `vector` is any array of quantities, a `discrete` one an array of choices. An
+            `image` is [H, W], [H, W, C] or [C, H, W]; only uint8 images are scaled as pixels.
+        shape: As the environment gives it.
+        dtype: As the environment gives it.
+        low: Flat, inclusive, per element. Set for actions and for discrete observations.
+        high: Likewise.
+        channels_first: Whether an image is [C, H, W].
+    """
+
+    path: tuple[str | int, ...]
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    channels_first: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def label(self) -> str:
+        """The name that users know it by, as in `arm/joints`; empty for the root."""
+        return "/".join(map(str, self.path))
+
+    @property
+    def stored_dtype(self) -> str:
+        """Its type in rows and in exports."""
+        if self.kind == "image" and self.dtype == "uint8":
+            return "uint8"
+        return "int32" if self.kind == "discrete" else "float32"
+
+    def key(self, prefix: str) -> str:
+        """Its name in rows and in exports. The prefix keeps users' keys apart from ours."""
+        return re.sub(r"[^A-Za-z0-9]", "_", "_".join([prefix, *map(str, self.path)]))
+
+    def pick(self, nest: Any) -> Any:
+        for part in self.path:
+            nest = nest[part]
+        return nest
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.kind} {list(self.shape)}".strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Spaces:
+    """A task's observation and action leaves, each sorted by path.
+
+    Rows hold an action as one float32 vector: its leaves flattened and joined, in the
+    environment's units, with a choice stored as its number.
+
+    Attributes:
+        episode_length: The most decisions in an episode, where that is known.
+    """
+
+    observation: tuple[Leaf, ...]
+    action: tuple[Leaf, ...]
+    episode_length: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, prefix in (("observation", "obs"), ("action", "action")):
+            leaves = sorted(getattr(self, name), key=lambda leaf: leaf.path)
+            object.__setattr__(self, name, tuple(leaves))
+            _check_names(leaves, name, prefix)
+
+    @property
+    def observations(self) -> dict[str, Leaf]:
+        """The observation's leaves by their key in rows."""
+        return {leaf.key("obs"): leaf for leaf in self.observation}
+
+    @property
+    def action_size(self) -> int:
+        return sum(leaf.size for leaf in self.action)
+
+    @property
+    def has_images(self) -> bool:
+        return any(leaf.kind == "image" for leaf in self.observation)
+
+    @property
+    def columns(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and type of each column of one row."""
+        return {
+            **{key: (leaf.shape, leaf.stored_dtype) for key, leaf in self.observations.items()},
+            "action": ((self.action_size,), "float32"),
+            "reward": ((), "float32"),
+            **dict.fromkeys(FLAGS, ((), "bool")),
+        }
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(
+            math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.columns.values()
+        )
+
+    def flatten_observation(self, observation: Any) -> Rows:
+        """Copies a native observation into columns. Leading axes are kept."""
+        return {
+            key: _read(leaf, observation, "observation", leaf.stored_dtype)
+            for key, leaf in self.observations.items()
+        }
+
+    def nest_observation(self, rows: Rows) -> Any:
+        """The native observation in `rows`. Leading axes are kept."""
+        return _nest(self.observation, [rows[key] for key in self.observations])
+
+    def flatten_action(self, action: Any) -> Array:
+        """A native action as float32 [..., A]."""
+        parts = []
+        for leaf in self.action:
+            value = _read(leaf, action, "action", "float32")
+            parts.append(value.reshape(*value.shape[: value.ndim - len(leaf.shape)], leaf.size))
+        return np.concatenate(parts, axis=-1)
+
+    def nest_action(self, action: Array) -> Any:
+        """The native action in float32 [..., A], always inside the declared space."""
+        edges = np.cumsum([leaf.size for leaf in self.action])[:-1]
+        values = []
+        for leaf, part in zip(self.action, np.split(action, edges, axis=-1), strict=True):
+            whole = not np.issubdtype(leaf.dtype, np.floating)
+            inside = np.clip(np.rint(part) if whole else part, leaf.low, leaf.high)
+            values.append(inside.reshape(action.shape[:-1] + leaf.shape))
+        return _nest(self.action, values)
+
+    def require_same(self, other: "Spaces", own_name: str, other_name: str) -> None:
+        """Refuses spaces whose arrays differ from these in name, kind or shape."""
+        for part in ("observation", "action"):
+            own, theirs = (_outline(getattr(spaces, part)) for spaces in (self, other))
+            if own != theirs:
+                raise UsageError(
+                    f"The {part} of {own_name} is ({own}), but that of {other_name} is "
+                    f"({theirs}). Use a task, dataset and agent that belong together."
+                )
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Spaces":
+        def leaf(fields: dict[str, Any]) -> Leaf:
+            sequences = {key: tuple(fields[key]) for key in ("path", "shape", "low", "high")}
+            return Leaf(**{**fields, **sequences})
+
+        return cls(
+            tuple(map(leaf, stored["observation"])),
+            tuple(map(leaf, stored["action"])),
+            stored["episode_length"],
+        )
+
+
+def _check_names(leaves: Sequence[Leaf], name: str, prefix: str) -> None:
+    if not leaves:
+        raise UsageError(f"The {name} has no numeric field left to use.")
+    labels: dict[str, str] = {}
+    for leaf in leaves:
+        if labels.setdefault(leaf.key(prefix), leaf.label) != leaf.label:
+            raise UsageError(
+                f"The {name} fields '{labels[leaf.key(prefix)]}' and '{leaf.label}' would both "
+                f"be stored as '{leaf.key(prefix)}'. Rename one, using ASCII letters and digits."
+            )
+
+
+def _outline(leaves: Sequence[Leaf]) -> str:
+    def choices(leaf: Leaf) -> str:
+        ranges = (f"{low:g}..{high:g}" for low, high in zip(leaf.low, leaf.high, strict=True))
+        return f" of {' '.join(ranges)}" if leaf.kind == "discrete" else ""
+
+    return ", ".join(f"{leaf}{choices(leaf)}" for leaf in leaves)
+
+
+def _read(leaf: Leaf, nest: Any, name: str, dtype: str) -> Array:
+    where = f"{name} '{leaf.label}'" if leaf.path else name
+    try:
+        with np.errstate(over="ignore"):
+            value = np.array(leaf.pick(nest), dtype=dtype)
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
+        raise UsageError(
+            f"Expected the {where} to hold numbers of shape {list(leaf.shape)}, "
+            f"but could not read them: {error!r}."
+        ) from error
+    if leaf.shape and value.shape[-len(leaf.shape) :] != leaf.shape:
+        raise UsageError(
+            f"Expected the {where} to have shape {list(leaf.shape)}, "
+            f"but received {list(value.shape)}."
+        )
+    return value
+
+
+def _nest(leaves: Sequence[Leaf], values: Sequence[Array], depth: int = 0) -> Any:
+    if len(leaves[0].path) == depth:
+        return np.asarray(values[0]).astype(leaves[0].dtype)[()]
+    children: dict[str | int, tuple[list[Leaf], list[Array]]] = {}
+    for leaf, value in zip(leaves, values, strict=True):
+        child = children.setdefault(leaf.path[depth], ([], []))
+        child[0].append(leaf)
+        child[1].append(value)
+    nested = {part: _nest(*child, depth + 1) for part, child in children.items()}
+    if isinstance(leaves[0].path[depth], str):
+        return nested
+    # An excluded member leaves a gap, so that the others keep their positions.
+    return tuple(nested.get(index) for index in range(int(leaves[-1].path[depth]) + 1))

@@ -1,0 +1,1 @@
+"""Replay, datasets and their files. No TensorFlow."""

@@ -1,0 +1,1 @@
+"""Simulators behind one interface. No TensorFlow."""

@@ -1,0 +1,1 @@
+"""World models: the RSSM and TD-MPC2's latent model."""

@@ -1,0 +1,1 @@
+"""Layers, distribution heads, the optimiser, the execution policy and the contracts."""

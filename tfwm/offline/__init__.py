@@ -1,0 +1,1 @@
+"""Policies learned from recorded data: diffusion, IDQL and implicit cloning."""

@@ -1,0 +1,1 @@
+"""Pure maths on tensors. Nothing here owns a variable."""
