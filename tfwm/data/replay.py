@@ -1,0 +1,95 @@
+"""The newest rows that the environments produced, in memory."""
+
+import threading
+
+import numpy as np
+
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Array, Rows, index_rows
+from tfwm.core.spaces import Spaces
+from tfwm.data.windows import sample_windows
+
+GROWTH = 1.1
+
+
+class Replay:
+    """A first-in, first-out ring of steps. A step is one row from each stream.
+
+    Attributes:
+        capacity: The most rows held, over all streams: a whole number of steps, at least one.
+        added: The steps added so far, evicted ones included.
+    """
+
+    def __init__(self, spaces: Spaces, capacity: int, streams: int) -> None:
+        if capacity < 1 or streams < 1:
+            raise UsageError(
+                f"A replay needs a capacity and a number of streams of at least 1, "
+                f"but received {capacity} and {streams}."
+            )
+        self.spaces = spaces
+        self.streams = streams
+        self.capacity = max(capacity // streams, 1) * streams
+        self.added = 0
+        fields = [(key, dtype, shape) for key, (shape, dtype) in spaces.columns.items()]
+        # One block for all columns, so that it can grow in place and leave no holes in the heap.
+        self._records = np.empty(0, np.dtype(fields, align=True))
+        # Growing may move the block, which must not happen under a sampling thread.
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return min(self.added * self.streams, self.capacity)
+
+    @property
+    def oldest(self) -> int:
+        """The number of the oldest step still held."""
+        return self.added - len(self) // self.streams
+
+    def add(self, rows: Rows) -> None:
+        """Copies in one step, [streams, ...]."""
+        self.extend(index_rows(rows, np.newaxis))
+
+    def extend(self, rows: Rows) -> None:
+        """Copies in consecutive steps, [T, streams, ...]."""
+        steps = len(rows["is_first"])
+        kept = min(steps, self.capacity // self.streams)
+        with self._lock:
+            stop = self.added + steps
+            self._reserve(min(stop * self.streams, self.capacity))
+            places = self._span(stop - kept, stop)
+            for key, column in self._columns().items():
+                column[places] = rows[key][steps - kept :]
+            self.added = stop
+
+    def read(self, start: int, stop: int) -> Rows:
+        """A copy of the held steps from `start` to before `stop`, [T, streams, ...]."""
+        with self._lock:
+            return index_rows(self._columns(), self._span(start, stop))
+
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> Rows:
+        """Windows of consecutive rows, [count, length, ...]; see `tfwm.data.windows`."""
+        if not self.added:
+            raise UsageError("The replay is empty. Collect some steps before sampling.")
+        with self._lock:
+            return sample_windows(
+                self._columns(),
+                lambda step, stream: self._locate(self.oldest + step, stream),
+                (self.added - self.oldest, self.streams),
+                count,
+                length,
+                rng,
+            )
+
+    def _columns(self) -> Rows:
+        return {key: self._records[key] for key in self._records.dtype.names or ()}
+
+    def _locate(self, step: Array, stream: Array) -> Array:
+        return (step * self.streams + stream) % len(self._records)
+
+    def _span(self, start: int, stop: int) -> Array:
+        return self._locate(np.arange(start, stop)[:, None], np.arange(self.streams))
+
+    def _reserve(self, rows: int) -> None:
+        if rows > len(self._records):
+            size = min(max(rows, int(len(self._records) * GROWTH)), self.capacity)
+            # A realloc, which remaps a large block rather than holding two copies of it.
+            self._records.resize(size, refcheck=False)
