@@ -1,0 +1,61 @@
+"""Calls an environment, and explains when it does not speak Gymnasium's protocol."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+
+from tfwm.core.errors import UsageError
+
+_RESET = "Expected reset(seed=..., options=...) to return (observation, info)"
+_STEP = "Expected step() to return 5 values (observation, reward, terminated, truncated, info)"
+_REMEDY = "Update the environment from Gym's old interface to Gymnasium's."
+
+
+def require_env(env: object, source: str) -> gymnasium.Env:
+    """`env`, if it is a Gymnasium environment that declares both of its spaces."""
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(
+            f"Expected {source} to give a gymnasium.Env, but received {type(env).__name__}."
+        )
+    for name in ("observation_space", "action_space"):
+        space = getattr(env, name, None)
+        if not isinstance(space, gymnasium.Space):
+            raise UsageError(
+                f"The {name} of {source} is {space!r}. Set it to a gymnasium.spaces.Space "
+                "in the constructor."
+            )
+    return env
+
+
+def checked_reset(env: gymnasium.Env, seed: int | None) -> Any:
+    """Resets `env` and returns its observation."""
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if "reset() got an unexpected keyword" not in str(error):
+            raise
+        raise UsageError(f"{_RESET}, but {error}. {_REMEDY}") from error
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise UsageError(f"{_RESET}, but received {_outline(result)}. {_REMEDY}")
+    return result[0]
+
+
+def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, Any, Any]:
+    """Steps `env` and returns (observation, reward, terminated, truncated)."""
+    try:
+        result = env.step(action)
+    except ValueError as error:
+        # A wrapper, such as the time limit, meets the short tuple before we do.
+        if "(expected 5, got 4)" not in str(error):
+            raise
+        raise UsageError(f"{_STEP}, but received 4 values. {_REMEDY}") from error
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise UsageError(f"{_STEP}, but received {_outline(result)}. {_REMEDY}")
+    return result[0], result[1], result[2], result[3]
+
+
+def _outline(result: object) -> str:
+    if isinstance(result, tuple):
+        return f"{len(result)} values ({', '.join(type(item).__name__ for item in result)})"
+    return f"one {type(result).__name__}"

@@ -1,0 +1,49 @@
+"""Several copies of a task behind one interface, wherever they run."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TypeAlias
+
+import gymnasium
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from tfwm.core.errors import UsageError
+from tfwm.envs.group.base import EnvGroup
+from tfwm.envs.group.local import LocalGroup
+from tfwm.envs.group.processes import ProcessGroup
+from tfwm.envs.group.vector import VectorGroup
+from tfwm.envs.options import EnvOptions
+from tfwm.envs.tasks import construct, make_task
+
+__all__ = ["EnvGroup", "EnvSource", "open_group"]
+
+EnvSource: TypeAlias = str | Callable[[], gymnasium.Env] | gymnasium.Env | VectorEnv
+
+
+def open_group(source: EnvSource, options: EnvOptions, count: int = 1) -> EnvGroup:
+    """A group of environments from any of the ways that users name one.
+
+    A task's name gives `count` copies, in worker processes if there are several. A function or a
+    class gives `count` copies in this process. An environment or a vector environment is used as
+    it is, whatever `count` says, and is never closed.
+    """
+    if isinstance(source, str):
+        if count > 1:
+            return ProcessGroup(source, options, count)
+        return LocalGroup.create(functools.partial(make_task, source, options), options, count)
+    if isinstance(source, gymnasium.Env):
+        return LocalGroup([source], options)
+    if type(source) is SyncVectorEnv:  # Its members can be stepped and reset one by one.
+        return LocalGroup(source.envs, options)
+    if isinstance(source, VectorEnv):
+        return VectorGroup(source, options)
+    if callable(source):
+        name = getattr(source, "__name__", "the environment's function")
+        arguments = options.task_args if inspect.isclass(source) else {}
+        make = functools.partial(construct, source, arguments, name)
+        return LocalGroup.create(make, options, count)
+    raise UsageError(
+        "Expected a task's name, a gymnasium.Env, a vector environment or a function that makes "
+        f"an environment, but received {type(source).__name__}."
+    )

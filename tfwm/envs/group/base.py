@@ -1,0 +1,50 @@
+"""What every group of environments offers."""
+
+import abc
+from collections.abc import Sequence
+from typing import Self
+
+from tfwm.core.rows import Array, Rows
+from tfwm.core.spaces import Spaces
+
+
+class EnvGroup(abc.ABC):
+    """N copies of a task that advance together, one row each per call."""
+
+    spaces: Spaces
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def step(self, actions: Array, seeds: dict[int, int]) -> tuple[Rows, int]:
+        """Resets the members that `seeds` lists, and steps the others.
+
+        Args:
+            actions: float32 [N, A]; ignored for members that are reset.
+            seeds: By member. List all at first, and then each whose last row had `is_last`.
+
+        Returns:
+            Rows [N], and the frames that the members used in all.
+        """
+
+    @abc.abstractmethod
+    def render(self) -> Array | None:
+        """Member 0 as uint8 [H, W, 3], or None if there is no picture of it."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Releases what the group created. Environments that it was lent stay open."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def common_spaces(members: Sequence[Spaces]) -> Spaces:
+    """The spaces that all members of a group have, or a refusal."""
+    for index, spaces in enumerate(members):
+        members[0].require_same(spaces, "environment 0", f"environment {index}")
+    return members[0]

@@ -1,0 +1,130 @@
+"""A group whose members step at the same time, each in a process of its own."""
+
+import dataclasses
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from tfwm.core.errors import RunError, UsageError
+from tfwm.core.rows import Array, Rows, stack_rows
+from tfwm.core.spaces import Spaces
+from tfwm.envs import channel
+from tfwm.envs.group.base import EnvGroup, common_spaces
+from tfwm.envs.options import EnvOptions
+
+GRACE_SECONDS = 3.0  # How long workers get to close their environments before they are killed.
+
+
+class ProcessGroup(EnvGroup):
+    """Runs `count` copies of the task called `task`."""
+
+    def __init__(self, task: str, options: EnvOptions, count: int) -> None:
+        request = {"command": "open", "task": task, "options": _as_json(options)}
+        self._workers: list[Worker] = []
+        try:
+            for index in range(count):
+                self._workers.append(Worker(f"Environment {index} of {task}"))
+                self._workers[-1].ask(request, {})
+            replies = [worker.reply()[0] for worker in self._workers]
+            self.spaces = common_spaces([Spaces.from_json(reply["spaces"]) for reply in replies])
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def step(self, actions: Array, seeds: dict[int, int]) -> tuple[Rows, int]:
+        for index, worker in enumerate(self._workers):
+            if index in seeds:
+                worker.ask({"command": "reset", "seed": int(seeds[index])}, {})
+            else:
+                worker.ask({"command": "step"}, {"action": actions[index]})
+        replies = [worker.reply() for worker in self._workers]
+        return stack_rows([row for _, row in replies]), sum(reply["frames"] for reply, _ in replies)
+
+    def render(self) -> Array | None:
+        self._workers[0].ask({"command": "render"}, {})
+        _, arrays = self._workers[0].reply()
+        return arrays["frame"].copy() if arrays else None
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.hang_up()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for worker in self._workers:
+            worker.reap(deadline - time.monotonic())
+
+
+class Worker:
+    """The parent's end of one `tfwm.envs.worker`, which errors refer to as `name`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._owes_reply = False
+        self._connection, theirs = multiprocessing.Pipe()
+        # A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
+        command = [sys.executable, "-P", "-m", "tfwm.envs.worker"]
+        search_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), str(os.getpid())],
+                env={**os.environ, "PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Out of reach of the terminal's Ctrl-C, from the start.
+            )
+
+    def ask(self, request: dict[str, Any], arrays: Rows) -> None:
+        try:
+            if self._owes_reply:  # An interrupt, or another worker's error, left it unread.
+                channel.receive(self._connection)
+            channel.send(self._connection, request, arrays)
+        except (EOFError, OSError) as error:
+            raise self._death() from error
+        self._owes_reply = True
+
+    def reply(self) -> channel.Message:
+        try:
+            fields, arrays = channel.receive(self._connection)
+        except (EOFError, OSError) as error:
+            raise self._death() from error
+        self._owes_reply = False
+        if "error" in fields:
+            kind = UsageError if fields["usage"] else RunError
+            raise kind(f"{self._name}: {fields['error']}")
+        return fields, arrays
+
+    def hang_up(self) -> None:
+        self._connection.close()
+
+    def reap(self, seconds: float) -> int:
+        """Waits for the process to end, kills it if it has not, and returns its exit status."""
+        try:
+            return self._process.wait(max(seconds, 0))
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return self._process.wait()
+
+    def _death(self) -> RunError:
+        status = self.reap(GRACE_SECONDS)
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return RunError(
+            f"{self._name}: its process {how}. The simulator may have crashed or run out of "
+            "memory; set envs to 1 to run it in the main process."
+        )
+
+
+def _as_json(options: EnvOptions) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dataclasses.asdict(options)))
+    except TypeError as error:
+        raise UsageError(
+            f"task_args cannot be sent to worker processes ({error}). Use numbers, strings, lists "
+            "and mappings, or set envs to 1."
+        ) from error

@@ -1,0 +1,120 @@
+"""Turns what one environment returns into rows, and lets nothing broken through."""
+
+from typing import Any
+
+import numpy as np
+
+from tfwm.core.errors import RunError, UsageError
+from tfwm.core.rows import Array, Rows
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.envs.options import EnvOptions
+from tfwm.envs.reward import is_storable, load_reward, read_reward
+from tfwm.envs.spaces import label
+
+
+class Recorder:
+    """Follows one environment through its episodes.
+
+    An episode opens with `first_row`. Each decision is then `decide`, `add_frame` until that
+    returns true, and `row`.
+
+    Attributes:
+        frames: How many the current decision has used.
+        ended: Whether a reset is due.
+    """
+
+    def __init__(self, spaces: Spaces, options: EnvOptions) -> None:
+        self._spaces = spaces
+        self._options = options
+        self._leaves = spaces.observations
+        self._action_shape = (spaces.action_size,)
+        self._relabel = load_reward(options.reward, spaces) if options.reward else None
+        self._episode = self._episode_frames = self.frames = 0
+        self._action = np.zeros(self._action_shape, np.float32)
+        self._reward = 0.0
+        self._terminated = False
+        self.ended = True
+
+    def first_row(self, observation: Any) -> Rows:
+        self._episode += 1
+        self._episode_frames = self.frames = 0
+        self._action = np.zeros(self._action_shape, np.float32)
+        self._reward = 0.0
+        self._terminated = self.ended = False
+        return self.row(observation)
+
+    def decide(self, action: Array) -> Any:
+        """Starts a decision. Returns the native action nearest to float32 [A]."""
+        if self.ended:
+            raise UsageError("The environment has no episode under way. Reset it before stepping.")
+        if action.shape != self._action_shape:
+            raise UsageError(
+                f"Expected an action of shape {list(self._action_shape)}, "
+                f"but received {list(action.shape)}."
+            )
+        if not np.isfinite(action).all():
+            raise RunError(
+                f"The action after {self._when()} is not finite: {action}. It was not executed. "
+                "The policy has probably diverged; try a lower learning rate."
+            )
+        native = self._spaces.nest_action(action)
+        self._action = self._spaces.flatten_action(native)
+        self._reward, self.frames = 0.0, 0
+        return native
+
+    def add_frame(self, reward: Any, terminated: Any, truncated: Any) -> bool:
+        """Counts one step of the simulator. Returns whether that completes the decision."""
+        self.frames += 1
+        self._episode_frames += 1
+        self._reward += read_reward(reward, "the environment as its reward")
+        if not is_storable(self._reward):
+            raise self._not_finite(f"reward ({reward})")
+        self._terminated = bool(terminated)
+        timed_out = self._episode_frames == self._options.time_limit
+        self.ended = self._terminated or bool(truncated) or timed_out
+        return self.ended or self.frames == self._options.action_repeat
+
+    def row(self, observation: Any) -> Rows:
+        """The row of the decision that led to `observation`, which it copies."""
+        is_first = self._episode_frames == 0
+        row = self._spaces.flatten_observation(observation)
+        for key, leaf in self._leaves.items():
+            self._check(leaf, row[key], observation)
+        row["action"] = self._action
+        reward = self._relabel(row) if self._relabel and not is_first else self._reward
+        row["reward"] = np.array(reward, np.float32)
+        row["is_first"] = np.array(is_first)
+        row["is_last"] = np.array(self.ended)
+        row["is_terminal"] = np.array(self._terminated)
+        row["is_padding"] = np.array(False)
+        return row
+
+    def _check(self, leaf: Leaf, stored: Array, observation: Any) -> None:
+        if stored.shape != leaf.shape:
+            raise self._unexpected(leaf, f"shape {list(leaf.shape)}", list(stored.shape))
+        # Storing floats as integers would hide both a NaN and a picture scaled from 0 to 1.
+        given = stored if stored.dtype.kind == "f" else np.asarray(leaf.pick(observation))
+        if given.dtype.kind == "f" and not np.isfinite(given).all():
+            raise self._not_finite(f"observation '{label(leaf.path)}'")
+        if given.dtype != stored.dtype and (given != stored).any():
+            example = given[given != stored][0]
+            raise self._unexpected(leaf, f"{leaf.dtype} values", f"the {given.dtype} {example}")
+        if leaf.kind == "discrete":
+            for value, low, high in zip(stored.flat, leaf.low, leaf.high, strict=True):
+                if not low <= value <= high:
+                    raise self._unexpected(leaf, f"values from {low:g} to {high:g}", value)
+
+    def _unexpected(self, leaf: Leaf, expected: str, received: object) -> UsageError:
+        return UsageError(
+            f"Expected the observation '{label(leaf.path)}' to have {expected}, but received "
+            f"{received} at {self._when()}. Make it agree with the observation_space."
+        )
+
+    def _not_finite(self, what: str) -> RunError:
+        return RunError(
+            f"The environment gave a non-finite {what} at {self._when()}. It was not stored. "
+            "Fix the environment, or have it end the episode before its numbers diverge."
+        )
+
+    def _when(self) -> str:
+        return f"step {self._episode_frames} of episode {self._episode}"

@@ -1,0 +1,243 @@
+"""Translates between Gymnasium's spaces and our leaves."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from numpy.typing import DTypeLike
+
+from tfwm.core.errors import UsageError, choose, suggest
+from tfwm.core.rows import Array
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.envs.options import EnvOptions
+
+LeafPath: TypeAlias = tuple[str | int, ...]
+
+ROOT = "obs"  # The label of an observation that is a single array.
+FRAME = "image"  # The key of a rendered frame.
+STATE = "state"  # The key, beside a rendered frame, of an observation that is not a Dict.
+SMALLEST_IMAGE = 16
+LAYOUTS = ("vector", "channels_first", "channels_last")
+
+_NUMERIC = (Box, Discrete, MultiDiscrete, MultiBinary)
+_UNBOUNDED = 1e30  # Some environments write the largest float32 to mean infinity.
+
+
+def describe_spaces(
+    observation_space: gymnasium.Space,
+    action_space: gymnasium.Space,
+    options: EnvOptions,
+    episode_length: int | None = None,
+) -> Spaces:
+    """What the agent sees of an environment, the rendered frame included, and what it may do."""
+    fields = dict(walk(observation_space))
+    leaves = []
+    for path in _not_excluded(fields, options):
+        if isinstance(fields[path], _NUMERIC):
+            leaves.append(_observed(path, fields[path], options))
+        elif options.inputs in ("auto", "both"):
+            raise UsageError(
+                f"The observation '{label(path)}' is a {type(fields[path]).__name__} space, which "
+                f"the agent cannot read. Leave it out with --observation.exclude {label(path)}, "
+                "or wrap the environment so that it gives numbers."
+            )
+    if needs_frame(observation_space, options):
+        leaves = _beside_frame(leaves if options.inputs == "both" else [], options.image_size)
+    return Spaces(_of_inputs(leaves, options.inputs), action_leaves(action_space), episode_length)
+
+
+def observation_leaf(
+    path: LeafPath, shape: Sequence[int], dtype: DTypeLike, options: EnvOptions
+) -> Leaf:
+    """An array of quantities as an image or a vector, by `options.layouts` or else by its shape."""
+    name, sides = label(path), tuple(map(int, shape))
+    layout = choose(str(options.layouts.get(name, _guess_layout(sides))), LAYOUTS, "layout")
+    if layout == "vector":
+        return Leaf(path, "vector", sides, np.dtype(dtype).name)
+    if len(sides) not in (2, 3):
+        raise UsageError(
+            f"observation.layouts calls '{name}' {layout}, but its shape is {list(sides)}. "
+            "An image has two or three axes."
+        )
+    channels_first = layout == "channels_first" and len(sides) == 3
+    return Leaf(path, "image", sides, np.dtype(dtype).name, channels_first=channels_first)
+
+
+def select_leaves(leaves: Iterable[Leaf], options: EnvOptions) -> tuple[Leaf, ...]:
+    """The leaves that `options.exclude` and `options.inputs` let through."""
+    by_path = {leaf.path: leaf for leaf in leaves}
+    return _of_inputs([by_path[path] for path in _not_excluded(by_path, options)], options.inputs)
+
+
+def action_leaves(space: gymnasium.Space) -> tuple[Leaf, ...]:
+    """The leaves of an action space, sorted by path, each with finite bounds."""
+    leaves = (_action_leaf(path, part) for path, part in walk(space))
+    return tuple(sorted(leaves, key=lambda leaf: leaf.path))
+
+
+def to_gymnasium(leaves: Sequence[Leaf]) -> gymnasium.Space:
+    """The space that `leaves` describe. A leaf without bounds gets the widest of its type."""
+    if not leaves[0].path:
+        return _leaf_space(leaves[0])
+    branches: dict[Any, list[Leaf]] = {}
+    for leaf in leaves:
+        branches.setdefault(leaf.path[0], []).append(dataclasses.replace(leaf, path=leaf.path[1:]))
+    children = {key: to_gymnasium(branch) for key, branch in branches.items()}
+    if isinstance(leaves[0].path[0], str):
+        return Dict(children)
+    # An excluded member leaves a gap, so that the others keep their positions.
+    return Tuple(children.get(index, Tuple(())) for index in range(max(children) + 1))
+
+
+def needs_frame(observation_space: gymnasium.Space, options: EnvOptions) -> bool:
+    """Whether the options ask for an image that only rendering can supply."""
+    return options.inputs in ("image", "both") and not any(
+        _observed(path, space, options).kind == "image"
+        for path, space in walk(observation_space)
+        if isinstance(space, _NUMERIC)
+    )
+
+
+def add_frame(observation: Any, frame: Array) -> dict[str, Any]:
+    """A native observation and its rendered frame, nested as `describe_spaces` says."""
+    fields = observation if isinstance(observation, Mapping) else {STATE: observation}
+    return {**fields, FRAME: frame}
+
+
+def walk(space: gymnasium.Space, path: LeafPath = ()) -> Iterator[tuple[LeafPath, gymnasium.Space]]:
+    """Every space inside nested Dicts and Tuples, with its path."""
+    if isinstance(space, Dict):
+        for key, child in space.items():
+            if not isinstance(key, str):
+                raise UsageError(f"A Dict space has the key {key!r}. Use strings, or a Tuple.")
+            yield from walk(child, (*path, key))
+    elif isinstance(space, Tuple):
+        for index, child in enumerate(space):
+            yield from walk(child, (*path, index))
+    else:
+        yield path, space
+
+
+def label(path: LeafPath) -> str:
+    """What `exclude` and `layouts` call the observation at `path`."""
+    return "/".join(map(str, path)) or ROOT
+
+
+def _guess_layout(shape: tuple[int, ...]) -> str:
+    if len(shape) == 2 and min(shape) >= SMALLEST_IMAGE:
+        return "channels_last"
+    if len(shape) == 3 and min(shape[:2]) >= max(SMALLEST_IMAGE, shape[2]):
+        return "channels_last"
+    if len(shape) == 3 and min(shape[1:]) >= max(SMALLEST_IMAGE, shape[0]):
+        return "channels_first"
+    return "vector"
+
+
+def _observed(path: LeafPath, space: Any, options: EnvOptions) -> Leaf:
+    if isinstance(space, Discrete | MultiDiscrete):
+        return _choices(path, space)
+    if isinstance(space, MultiBinary) and label(path) not in options.layouts:
+        return Leaf(path, "vector", tuple(map(int, space.shape)), "int8")
+    return observation_leaf(path, space.shape, space.dtype, options)
+
+
+def _not_excluded(paths: Iterable[LeafPath], options: EnvOptions) -> list[LeafPath]:
+    # Each leaf answers to its own label and to that of every subtree that holds it.
+    names = {
+        path: {label(path), *(label(path[:depth]) for depth in range(1, len(path)))}
+        for path in paths
+    }
+    _require_known(options.exclude, set().union(*names.values()), "exclude")
+    _require_known(options.layouts, set(map(label, names)), "layouts")
+    return [path for path in names if names[path].isdisjoint(options.exclude)]
+
+
+def _require_known(names: Iterable[str], known: set[str], key: str) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(
+                f"observation.{key} names '{name}', which the observation lacks. "
+                f"{suggest(name, known)}"
+            )
+
+
+def _of_inputs(leaves: list[Leaf], inputs: str) -> tuple[Leaf, ...]:
+    if inputs not in ("vector", "image"):
+        return tuple(leaves)
+    chosen = tuple(leaf for leaf in leaves if (leaf.kind == "image") == (inputs == "image"))
+    if not chosen:
+        raise UsageError(
+            f"observation.inputs is {inputs}, but the observation has no {inputs} to use; it holds "
+            f"({', '.join(map(str, leaves))}). Set observation.inputs to auto."
+        )
+    return chosen
+
+
+def _beside_frame(leaves: list[Leaf], size: int) -> list[Leaf]:
+    nested = [
+        leaf
+        if leaf.path and isinstance(leaf.path[0], str)
+        else dataclasses.replace(leaf, path=(STATE, *leaf.path))
+        for leaf in leaves
+    ]
+    if any(leaf.path[0] == FRAME for leaf in nested):
+        raise UsageError(
+            f"The rendered frame needs the key '{FRAME}', which the observation uses for a vector. "
+            "Exclude that field, or call it an image in observation.layouts."
+        )
+    return [*nested, Leaf((FRAME,), "image", (size, size, 3), "uint8")]
+
+
+def _action_leaf(path: LeafPath, space: gymnasium.Space) -> Leaf:
+    name = f"The action '{label(path)}'" if path else "The action"
+    if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
+        return _choices(path, space)
+    if not isinstance(space, Box):
+        raise UsageError(
+            f"{name} is a {type(space).__name__} space. Use Box, Discrete, MultiDiscrete or "
+            "MultiBinary, or a Dict or Tuple of those."
+        )
+    low, high = _flat(space.low), _flat(space.high)
+    if not space.is_bounded() or max(map(abs, low + high), default=0) > _UNBOUNDED:
+        raise UsageError(
+            f"{name} has infinite bounds ({space}), so there is no range to explore. Declare the "
+            "range that is useful, as in env.action_space = gymnasium.spaces.Box(-1, 1, shape)."
+        )
+    return Leaf(path, "vector", space.shape, np.dtype(space.dtype).name, low, high)
+
+
+def _choices(path: LeafPath, space: Discrete | MultiDiscrete | MultiBinary) -> Leaf:
+    shape = tuple(map(int, space.shape or ()))
+    if isinstance(space, MultiBinary):
+        low, high = np.zeros(shape), np.ones(shape)
+    else:
+        low = np.asarray(space.start, float)
+        high = low + (space.n if isinstance(space, Discrete) else space.nvec) - 1
+    return Leaf(path, "discrete", shape, np.dtype(space.dtype).name, _flat(low), _flat(high))
+
+
+def _flat(values: Array) -> tuple[float, ...]:
+    return tuple(np.ravel(values).astype(float).tolist())
+
+
+def _leaf_space(leaf: Leaf) -> gymnasium.Space:
+    dtype = np.dtype(leaf.dtype).type
+    if not leaf.low:
+        return Box(*_widest(leaf.dtype), leaf.shape, dtype)
+    low, high = (np.reshape(bound, leaf.shape) for bound in (leaf.low, leaf.high))
+    if leaf.kind != "discrete":
+        return Box(low.astype(dtype), high.astype(dtype), leaf.shape, dtype)
+    if not leaf.shape:
+        return Discrete(int(high - low) + 1, start=int(low), dtype=dtype)
+    if leaf.dtype == "int8" and (low == 0).all() and (high == 1).all():
+        return MultiBinary(leaf.shape[0] if len(leaf.shape) == 1 else leaf.shape)
+    return MultiDiscrete(high - low + 1, dtype, start=low)
+
+
+def _widest(dtype: str) -> tuple[float, float]:
+    if np.issubdtype(dtype, np.integer):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype == "bool" else (-np.inf, np.inf)

@@ -1,0 +1,1 @@
+"""One adapter for each family of tasks. Each imports its simulator only when asked."""
