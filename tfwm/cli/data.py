@@ -1,0 +1,68 @@
+"""`tfwm data info`: what a dataset holds."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tfwm.core.spaces import Leaf
+from tfwm.data.actions import outline
+from tfwm.data.dataset import Dataset
+from tfwm.data.load import load_tasks
+
+
+def info(path: str, as_json: bool) -> int:
+    """Prints a summary of the dataset at `path`, and returns the exit status."""
+    tasks = load_tasks(path, pixels=False)
+    if as_json:
+        print(json.dumps(_summary(tasks)))
+    elif len(tasks) == 1:
+        print(_text(tasks[0]))
+    else:
+        print("\n\n".join(f"task {index}\n{_text(task)}" for index, task in enumerate(tasks)))
+    return 0
+
+
+def _summary(tasks: list[Dataset]) -> dict[str, Any]:
+    """The totals. Several tasks have no one space, so each is described under `tasks`."""
+    first, alone = tasks[0], len(tasks) == 1
+    episodes = sum(task.episodes for task in tasks)
+    rewards = sum((task.mean_return or 0.0) * task.episodes for task in tasks)
+    return {
+        "format": first.format,
+        "episodes": episodes,
+        "steps": sum(task.steps for task in tasks),
+        "mean_return": first.mean_return if alone else rewards / episodes,
+        "observation": _leaves(first.spaces.observation, "obs") if alone else None,
+        "action": _leaves(first.spaces.action, "action") if alone else None,
+        "episode_length": first.spaces.episode_length if alone else None,
+        **({} if alone else {"tasks": [_summary([task]) for task in tasks]}),
+    }
+
+
+def _leaves(leaves: Sequence[Leaf], root: str) -> dict[str, Any]:
+    return {
+        leaf.label or root: {
+            "kind": leaf.kind,
+            "shape": leaf.shape,
+            "dtype": leaf.dtype,
+            **({"low": leaf.low, "high": leaf.high} if leaf.low else {}),
+        }
+        for leaf in leaves
+    }
+
+
+def _text(dataset: Dataset) -> str:
+    spaces = dataset.spaces
+    low = min(min(leaf.low) for leaf in spaces.action)
+    high = max(max(leaf.high) for leaf in spaces.action)
+    continuous = any(leaf.kind != "discrete" for leaf in spaces.action)
+    lines = {
+        "format": dataset.format,
+        "episodes": f"{dataset.episodes:,}",
+        "steps": f"{dataset.steps:,}",
+        "mean return": f"{dataset.mean_return:.6g}" if dataset.has_rewards else "no rewards",
+        "time limit": spaces.episode_length or "none seen",
+        "observation": outline(spaces.observation),
+        "action": outline(spaces.action) + (f" within [{low:g}, {high:g}]" if continuous else ""),
+    }
+    return "\n".join(f"{name:<13}{value}" for name, value in lines.items())

@@ -1,0 +1,77 @@
+"""Columns that are built a slab at a time, and move to the disk when they are big."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import IO
+
+import numpy as np
+
+from tfwm.core.errors import RunError, UsageError
+from tfwm.core.rows import Array
+
+SLAB_VALUES = 2**22
+SPILL_BYTES = 256 * 2**20
+
+
+def slabs(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Consecutive ranges of rows that cover an array, each small enough to hold in memory."""
+    rows = max(SLAB_VALUES // max(math.prod(shape[1:]), 1), 1)
+    return (slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+
+
+class ColumnWriter:
+    """Gathers rows in memory, or past `SPILL_BYTES` in a nameless temporary file."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.rows = 0
+        self._memory = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def require_room(self, rows: int, what: str) -> None:
+        """Refuses, before any is read, more rows than the disk can take."""
+        needed = rows * math.prod(self.shape) * self.dtype.itemsize
+        if needed > SPILL_BYTES and needed > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise UsageError(
+                f"{what} needs {needed / 1e9:,.1f} GB, which is more than is free in "
+                f"{tempfile.gettempdir()}. Set TMPDIR to a folder on a larger disk."
+            )
+
+    def append(self, rows: Array) -> None:
+        self._memory += np.ascontiguousarray(rows, self.dtype).data
+        self.rows += len(rows)
+        if self._file or len(self._memory) > SPILL_BYTES:
+            self._spill()
+
+    def finish(self) -> Array:
+        """The whole column, [rows, ...]. Its file, if any, goes when the array does."""
+        shape = (self.rows, *self.shape)
+        if not self._file:
+            return np.frombuffer(self._memory, self.dtype).reshape(shape)
+        with self._file:
+            return np.asarray(np.memmap(self._file, self.dtype, "r", shape=shape))
+
+    def _spill(self) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(self._memory)
+            self._file.flush()
+        except OSError as error:
+            raise RunError(
+                f"Could not keep a large dataset in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder on a larger disk."
+            ) from error
+        self._memory = bytearray()
+
+
+def map_column(
+    column: Array, function: Callable[[Array], Array], shape: tuple[int, ...], dtype: str
+) -> Array:
+    """Applies a function of rows to a column of any size. Gives [len(column), *shape]."""
+    writer = ColumnWriter(shape, dtype)
+    for slab in slabs(column.shape):
+        writer.append(function(column[slab]))
+    return writer.finish()

@@ -1,0 +1,197 @@
+"""Recorded episodes to learn from, and what can be done with them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Rows, index_rows
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.data.actions import action_mismatch, bounds, fit_actions, with_bounds
+from tfwm.data.assemble import assemble, column_writers
+from tfwm.data.columns import slabs
+from tfwm.data.observations import fit_observations
+from tfwm.data.readers import arrays
+from tfwm.data.table import Table
+from tfwm.data.windows import sample_windows
+from tfwm.envs.options import EnvOptions
+from tfwm.envs.reward import load_reward
+from tfwm.envs.spaces import label, observation_leaf, select_leaves
+
+
+class Dataset:
+    """Episodes that never change. Make one with `tfwm.load_dataset` or `Dataset.from_arrays`."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observations: Any,
+        actions: Any,
+        rewards: Any = None,
+        terminals: Any = None,
+        timeouts: Any = None,
+        next_observations: Any = None,
+        action_space: Any = None,
+    ) -> "Dataset":
+        """Copies N steps, in which `actions[t]` was taken at `observations[t]`.
+
+        Args:
+            observations: [N, ...], or a possibly nested dict or tuple of such arrays.
+            actions: Likewise. Integers are discrete choices.
+            rewards: [N], each earned by the action in its row.
+            terminals: [N], true where the task ended with that action.
+            timeouts: [N], true where the episode was cut off after it. Steps after the last flag
+                of either kind are an unfinished episode.
+            next_observations: Like `observations`; it supplies each episode's final observation.
+            action_space: A Gymnasium space. Without it, the actions' extremes are their bounds.
+        """
+        episodes = arrays.read(
+            observations, actions, rewards, terminals, timeouts, next_observations, action_space
+        )
+        return cls(assemble([episodes], "arrays", arrays.SOURCE))
+
+    @property
+    def spaces(self) -> Spaces:
+        return self._table.spaces
+
+    @property
+    def format(self) -> str:
+        return self._table.format
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether rewards were recorded. If not, samples hold zeros in their place."""
+        return self._table.has_rewards
+
+    @functools.cached_property
+    def episodes(self) -> int:
+        """The number of episodes, unfinished ones included."""
+        return int(np.count_nonzero(self._table.column("is_first")))
+
+    @property
+    def steps(self) -> int:
+        """The number of actions."""
+        return len(self) - self.episodes
+
+    @functools.cached_property
+    def mean_return(self) -> float | None:
+        """The mean undiscounted return of an episode, or None without rewards."""
+        if not self.has_rewards:
+            return None
+        return float(self._table.column("reward").sum(dtype=np.float64)) / self.episodes
+
+    def __len__(self) -> int:
+        """The number of rows: one for each action, and one for each episode's start."""
+        return len(self._table)
+
+    def sample(self, count: int, length: int, rng: np.random.Generator) -> Rows:
+        """Windows of consecutive rows, [count, length, ...]; see `tfwm.data.windows`."""
+        table = self._table
+        return sample_windows(
+            table.columns, lambda step, _: table.locate(step), (len(self), 1), count, length, rng
+        )
+
+    def __repr__(self) -> str:
+        score = f"mean return {self.mean_return:.6g}" if self.has_rewards else "no rewards"
+        observation, action = (
+            ", ".join(map(str, leaves)) for leaves in (self.spaces.observation, self.spaces.action)
+        )
+        return (
+            f"<Dataset ({self.format}): {self.episodes:,} episodes, {self.steps:,} steps, {score}; "
+            f"observation ({observation}), action ({action})>"
+        )
+
+
+def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset | None]:
+    """Holds out about `fraction` of the episodes, or nothing if that rounds to none or to all."""
+    count = round(dataset.episodes * fraction)
+    if not 0 < count < dataset.episodes:
+        return dataset, None
+    table = dataset._table
+    chosen = np.random.default_rng(seed).permutation(dataset.episodes) < count
+    held_out = chosen[np.cumsum(table.column("is_first")) - 1]
+    return Dataset(table.subset(~held_out)), Dataset(table.subset(held_out))
+
+
+def relabel(dataset: Dataset, reward_reference: str) -> Dataset:
+    """The same steps, with rewards from the user's function at `path.py:name`."""
+    table = dataset._table
+    function = load_reward(reward_reference, table.spaces)
+    reward = np.zeros_like(table.columns["reward"])
+    for row in table.locate(np.flatnonzero(~table.column("is_first"))):
+        reward[row] = function(index_rows(table.columns, row))
+    return Dataset(dataclasses.replace(table.with_columns(reward=reward), has_rewards=True))
+
+
+def conform(dataset: Dataset, spaces: Spaces, dataset_name: str, task_name: str) -> Dataset:
+    """The dataset in a task's or agent's own spaces, or a refusal that shows both."""
+    table = fit_observations(dataset._table, spaces.observation, dataset_name, task_name)
+    own = table.spaces.action
+    choices = all(leaf.kind == "discrete" for leaf in own)
+    if choices and any(np.issubdtype(leaf.dtype, np.floating) for leaf in spaces.action):
+        raise action_mismatch(own, spaces.action, dataset_name, task_name)
+    table = fit_actions(table, spaces.action, dataset_name, task_name)
+    return Dataset(dataclasses.replace(table, spaces=spaces))
+
+
+def select(dataset: Dataset, options: EnvOptions) -> Dataset:
+    """The dataset with the fields and layouts that `options` asks for."""
+
+    def laid_out(leaf: Leaf) -> Leaf:
+        if leaf.kind == "discrete" or label(leaf.path) not in options.layouts:
+            return leaf
+        return observation_leaf(leaf.path, leaf.shape, leaf.dtype, options)
+
+    leaves = select_leaves(map(laid_out, dataset.spaces.observation), options)
+    return Dataset(fit_observations(dataset._table, leaves, "the dataset", "the config"))
+
+
+def merge(datasets: Sequence[Dataset]) -> Dataset:
+    """The episodes of all, within the widest action bounds. It has rewards only if all do."""
+    if len(datasets) == 1:
+        return datasets[0]
+    tables = [dataset._table for dataset in datasets]
+    spaces = _common_spaces(tables)
+    has_rewards = all(table.has_rewards for table in tables)
+    writers = column_writers(spaces)
+    for table in tables:
+        for key, writer in writers.items():
+            for slab in slabs((len(table), *writer.shape)):
+                writer.append(table.columns[key][table.locate(np.arange(slab.start, slab.stop))])
+    columns = {key: writer.finish() for key, writer in writers.items()}
+    if not has_rewards:
+        columns["reward"] = np.zeros_like(columns["reward"])
+    format = "+".join(dict.fromkeys(table.format for table in tables))
+    normalized = all(table.normalized_actions for table in tables)
+    return Dataset(Table(format, spaces, columns, has_rewards, normalized_actions=normalized))
+
+
+def _common_spaces(tables: Sequence[Table]) -> Spaces:
+    first = tables[0].spaces
+    low, high = bounds(first.action)
+    for number, table in enumerate(tables[1:], start=2):
+        spaces, name = table.spaces, f"dataset {number}"
+        if spaces.action_size == first.action_size:
+            own_low, own_high = bounds(spaces.action)
+            low, high = np.minimum(low, own_low), np.maximum(high, own_high)
+            # Bounds that were read off the data differ by chance, so they are not compared.
+            alike = with_bounds(spaces.action, *bounds(first.action))
+            spaces = dataclasses.replace(spaces, action=alike)
+        first.require_same(spaces, "dataset 1", name)
+        if spaces.columns != first.columns:
+            raise UsageError(
+                f"Only one of dataset 1 and {name} stores its images as bytes. "
+                "Convert both to the same type."
+            )
+    limits = [table.spaces.episode_length or 0 for table in tables]
+    return Spaces(
+        first.observation,
+        with_bounds(first.action, low, high),
+        max(limits) if all(limits) else None,
+    )

@@ -1,0 +1,63 @@
+"""d3rlpy: flat HDF5 arrays before version 2, and arrays for each episode since."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tfwm.data.boundaries import last_rows, lengths_between
+from tfwm.data.episodes import Episodes, one_episode
+from tfwm.data.fields import Field, Fields
+from tfwm.data.readers.containers import Container, open_hdf5
+
+
+def read(path: Path) -> Iterator[Episodes]:
+    with open_hdf5(path) as file:
+        if "num_episodes" in file:
+            for index in range(int(file.member("num_episodes")[()])):
+                yield _episode(file, index)
+        else:
+            yield _flat(file)
+
+
+def _episode(file: Container, index: int) -> Episodes:
+    name = f"observations_{index}"
+    observations: Fields = {}
+    while (member := f"{name}_{len(observations)}") in file:
+        observations[(len(observations),)] = file[member]
+    actions = file[f"actions_{index}"]
+    if actions.dtype.kind != "f" and actions.shape[1:] == (1,):
+        actions = _choices(actions)
+    return Episodes(
+        observations or {(): file[name]},
+        {(): actions},
+        file[f"rewards_{index}"],
+        *one_episode(actions, bool(file.member(f"terminated_{index}")[()])),
+    )
+
+
+def _flat(file: Container) -> Episodes:
+    observations, actions, rewards = file["observations"], file["actions"], file["rewards"]
+    terminals = file["terminals"]
+    ends = file["episode_terminals" if "episode_terminals" in file else "terminals"]
+    observations.require_beside(actions, rewards, terminals, ends)
+    if "discrete_action" in file and file.member("discrete_action")[()]:
+        actions = _choices(actions)
+    is_terminal = terminals.flags()
+    last = last_rows(ends.flags() | is_terminal)
+    lengths = lengths_between(last)
+    if "version" in file:
+        return Episodes({(): observations}, {(): actions}, rewards, lengths, is_terminal[last])
+    # Before 1.1, a reward is one row late, and an episode's last row only holds its observation.
+    return Episodes(
+        {(): observations},
+        {(): actions.holding(np.delete(actions.read(), last, axis=0))},
+        rewards.holding(np.delete(rewards.scalars(), last - lengths + 1)),
+        lengths - 1,
+        is_terminal[last],
+        includes_final=True,
+    )
+
+
+def _choices(actions: Field) -> Field:
+    return actions.holding(actions.scalars().astype(np.int64))

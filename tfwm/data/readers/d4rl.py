@@ -1,0 +1,26 @@
+"""D4RL: flat HDF5 arrays with one row for each step."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfwm.data.boundaries import time_limit
+from tfwm.data.episodes import Episodes, from_transitions
+from tfwm.data.readers.containers import open_hdf5
+
+
+def read(path: Path) -> Iterator[Episodes]:
+    with open_hdf5(path) as file:
+        episodes = from_transitions(
+            file.tree("observations"),
+            {(): file["actions"]},
+            file.optional("rewards"),
+            file["terminals"],
+            file.optional("timeouts"),
+            file.tree("next_observations") if "next_observations" in file else None,
+        )
+        if "timeouts" not in file:
+            # Such files flag the time limit as a termination too.
+            in_time = episodes.lengths != time_limit(episodes.lengths)
+            episodes = dataclasses.replace(episodes, terminated=episodes.terminated & in_time)
+        yield episodes

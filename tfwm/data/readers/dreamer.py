@@ -1,0 +1,45 @@
+"""Dreamer v1 and v2: an .npz file for each episode, whose row 0 is the reset."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfwm.core.errors import UsageError
+from tfwm.data.episodes import Episodes, one_episode
+from tfwm.data.fields import Fields
+from tfwm.data.readers.containers import Container, holds_numbers, open_npz
+
+BOOKKEEPING = {"action", "reward", "discount", "is_first", "is_last", "is_terminal", "logprob"}
+
+
+def read(path: Path) -> Iterator[Episodes]:
+    for episode in sorted(path.glob("[!.]*.npz")) if path.is_dir() else [path]:
+        with open_npz(episode) as file:
+            yield _episode(file)
+
+
+def _episode(file: Container) -> Episodes:
+    observations: Fields = {
+        (name,): file[name]
+        for name, array in file.root.items()
+        if name not in BOOKKEEPING and not name.startswith("log_") and holds_numbers(array)
+    }
+    action, reward = file["action"], file["reward"]
+    action.require_beside(*observations.values(), *map(file.optional, sorted(BOOKKEEPING)))
+    if "is_first" in file and file["is_first"].flags()[1:].any():
+        raise UsageError(
+            f"{file['is_first']} starts several episodes, as DreamerV3's replay does. "
+            "Only files of one episode are read; pass other data to Dataset.from_arrays."
+        )
+    if "is_terminal" in file:
+        terminated = bool(file["is_terminal"].flags()[-1:].any())
+    else:
+        terminated = "discount" in file and not file["discount"].flags()[-1:].all()
+    action = action.holding(action.read()[1:])
+    return Episodes(
+        observations,
+        {(): action},
+        reward.holding(reward.scalars()[1:]),
+        *one_episode(action, terminated),
+        includes_final=True,
+        normalized_actions=True,
+    )

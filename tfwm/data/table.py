@@ -1,0 +1,45 @@
+"""What a dataset holds: whole episodes as rows, and how they are to be understood."""
+
+import dataclasses
+
+import numpy as np
+
+from tfwm.core.rows import Array, Rows
+from tfwm.core.spaces import Spaces
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Columns in the convention of `tfwm.core.rows`. They are shared, so never write to them.
+
+    Attributes:
+        order: The stored rows that belong to the dataset, in sequence; None for all, as stored.
+            It lets parts and rearrangements of a dataset share its images.
+        normalized_actions: Whether the actions have yet to be put in a task's units: they are in
+            [-1, 1], or are choices counted from 0.
+    """
+
+    format: str
+    spaces: Spaces
+    columns: Rows
+    has_rewards: bool
+    order: Array | None = None
+    normalized_actions: bool = False
+
+    def __len__(self) -> int:
+        return len(self.columns["is_first"] if self.order is None else self.order)
+
+    def locate(self, rows: Array) -> Array:
+        """Where the dataset's rows are in `columns`."""
+        return rows if self.order is None else self.order[rows]
+
+    def column(self, key: str) -> Array:
+        """One column in sequence. It may be a copy, so this is not for images."""
+        return self.columns[key] if self.order is None else self.columns[key][self.order]
+
+    def subset(self, keep: Array) -> "Table":
+        """The rows where `keep` is true."""
+        return dataclasses.replace(self, order=self.locate(np.flatnonzero(keep)))
+
+    def with_columns(self, **columns: Array) -> "Table":
+        return dataclasses.replace(self, columns={**self.columns, **columns})
