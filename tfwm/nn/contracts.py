@@ -1,0 +1,207 @@
+"""Where world models, behaviours and offline learners meet.
+
+Axes: B rows of a batch, T steps of a window, N any rows, H steps of a rollout, F features, A action
+entries. Everything here is encoded: observations are normalised, and an action is its continuous
+entries in [-1, 1] followed by one one-hot group per choice. Steps follow `tfwm.core.rows`.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from tfwm.ops.noise import Noise
+
+Metrics: TypeAlias = dict[str, tf.Tensor]
+State: TypeAlias = Any
+"""A nest of tensors with the rows first. Only its maker looks inside."""
+
+Observation: TypeAlias = dict[str, tf.Tensor]
+"""Whichever exist of `vector` [..., D], `image` [..., S, S, C] and, int32, `task` [...]."""
+
+Mode = Literal["evaluate", "sample", "explore"]
+"""The task policy at its best; the task policy with its randomness; whoever explores."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The encoded spaces.
+
+    Attributes:
+        vector: D, or zero without a vector.
+        image: (S, S, C), or None.
+        continuous: How many action entries are continuous.
+        choices: The size of each one-hot group.
+        discounts: One per task.
+        task_actions: With several tasks, how many leading action entries each one uses.
+    """
+
+    vector: int
+    image: tuple[int, int, int] | None
+    continuous: int
+    choices: tuple[int, ...]
+    discounts: tuple[float, ...]
+    task_actions: tuple[int, ...] = ()
+
+    @property
+    def action(self) -> int:
+        return self.continuous + sum(self.choices)
+
+
+class Window(NamedTuple):
+    """The batch that a learner wants: `length` rows, with observations at `observed` or at all."""
+
+    length: int
+    observed: tuple[int, ...] | None = None
+
+
+class Batch(NamedTuple):
+    """Windows [B, T, ...] of consecutive rows. They may run across episodes."""
+
+    observation: Observation
+    action: tf.Tensor
+    reward: tf.Tensor
+    is_first: tf.Tensor
+    is_terminal: tf.Tensor
+    is_padding: tf.Tensor
+
+
+class Experience(NamedTuple):
+    """What a world model made of a batch, step by step [B, T, ...].
+
+    Attributes:
+        states: The model's state at each row, given the observations.
+        features: What its heads were trained on.
+        latents: Named vectors to predict: `embed`, `stoch`, `deter`, `feat`.
+        losses: Each step's unweighted losses, by name.
+    """
+
+    batch: Batch
+    states: State
+    features: tf.Tensor
+    latents: dict[str, tf.Tensor]
+    losses: dict[str, tf.Tensor]
+
+
+class Feedback(NamedTuple):
+    """The result of a behaviour's update.
+
+    Attributes:
+        feature_gradient: For a loss that should train the model too, its gradient with respect to
+            `Experience.features`.
+    """
+
+    metrics: Metrics
+    feature_gradient: tf.Tensor | None = None
+
+
+class WorldModel(tf.Module, abc.ABC):
+    """Filters observations into a state, and imagines how actions change it."""
+
+    shapes: Shapes
+    feature_size: int
+    latent_sizes: dict[str, int]
+
+    @abc.abstractmethod
+    def initial(self, rows: int | tf.Tensor) -> State:
+        """Zeros: the state before an episode."""
+
+    @abc.abstractmethod
+    def observe(
+        self, state: State, action: tf.Tensor, observation: Observation, noise: Noise
+    ) -> State:
+        """Filters one real step. At an episode's start, `state` and `action` are zeros."""
+
+    @abc.abstractmethod
+    def transition(self, state: State, action: tf.Tensor, noise: Noise) -> State:
+        """Imagines the state that `action` [N, A] leads to."""
+
+    @abc.abstractmethod
+    def outcome(
+        self, state: State, action: tf.Tensor, reached: State
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The reward of a move, and its discount: gamma times the chance that the task goes on."""
+
+    @abc.abstractmethod
+    def features(self, state: State) -> tf.Tensor:
+        """[..., F]."""
+
+    @abc.abstractmethod
+    def loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
+        """The scalar to minimise. `noise` has one key per window [B]."""
+
+    def step(
+        self, state: State, action: tf.Tensor, noise: Noise
+    ) -> tuple[State, tf.Tensor, tf.Tensor]:
+        """Imagines one step: the next state, the reward [N] and the discount [N]."""
+        reached = self.transition(state, action, noise)
+        return reached, *self.outcome(state, action, reached)
+
+    def decode(self, state: State) -> Observation:
+        """The expected observation; empty for a model without a decoder."""
+        return {}
+
+    def action_mask(self, state: State) -> tf.Tensor:
+        """Broadcasts to [N, A]: one for the entries that each row's task uses, else zero."""
+        return tf.ones([1, self.shapes.action])
+
+    def constrain(self) -> None:
+        """Runs after each optimiser step."""
+
+
+class Behavior(tf.Module, abc.ABC):
+    """Chooses actions from a world model's state."""
+
+    def initial(self, rows: int | tf.Tensor) -> State:
+        """Zeros in the shape of whatever it carries from step to step."""
+        return ()
+
+    @abc.abstractmethod
+    def act(
+        self, state: State, carry: State, noise: Noise, *, sample: bool
+    ) -> tuple[tf.Tensor, State]:
+        """An action [N, A] and the next carry. Without `sample`, its best action."""
+
+    def update(self, experience: Experience, noise: Noise) -> Feedback:
+        """Learns from detached `experience`. `noise` has one key per window [B]."""
+        return Feedback({})
+
+
+class Guide(Behavior):
+    """A behaviour that can steer a planner. It carries nothing from step to step."""
+
+    @abc.abstractmethod
+    def value(self, state: State, noise: Noise) -> tf.Tensor:
+        """[N], the return to expect from `state` on."""
+
+
+class Controller(NamedTuple):
+    """A learner's way of acting, in encoded terms.
+
+    Attributes:
+        initial: `rows -> carry`, all zeros. The carry is zeroed again at each episode's start.
+        act: `(carry, observation, previous_action, noise) -> (action, carry)`.
+    """
+
+    initial: Callable[[Any], State]
+    act: Callable[[State, Observation, tf.Tensor, Noise], tuple[tf.Tensor, State]]
+
+
+class Learner(tf.Module, abc.ABC):
+    """Anything that the training loop can train."""
+
+    window: Window
+
+    @abc.abstractmethod
+    def update(self, batch: Batch, noise: Noise) -> Metrics:
+        """One training step. `noise` has one key per window [B]."""
+
+    @abc.abstractmethod
+    def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
+        """A scalar that shows over-fitting when held-out data scores worse. It changes nothing."""
+
+    @abc.abstractmethod
+    def controller(self, mode: Mode) -> Controller:
+        """How it acts."""

@@ -1,0 +1,206 @@
+"""The distributions that TFP lacks, and `draw`, which samples with per-row noise.
+
+Everything here is float32.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_probability as tfp
+
+from tfwm.ops.noise import Noise
+from tfwm.ops.transforms import straight_through, symexp, symlog
+
+tfd = tfp.distributions
+
+_INSIDE = 1 - 1e-6
+
+
+class _Head(tfd.Distribution):
+    """The bookkeeping that TFP asks of a subclass. `like` has the shape of one draw."""
+
+    def __init__(self, like: tf.Tensor, event_rank: int) -> None:
+        super().__init__(tf.float32, tfd.FULLY_REPARAMETERIZED, False, True, parameters={})
+        self._like, self._batch_rank = like, like.shape.rank - event_rank
+
+    def _batch_shape(self) -> tf.TensorShape:
+        return self._like.shape[: self._batch_rank]
+
+    def _batch_shape_tensor(self) -> tf.Tensor:
+        return tf.shape(self._like)[: self._batch_rank]
+
+    def _event_shape(self) -> tf.TensorShape:
+        return self._like.shape[self._batch_rank :]
+
+
+class StraightThroughOneHot(tfd.OneHotCategorical):
+    """One-hot samples that carry the gradient of their probabilities."""
+
+    def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
+        return straight_through(super()._sample_n(n, seed), self.probs_parameter())
+
+
+def one_hot(logits: tf.Tensor, unimix: float) -> StraightThroughOneHot:
+    """Over the last axis, mixed with a share `unimix` of the uniform distribution."""
+    floor = max(unimix / logits.shape[-1], 1e-20)
+    probs = (1 - unimix) * tf.nn.softmax(logits) + floor
+    return StraightThroughOneHot(probs=probs, dtype=tf.float32)
+
+
+class TanhNormal(_Head):
+    """tanh of a normal variable, elementwise. Unlike TFP's, it has a mode and an entropy."""
+
+    def __init__(self, loc: tf.Tensor, scale: tf.Tensor) -> None:
+        super().__init__(loc, 0)
+        self.normal = tfd.Normal(loc, scale)
+
+    def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
+        return tf.tanh(self.normal.sample(n, seed))
+
+    def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
+        before = tf.atanh(tf.clip_by_value(value, -_INSIDE, _INSIDE))
+        return self.normal.log_prob(before) - _log_tanh_slope(before)
+
+    def _entropy(self) -> tf.Tensor:
+        nodes, weights = np.polynomial.hermite_e.hermegauss(16)
+        before = self.normal.loc[..., None] + self.normal.scale[..., None] * nodes
+        slopes = _log_tanh_slope(before) * (weights / weights.sum())
+        return self.normal.entropy() + tf.reduce_sum(slopes, -1)
+
+    def _mode(self) -> tf.Tensor:
+        # Strictly the median. The density's own peaks run to the bounds as the scale grows.
+        return tf.tanh(self.normal.loc)
+
+
+class Symlog(_Head):
+    """A unit normal over symlog(x), elementwise. `mean` is in the units of x."""
+
+    def __init__(self, loc: tf.Tensor) -> None:
+        super().__init__(loc, 0)
+        self.normal = tfd.Normal(loc, 1.0)
+
+    def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
+        return symexp(self.normal.sample(n, seed))
+
+    def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
+        return self.normal.log_prob(symlog(value))
+
+    def _mean(self) -> tf.Tensor:
+        return symexp(self.normal.loc)
+
+
+class TwoHot(_Head):
+    """A scalar as a softmax over an odd number of bins, even in symlog from -limit to limit.
+
+    With `raw`, targets are split between bins and predictions averaged in the scalar's own units
+    (DreamerV3). Otherwise both happen in symlog units (TD-MPC2).
+    """
+
+    def __init__(self, logits: tf.Tensor, limit: float, *, raw: bool = False) -> None:
+        super().__init__(logits[..., 0], 0)
+        self.logits, self._limit, self._raw = logits, limit, raw
+        self._half = logits.shape[-1] // 2
+        grid = np.arange(-self._half, self._half + 1) * (limit / self._half)
+        self._bins = (np.sign(grid) * np.expm1(np.abs(grid)) if raw else grid).astype(np.float32)
+
+    def encode(self, value: tf.Tensor) -> tf.Tensor:
+        """[...] to weights [..., bins], on the two bins around each value."""
+        position = tf.clip_by_value(symlog(value) / self._limit + 1, 0, 2) * self._half
+        if self._raw:
+            below = tf.minimum(tf.cast(position, tf.int32), 2 * self._half - 1)
+            low, high = tf.gather(self._bins, below), tf.gather(self._bins, below + 1)
+            position = tf.cast(below, tf.float32) + tf.clip_by_value(
+                (value - low) / (high - low), 0, 1
+            )
+        return tf.nn.relu(1 - tf.abs(position[..., None] - tf.range(len(self._bins), dtype=float)))
+
+    def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
+        weights = tf.stop_gradient(self.encode(value))
+        return tf.reduce_sum(weights * tf.nn.log_softmax(self.logits), -1)
+
+    def _mean(self) -> tf.Tensor:
+        probs = tf.nn.softmax(self.logits)
+        if not self._raw:
+            return symexp(tf.reduce_sum(probs * self._bins, -1))
+        # The outer bins are huge, so mirrored terms must cancel before anything else is added.
+        half = self._half
+        surplus = probs[..., half + 1 :] - tf.reverse(probs[..., :half], [-1])
+        return tf.reduce_sum(surplus * self._bins[half + 1 :], -1)
+
+    def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
+        centres = tf.gather(self._bins, tfd.Categorical(self.logits).sample(n, seed))
+        return centres if self._raw else symexp(centres)
+
+
+class Joined(_Head):
+    """Independent vector distributions side by side: the parts of a mixed action."""
+
+    def __init__(self, parts: Sequence[tfd.Distribution], like: tf.Tensor) -> None:
+        super().__init__(like, 1)
+        self.parts = tuple(parts)
+
+    def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
+        seeds = tfp.random.split_seed(seed, len(self.parts))
+        pairs = zip(self.parts, seeds, strict=True)
+        return tf.concat([part.sample(n, part_seed) for part, part_seed in pairs], -1)
+
+    def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
+        values = tf.split(value, [part.event_shape[0] for part in self.parts], -1)
+        return tf.add_n([part.log_prob(x) for part, x in zip(self.parts, values, strict=True)])
+
+    def _entropy(self) -> tf.Tensor:
+        return tf.add_n([part.entropy() for part in self.parts])
+
+    def _mode(self) -> tf.Tensor:
+        return tf.concat([part.mode() for part in self.parts], -1)
+
+
+@functools.singledispatch
+def draw(distribution: tfd.Distribution, noise: Noise) -> tf.Tensor:
+    """One differentiable sample, each row from its own stream of `noise`."""
+    raise NotImplementedError(type(distribution))
+
+
+@draw.register(tfd.Independent)
+def _draw_independent(distribution: tfd.Independent, noise: Noise) -> tf.Tensor:
+    return draw(distribution.distribution, noise)
+
+
+@draw.register(tfd.Normal)
+def _draw_normal(distribution: tfd.Normal, noise: Noise) -> tf.Tensor:
+    loc = distribution.loc
+    return loc + distribution.scale * noise.normal(*loc.shape[noise.keys.shape.rank :])
+
+
+@draw.register(tfd.TruncatedNormal)
+def _draw_truncated(distribution: tfd.TruncatedNormal, noise: Noise) -> tf.Tensor:
+    loc, width = distribution.loc, distribution.scale * math.sqrt(2)
+    low, high = (tf.math.erf((edge - loc) / width) for edge in (-1.0, 1.0))
+    quantile = low + (high - low) * noise.uniform(*loc.shape[noise.keys.shape.rank :])
+    value = loc + width * tf.math.erfinv(tf.clip_by_value(quantile, -_INSIDE, _INSIDE))
+    return straight_through(tf.clip_by_value(value, -_INSIDE, _INSIDE), value)
+
+
+@draw.register(TanhNormal)
+def _draw_tanh(distribution: TanhNormal, noise: Noise) -> tf.Tensor:
+    return tf.tanh(draw(distribution.normal, noise))
+
+
+@draw.register(StraightThroughOneHot)
+def _draw_one_hot(distribution: StraightThroughOneHot, noise: Noise) -> tf.Tensor:
+    probs = distribution.probs_parameter()
+    return straight_through(tf.one_hot(noise.choice(probs), probs.shape[-1]), probs)
+
+
+@draw.register(Joined)
+def _draw_joined(distribution: Joined, noise: Noise) -> tf.Tensor:
+    parts = enumerate(distribution.parts)
+    return tf.concat([draw(part, noise.split(index)) for index, part in parts], -1)
+
+
+def _log_tanh_slope(x: tf.Tensor) -> tf.Tensor:
+    return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))

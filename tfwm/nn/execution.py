@@ -1,0 +1,102 @@
+"""How graphs run: precision, XLA and replicas. Nothing here changes what is learned."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """One agent's execution policy. The default is plain float32 on one device.
+
+    Attributes:
+        dtype: What matrix products compute in. Variables, states and losses are float32.
+        jit: Whether XLA is used at all.
+        whole: Whether XLA takes whole functions. If not, it takes the marked regions, which leaves
+            convolutions to oneDNN (three times faster on a CPU) and reductions to the strategy.
+        strategy: Set when there are several replicas.
+    """
+
+    dtype: tf.DType = tf.float32
+    jit: bool = False
+    whole: bool = False
+    strategy: tf.distribute.Strategy | None = None
+
+    @property
+    def replicas(self) -> int:
+        return self.strategy.num_replicas_in_sync if self.strategy else 1
+
+    def compile(self, function: Callable[..., Any], signature: Any = None) -> Any:
+        """An entry point: one `tf.function`."""
+        return tf.function(
+            function, input_signature=signature, jit_compile=self.whole, autograph=False
+        )
+
+    def compile_replicated(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Like `compile`, with each replica given its share of the rows of a nest [B, ...].
+
+        Every worker passes the rows for its own replicas. The results are averaged over all.
+        """
+        strategy = self.strategy
+        if strategy is None:
+            return self.compile(function)
+        devices = len(strategy.extended.worker_devices)
+
+        def replicated(rows: Any) -> Any:
+            def share(context: tf.distribute.experimental.ValueContext) -> Any:
+                index = context.replica_id_in_sync_group % devices
+                return tf.nest.map_structure(lambda x: tf.split(x, devices)[index], rows)
+
+            shares = strategy.experimental_distribute_values_from_function(share)
+            results = strategy.run(lambda part: self.mean(function(part)), args=(shares,))
+            return strategy.experimental_local_results(results)[0]
+
+        return self.compile(replicated)
+
+    def region(self, function: Function, *, pure: bool = True) -> Function:
+        """Marks a part of a graph as worth compiling. Keep tapes wholly inside or outside it.
+
+        Pass `pure=False` if it assigns variables or reduces over replicas.
+        """
+        if not self.jit or self.whole or (self.strategy and not pure):
+            return function
+        return tf.function(function, jit_compile=True, autograph=False)
+
+    def fused(self, function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+        """Like `region`, for cheap arithmetic on large tensors that a tape passes through.
+
+        The backward pass recomputes it in one compiled piece, and so stores nothing in between.
+        `function` takes floating tensors only and reads no variable.
+        """
+        if not self.jit or self.whole:
+            return function
+
+        def backward(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                tape.watch(inputs)
+                output = function(*inputs)
+            return tape.gradient(output, list(inputs), upstream, unconnected_gradients="zero")
+
+        @tf.custom_gradient
+        def forward(*inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+            output = self.region(function)(*map(tf.stop_gradient, inputs))
+            return output, lambda upstream: self.region(backward)(upstream, *inputs)
+
+        return forward
+
+    def mean(self, nest: Any) -> Any:
+        """The average over replicas."""
+        if self.strategy is None:
+            return nest
+        return tf.distribute.get_replica_context().all_reduce("MEAN", nest)
+
+    def gather(self, rows: tf.Tensor) -> tf.Tensor:
+        """Every replica's `rows` [B, ...] as one tensor [replicas * B, ...]."""
+        if self.strategy is None:
+            return rows
+        gathered = tf.distribute.get_replica_context().all_gather(rows, axis=0)
+        return tf.ensure_shape(gathered, [self.replicas * rows.shape[0], *rows.shape[1:]])

@@ -1,0 +1,80 @@
+"""Networks that end in a TFP distribution."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import ScalarHead as ScalarKind
+from tfwm.nn.contracts import Shapes
+from tfwm.nn.distributions import Joined, Symlog, TanhNormal, TwoHot, one_hot, tfd
+from tfwm.nn.layers import MLP, Style
+from tfwm.nn.scope import Scope
+
+_BINS = {"twohot": (63, 9.0), "raw_twohot": (255, 20.0)}
+
+
+class ScalarHead(tf.Module):
+    """Features [..., F] to a distribution over a scalar [...]."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        widths: Sequence[int],
+        kind: ScalarKind | Literal["bernoulli"],
+        style: Style,
+    ) -> None:
+        super().__init__()
+        self.kind = kind
+        # Two-hot heads start by predicting exactly zero, so early returns are not noise.
+        outputs, gain = (_BINS[kind][0], 0.0) if kind in _BINS else (1, 1.0)
+        self.network = MLP(scope, inputs, widths, outputs, style, gain=gain)
+
+    def __call__(self, features: tf.Tensor) -> tfd.Distribution:
+        output = self.network(features)
+        if self.kind in _BINS:
+            return TwoHot(output, _BINS[self.kind][1], raw=self.kind == "raw_twohot")
+        output = tf.squeeze(output, -1)
+        if self.kind == "bernoulli":
+            return tfd.Bernoulli(logits=output, dtype=tf.float32)
+        return Symlog(output) if self.kind == "symlog" else tfd.Normal(output, 1.0)
+
+
+class ActionHead(tf.Module):
+    """Features [..., F] to a distribution over encoded actions [..., A]."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        widths: Sequence[int],
+        shapes: Shapes,
+        kind: Literal["truncated_normal", "normal", "tanh_normal"],
+        unimix: float,
+        style: Style,
+    ) -> None:
+        super().__init__()
+        self.shapes, self.kind, self.unimix = shapes, kind, unimix
+        outputs = shapes.action + shapes.continuous
+        self.network = MLP(scope, inputs, widths, outputs, style, gain=0.01)
+
+    def __call__(self, features: tf.Tensor) -> Joined:
+        return self.distribution(self.network(features))
+
+    def distribution(self, output: tf.Tensor) -> Joined:
+        """From the network's `output`, which a loop can stack where it cannot a distribution."""
+        size = self.shapes.continuous
+        spread, centre, *logits = tf.split(output, [size, size, *self.shapes.choices], -1)
+        parts = [tfd.Independent(self._continuous(centre, spread), 1)] if size else []
+        parts += [one_hot(group, self.unimix) for group in logits]
+        return Joined(parts, like=output[..., size:])
+
+    def _continuous(self, centre: tf.Tensor, spread: tf.Tensor) -> tfd.Distribution:
+        if self.kind == "truncated_normal":
+            return tfd.TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + 0.1, -1.0, 1.0)
+        if self.kind == "normal":
+            return tfd.Normal(tf.tanh(centre), 0.9 * tf.sigmoid(spread + 2) + 0.1)
+        scale = tf.nn.softplus(spread + math.log(math.expm1(5))) + 1e-4
+        return TanhNormal(5 * tf.tanh(centre / 5), scale)

@@ -1,0 +1,173 @@
+"""Dense layers, norms and the networks made of them.
+
+Layers take any leading axes and compute in the execution's type. `MLP.__call__` with an output
+layer, like everything that feeds a distribution, returns float32.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfwm.core.config.schema import Activation, Init, NetworkConfig, Norm
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import leading_shape
+from tfwm.ops.transforms import mish
+
+ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
+    "silu": lambda x: x * tf.sigmoid(x),
+    "elu": tf.nn.elu,
+    "relu": tf.nn.relu,
+    "mish": mish,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """What the hidden layers of a network have in common."""
+
+    activation: Activation
+    norm: Norm
+    init: Init
+    norm_epsilon: float = 1e-3
+
+    @classmethod
+    def of(cls, network: NetworkConfig) -> "Style":
+        epsilon = 1e-4 if network.norm == "rms" else 1e-3
+        return cls(network.activation, network.norm, network.init, epsilon)
+
+
+class Dense(tf.Module):
+    """[..., inputs] to [..., outputs].
+
+    With `members`, it is that many independent layers in one product: [N, inputs] or
+    [members, N, inputs] to [members, N, outputs].
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        outputs: int,
+        init: Init,
+        *,
+        gain: float = 1.0,
+        bias: bool = True,
+        members: int = 0,
+        fan_in: int = 0,
+    ) -> None:
+        super().__init__()
+        self.dtype = scope.execution.dtype
+        stack = (members,) if members else ()
+        kernel = scope.kernel((*stack, inputs, outputs), init, fan_in or inputs, outputs)
+        self.kernel = scope.variable("kernel", gain * kernel)
+        self.bias = scope.variable("bias", np.zeros(_row(members, outputs))) if bias else None
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        x, kernel = tf.cast(x, self.dtype), tf.cast(self.kernel, self.dtype)
+        if kernel.shape.rank == 2 and x.shape.rank != 2:
+            product = tf.reshape(x, [-1, x.shape[-1]]) @ kernel
+            y = tf.reshape(product, [*leading_shape(x, -1), kernel.shape[-1]])
+        else:
+            y = x @ kernel
+        return y if self.bias is None else y + tf.cast(self.bias, self.dtype)
+
+
+class Normalization(tf.Module):
+    """LayerNorm, RMSNorm or nothing, over the last axis, with statistics in float32."""
+
+    def __init__(
+        self, scope: Scope, width: int, kind: Norm, epsilon: float, *, members: int = 0
+    ) -> None:
+        super().__init__()
+        self.kind, self.epsilon = kind, epsilon
+        shape = _row(members, width)
+        self.weights = [] if kind == "none" else [scope.variable("gain", np.ones(shape))]
+        if kind == "layer":
+            self.weights.append(scope.variable("shift", np.zeros(shape)))
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return self.apply(x, *self.weights)
+
+    def apply(self, x: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+        """The same with the weights as arguments, for `Execution.fused`."""
+        if self.kind == "none":
+            return x
+        y = tf.cast(x, tf.float32)
+        if self.kind == "layer":
+            y -= tf.reduce_mean(y, -1, keepdims=True)
+        y *= tf.math.rsqrt(tf.reduce_mean(tf.square(y), -1, keepdims=True) + self.epsilon)
+        y = y * weights[0] + weights[1] if self.kind == "layer" else y * weights[0]
+        return tf.cast(y, x.dtype)
+
+
+class Hidden(tf.Module):
+    """Dense, norm, activation."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        outputs: int,
+        style: Style,
+        *,
+        members: int = 0,
+        fan_in: int = 0,
+    ) -> None:
+        super().__init__()
+        self.dense = Dense(scope, inputs, outputs, style.init, members=members, fan_in=fan_in)
+        self.norm = Normalization(scope, outputs, style.norm, style.norm_epsilon, members=members)
+        self.activation = ACTIVATIONS[style.activation]
+
+    def __call__(self, x: tf.Tensor, extra: tf.Tensor | None = None) -> tf.Tensor:
+        """`extra` [..., outputs] is the product of further inputs, worked out ahead of a loop."""
+        y = self.dense(x)
+        return self.activation(self.norm(y if extra is None else y + extra))
+
+
+class MLP(tf.Module):
+    """Hidden layers of the given `widths`, then a linear layer if `outputs` is not zero."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        widths: Sequence[int],
+        outputs: int,
+        style: Style,
+        *,
+        gain: float = 1.0,
+        members: int = 0,
+    ) -> None:
+        super().__init__()
+        sizes = [inputs, *widths]
+        self.hidden = [
+            Hidden(scope / index, sizes[index], width, style, members=members)
+            for index, width in enumerate(widths)
+        ]
+        self.output = (
+            Dense(scope / "out", sizes[-1], outputs, style.init, gain=gain, members=members)
+            if outputs
+            else None
+        )
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        for layer in self.hidden:
+            x = layer(x)
+        return x if self.output is None else tf.cast(self.output(x), tf.float32)
+
+
+def blend(target: tf.Module, source: tf.Module, rate: float | tf.Tensor) -> None:
+    """Moves each weight of `target` a share `rate` of the way to its twin in `source`."""
+    for slow, fast in zip(target.trainable_variables, source.trainable_variables, strict=True):
+        slow.assign_add(rate * (fast - slow))
+
+
+def copy_weights(target: tf.Module, source: tf.Module) -> None:
+    for slow, fast in zip(target.trainable_variables, source.trainable_variables, strict=True):
+        slow.assign(fast)
+
+
+def _row(members: int, width: int) -> tuple[int, ...]:
+    return (members, 1, width) if members else (width,)

@@ -1,0 +1,95 @@
+"""Loops over time whose graphs do not grow with their length. Time is the first axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.record import stop_recording  # No public call pauses every tape.
+
+from tfwm.nn.execution import Execution
+from tfwm.ops.nests import detach, each, merge_axes, prepend, split_axis
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+def repeat(step: Callable[[tf.Tensor, Any], Any], carry: Any, count: int) -> Any:
+    """Applies `step(index, carry) -> carry` `count` times."""
+    return tf.while_loop(
+        lambda index, _: index < count,
+        lambda index, carry: (index + 1, step(index, carry)),
+        (0, carry),
+        maximum_iterations=count,
+        parallel_iterations=1,
+    )[1]
+
+
+def scan(step: Step, carry: Any, inputs: Any, *, reverse: bool = False) -> Any:
+    """Runs `step(carry, input) -> (carry, output)` along `inputs`; returns the stacked outputs."""
+    length = tf.nest.flatten(inputs)[0].shape[0]
+    # The probe gives the outputs' structure. Nothing uses its values, so it is pruned.
+    probe = step(carry, each(lambda x: x[0], inputs))[1]
+    stacks = each(lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape), probe)
+
+    def body(index: tf.Tensor, loop: tuple[Any, Any]) -> tuple[Any, Any]:
+        time = length - 1 - index if reverse else index
+        carry, output = step(loop[0], each(lambda x: tf.gather(x, time), inputs))
+        return carry, each(lambda stack, x: stack.write(time, x), loop[1], output)
+
+    _, stacks = repeat(body, (carry, stacks), length)
+    return each(lambda stack, x: tf.ensure_shape(stack.stack(), [length, *x.shape]), stacks, probe)
+
+
+def recur(step: Step, initial: Any, inputs: Any, execution: Execution) -> tuple[Any, Any]:
+    """A trainable recurrence: the stacked states and outputs of `step(state, input)`.
+
+    Backpropagating through a loop adds up every weight's gradient once per step, in products too
+    thin to be fast, and no tape can cross a compiled loop. So the loops here carry states only:
+
+    1. A forward loop finds the states.
+    2. One batched call repeats all steps at once, from their known previous states. The outer tape
+       sees only this call, and gets the weights' gradients from a few large products.
+    3. A backward loop adds to each state's gradient what it owes to the steps after it.
+
+    The gradients equal those of a plain loop, except that none reaches `initial`.
+
+    Args:
+        step: Row-wise and repeatable, so any noise is among its inputs.
+        initial: A nest of float tensors [B, ...].
+        inputs: A nest [T, B, ...].
+    """
+    length, batch = tf.nest.flatten(inputs)[0].shape[:2]
+    fixed = detach(inputs)
+
+    def forward(initial: Any, inputs: Any) -> Any:
+        return scan(lambda state, x: (step(state, x)[0],) * 2, initial, inputs)
+
+    with stop_recording():
+        states = detach(execution.region(forward)(initial, fixed))
+    previous = detach(prepend(initial, each(lambda x: x[:-1], states)))
+    repeated = split_axis(step(*merge_axes((previous, inputs))), length, batch)
+
+    def backward_step(owed: Any, arguments: Any) -> tuple[Any, Any]:
+        state, x, (state_gradient, output_gradient) = arguments
+        total = each(tf.add, state_gradient, owed)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(state)
+            results = tf.nest.flatten(step(state, x))
+        upstream = tf.nest.flatten((total, output_gradient))
+        return tape.gradient(results, state, upstream, "zero"), total
+
+    def backward(previous: Any, inputs: Any, gradients: Any) -> Any:
+        nothing = each(lambda x: tf.zeros_like(x[0]), previous)
+        return scan(backward_step, nothing, (previous, inputs, gradients), reverse=True)
+
+    @tf.custom_gradient
+    def through_time(*flat: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+        def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
+            direct = tf.nest.pack_sequence_as(repeated, list(map(tf.convert_to_tensor, upstream)))
+            totals = execution.region(backward)(previous, fixed, direct)
+            return tf.nest.flatten((totals, direct[1]))
+
+        # The loop's own states are returned: rounding could tip a repeated sample the other way.
+        outputs = tf.nest.pack_sequence_as(repeated, flat)[1]
+        return [tf.identity(x) for x in tf.nest.flatten((states, outputs))], gradient
+
+    return tf.nest.pack_sequence_as(repeated, through_time(*tf.nest.flatten(repeated)))

@@ -1,0 +1,73 @@
+"""Stateless randomness with one stream per batch row.
+
+A row's noise depends on its own key alone, not on its place in the batch. So planning a batch
+equals planning each row, and two replicas draw what one device would. TensorFlow's stateless
+operators take one seed per call, and LiteRT has none of them; this integer hash gives the same
+bits eagerly, under XLA and in LiteRT.
+"""
+
+import math
+import zlib
+from typing import NamedTuple
+
+import tensorflow as tf
+
+_GOLDEN_RATIO = -1640531527  # 2^32 / phi as a signed integer: consecutive counts land far apart.
+
+
+class Noise(NamedTuple):
+    """Keys, int32 of any shape [...]. Draws have that shape in front. Draw once, or `split`."""
+
+    keys: tf.Tensor
+
+    @classmethod
+    def from_seed(cls, seed: int) -> "Noise":
+        return cls(_scramble(tf.constant(_signed(seed), tf.int32)))
+
+    def split(self, label: str | int | tf.Tensor) -> "Noise":
+        """An independent stream for each label: a name, or integers such as a loop counter."""
+        if isinstance(label, str):
+            label = _signed(zlib.crc32(label.encode()))
+        salt = _scramble(tf.cast(label, tf.int32) + _GOLDEN_RATIO)
+        return Noise(_scramble(tf.bitwise.bitwise_xor(self.keys, salt)))
+
+    def expand(self, count: int) -> "Noise":
+        """Independent streams along a new last axis: keys [..., count]."""
+        return Noise(self.keys[..., None]).split(tf.range(count))
+
+    def uniform(self, *shape: int) -> tf.Tensor:
+        """[..., *shape] in the open interval (0, 1)."""
+        keys = self.keys[(..., *[None] * len(shape))]
+        counts = tf.reshape(tf.range(1, math.prod(shape) + 1), shape)
+        bits = _shift(_scramble(keys + counts * _GOLDEN_RATIO), 9)
+        return (tf.cast(bits, tf.float32) + 0.5) * 2.0**-23
+
+    def normal(self, *shape: int) -> tf.Tensor:
+        """[..., *shape], standard normal by the Box-Muller transform."""
+        radius = tf.sqrt(-2 * tf.math.log(self.uniform(*shape)))
+        return radius * tf.cos(2 * math.pi * self.split("angle").uniform(*shape))
+
+    def integers(self, limit: int, *shape: int) -> tf.Tensor:
+        """[..., *shape] int32 from 0 to `limit` - 1."""
+        return tf.minimum(tf.cast(self.uniform(*shape) * limit, tf.int32), limit - 1)
+
+    def choice(self, weights: tf.Tensor) -> tf.Tensor:
+        """int32 indices into the last axis of `weights` [..., *shape, K], in proportion to them."""
+        waits = -tf.math.log(self.uniform(*weights.shape[self.keys.shape.rank :]))
+        return tf.argmax(weights / waits, axis=-1, output_type=tf.int32)
+
+
+def _signed(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def _shift(bits: tf.Tensor, count: int) -> tf.Tensor:
+    """A logical right shift. The keys are signed because LiteRT cannot add unsigned integers."""
+    return tf.bitwise.bitwise_and(tf.bitwise.right_shift(bits, count), 2 ** (32 - count) - 1)
+
+
+def _scramble(bits: tf.Tensor) -> tf.Tensor:
+    """A bijection on 32 bits with full avalanche, using Chris Wellons's lowbias32 constants."""
+    bits = tf.bitwise.bitwise_xor(bits, _shift(bits, 16)) * _signed(0x7FEB352D)
+    bits = tf.bitwise.bitwise_xor(bits, _shift(bits, 15)) * _signed(0x846CA68B)
+    return tf.bitwise.bitwise_xor(bits, _shift(bits, 16))

@@ -1,0 +1,39 @@
+"""Discounted returns. Time is the first axis, and step t describes the move from t to t + 1."""
+
+import tensorflow as tf
+
+
+def lambda_returns(
+    reward: tf.Tensor, discount: tf.Tensor, next_value: tf.Tensor, mix: float | tf.Tensor
+) -> tf.Tensor:
+    """G_t = r_t + d_t * ((1 - mix) * v_{t+1} + mix * G_{t+1}), closed with the last value.
+
+    Args:
+        reward: [T, N], earned on the move.
+        discount: [T, N], the weight of what follows it. It includes gamma; zero ends the episode.
+        next_value: [T, N], the value of the state reached.
+        mix: Lambda, a number or [T, N]. Zero bootstraps at once, as at a time limit.
+
+    Returns:
+        [T, N], the return from the state that each move leaves.
+    """
+    carry = discount * mix
+    total = reward + (discount - carry) * next_value
+    # G_t = total_t + carry_t * G_{t+1}. Composing these maps in pairs takes log2(T) passes, so the
+    # graph needs no loop and barely grows with T.
+    total = tf.concat([total[:-1], total[-1:] + carry[-1:] * next_value[-1:]], 0)
+    reach = 1
+    while reach < reward.shape[0]:
+        padding = [[0, reach], [0, 0]]
+        total += carry * tf.pad(total[reach:], padding)
+        carry *= tf.pad(carry[reach:], padding)
+        reach *= 2
+    return total
+
+
+def survival(discount: tf.Tensor) -> tf.Tensor:
+    """[T + 1, ...]: the weight of each state, given the `discount` [T, ...] of each move."""
+    weights = [tf.ones_like(discount[0])]
+    for step in tf.unstack(discount):
+        weights.append(weights[-1] * step)
+    return tf.stack(weights)

@@ -1,0 +1,44 @@
+"""Elementwise transforms and small statistics."""
+
+import tensorflow as tf
+
+
+def symlog(x: tf.Tensor) -> tf.Tensor:
+    return tf.sign(x) * tf.math.log1p(tf.abs(x))
+
+
+def symexp(x: tf.Tensor) -> tf.Tensor:
+    # Two branches, because sign(x) * expm1(|x|) has no slope at zero, where heads start.
+    return tf.where(x >= 0, tf.math.expm1(x), -tf.math.expm1(-x))
+
+
+def mish(x: tf.Tensor) -> tf.Tensor:
+    """x * tanh(softplus(x)), with one exponential in place of three transcendental functions."""
+    power = tf.exp(tf.minimum(x, 5.0 if x.dtype == tf.float16 else 20.0))
+    numerator = power * (power + 2)
+    return x * (numerator / (numerator + 2))
+
+
+def straight_through(value: tf.Tensor, surrogate: tf.Tensor) -> tf.Tensor:
+    """Exactly `value`, with the gradient of `surrogate`."""
+    return tf.stop_gradient(value) + (surrogate - tf.stop_gradient(surrogate))
+
+
+def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """The mean over all entries, with those outside the boolean `mask` counted as zero.
+
+    Dividing by the mask's own count would make replicas disagree with a single device.
+    """
+    return tf.reduce_mean(tf.where(mask, values, 0.0))
+
+
+def percentiles(values: tf.Tensor, *percents: float) -> tf.Tensor:
+    """[len(percents)], linearly interpolated over all entries of `values`."""
+    ordered = tf.sort(tf.reshape(values, [-1]))
+    last = ordered.shape[0] - 1
+    results = []
+    for percent in percents:
+        below, share = divmod(last * percent / 100, 1)
+        low, high = ordered[int(below)], ordered[min(int(below) + 1, last)]
+        results.append(low + share * (high - low))
+    return tf.stack(results)
