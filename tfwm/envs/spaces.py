@@ -1,7 +1,7 @@
 """Translates between Gymnasium's spaces and our leaves."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -21,8 +21,8 @@ FRAME = "image"  # The key of a rendered frame.
 STATE = "state"  # The key, beside a rendered frame, of an observation that is not a Dict.
 SMALLEST_IMAGE = 16
 LAYOUTS = ("vector", "channels_first", "channels_last")
+NUMERIC = (Box, Discrete, MultiDiscrete, MultiBinary)
 
-_NUMERIC = (Box, Discrete, MultiDiscrete, MultiBinary)
 _UNBOUNDED = 1e30  # Some environments write the largest float32 to mean infinity.
 
 
@@ -33,10 +33,16 @@ def describe_spaces(
     episode_length: int | None = None,
 ) -> Spaces:
     """What the agent sees of an environment, the rendered frame included, and what it may do."""
-    fields = dict(walk(observation_space))
+    observation = observation_leaves(observation_space, options)
+    return Spaces(observation, action_leaves(action_space), episode_length)
+
+
+def observation_leaves(space: gymnasium.Space, options: EnvOptions) -> tuple[Leaf, ...]:
+    """The leaves of an observation space that the options keep or add."""
+    fields = dict(walk(space))
     leaves = []
     for path in _not_excluded(fields, options):
-        if isinstance(fields[path], _NUMERIC):
+        if isinstance(fields[path], NUMERIC):
             leaves.append(_observed(path, fields[path], options))
         elif options.inputs in ("auto", "both"):
             raise UsageError(
@@ -44,9 +50,9 @@ def describe_spaces(
                 f"the agent cannot read. Leave it out with --observation.exclude {label(path)}, "
                 "or wrap the environment so that it gives numbers."
             )
-    if needs_frame(observation_space, options):
+    if needs_frame(space, options):
         leaves = _beside_frame(leaves if options.inputs == "both" else [], options.image_size)
-    return Spaces(_of_inputs(leaves, options.inputs), action_leaves(action_space), episode_length)
+    return _of_inputs(leaves, options.inputs)
 
 
 def observation_leaf(
@@ -97,7 +103,7 @@ def needs_frame(observation_space: gymnasium.Space, options: EnvOptions) -> bool
     return options.inputs in ("image", "both") and not any(
         _observed(path, space, options).kind == "image"
         for path, space in walk(observation_space)
-        if isinstance(space, _NUMERIC)
+        if isinstance(space, NUMERIC)
     )
 
 
@@ -126,6 +132,20 @@ def label(path: LeafPath) -> str:
     return "/".join(map(str, path)) or ROOT
 
 
+def is_excluded(path: LeafPath, options: EnvOptions) -> bool:
+    return not _names(path).isdisjoint(options.exclude)
+
+
+def bounds(space: Any) -> tuple[Array, Array]:
+    """The lowest and highest value of each element of a `NUMERIC` space."""
+    if isinstance(space, Box):
+        return space.low, space.high
+    if isinstance(space, MultiBinary):
+        return np.zeros(space.shape, int), np.ones(space.shape, int)
+    low = np.asarray(space.start, int)
+    return low, np.asarray(low + (space.n if isinstance(space, Discrete) else space.nvec) - 1)
+
+
 def _guess_layout(shape: tuple[int, ...]) -> str:
     if len(shape) == 2 and min(shape) >= SMALLEST_IMAGE:
         return "channels_last"
@@ -144,15 +164,15 @@ def _observed(path: LeafPath, space: Any, options: EnvOptions) -> Leaf:
     return observation_leaf(path, space.shape, space.dtype, options)
 
 
-def _not_excluded(paths: Iterable[LeafPath], options: EnvOptions) -> list[LeafPath]:
-    # Each leaf answers to its own label and to that of every subtree that holds it.
-    names = {
-        path: {label(path), *(label(path[:depth]) for depth in range(1, len(path)))}
-        for path in paths
-    }
-    _require_known(options.exclude, set().union(*names.values()), "exclude")
-    _require_known(options.layouts, set(map(label, names)), "layouts")
-    return [path for path in names if names[path].isdisjoint(options.exclude)]
+def _not_excluded(paths: Collection[LeafPath], options: EnvOptions) -> list[LeafPath]:
+    _require_known(options.exclude, set().union(*map(_names, paths)), "exclude")
+    _require_known(options.layouts, set(map(label, paths)), "layouts")
+    return [path for path in paths if not is_excluded(path, options)]
+
+
+def _names(path: LeafPath) -> set[str]:
+    """A leaf answers to its own label and to that of every subtree that holds it."""
+    return {label(path), *(label(path[:depth]) for depth in range(1, len(path)))}
 
 
 def _require_known(names: Iterable[str], known: set[str], key: str) -> None:
@@ -211,12 +231,8 @@ def _action_leaf(path: LeafPath, space: gymnasium.Space) -> Leaf:
 
 def _choices(path: LeafPath, space: Discrete | MultiDiscrete | MultiBinary) -> Leaf:
     shape = tuple(map(int, space.shape or ()))
-    if isinstance(space, MultiBinary):
-        low, high = np.zeros(shape), np.ones(shape)
-    else:
-        low = np.asarray(space.start, float)
-        high = low + (space.n if isinstance(space, Discrete) else space.nvec) - 1
-    return Leaf(path, "discrete", shape, np.dtype(space.dtype).name, _flat(low), _flat(high))
+    low, high = map(_flat, bounds(space))
+    return Leaf(path, "discrete", shape, np.dtype(space.dtype).name, low, high)
 
 
 def _flat(values: Array) -> tuple[float, ...]:

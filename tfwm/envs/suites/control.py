@@ -39,6 +39,8 @@ def make_control(name: str, options: EnvOptions) -> gymnasium.Env:
     with blaming_arguments(options.task_args, name):
         simulator = suite.load(domain, task, arguments)
         env = ControlEnv(simulator, camera, options.image_size)
+    if name == "dmc_quadruped_escape":
+        env.render()  # It uploads its terrain to OpenGL on reset, so find out now if there is none.
     limit = options.time_limit or simulator._step_limit
     return gymnasium.wrappers.TimeLimit(env, math.ceil(limit)) if limit < math.inf else env
 

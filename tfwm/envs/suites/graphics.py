@@ -14,6 +14,8 @@ _PROBE = "import mujoco; c = mujoco.GLContext(16, 16); c.make_current(); c.free(
 
 def choose_mujoco_backend() -> None:
     """Sets MUJOCO_GL, unless the user has, to a backend that works, or to none."""
+    # dm_control's rendering thread is gone by the time that it frees its contexts at exit.
+    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")
     if sys.platform == "linux" and not os.environ.get("MUJOCO_GL"):
         os.environ["MUJOCO_GL"] = next(filter(_works, ("egl", "glfw", "osmesa")), "off")
 

@@ -1,0 +1,114 @@
+import types
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+
+from tests import toy_envs as toys
+from tfwm.cli.check import check
+from tfwm.envs.audit import audit
+from tfwm.envs.environment import Environment
+from tfwm.envs.options import EnvOptions
+from tfwm.envs.summary import replay_footprint, summarize
+
+
+def config_for(*names, **task_args):
+    """The keys that `check` reads."""
+    return types.SimpleNamespace(
+        task=tuple(f"tests/toy_envs.py:{name}" for name in names),
+        task_args=task_args,
+        action_repeat=1,
+        time_limit=0,
+        reward="",
+        steps=10**6,
+        replay_capacity=2**16,
+        observation=types.SimpleNamespace(image_size=32, inputs="auto", exclude=(), layouts={}),
+    )
+
+
+class Sloppy(toys.Base):
+    """Breaks the contract in eight ways at once."""
+
+    def __init__(self):
+        fields = {name: toys.unit_box(2) for name in ("short", "wide", "absent", "reused")}
+        super().__init__(Dict(fields), Box(-np.inf, np.inf, (1,)))
+        self.buffer = np.zeros(2, np.float32)
+        self.unseeded = np.random.default_rng()
+
+    def observe(self):
+        self.buffer[:] = self.unseeded.random()
+        return {"short": np.zeros(1, np.float32), "wide": np.full(2, 3.0), "reused": self.buffer}
+
+    def act(self, action):
+        return np.nan if self.time == 15 else 0.0
+
+
+def test_audit_lists_every_breach_once():
+    findings = audit(Sloppy(), EnvOptions())
+    expected = [
+        ("infinite bounds", True),
+        ("'absent' cannot be read", True),
+        ("'short' should have shape [2] but has [1]", True),
+        ("reward is nan at step 15", True),
+        ("'wide' should be float32 but is float64", False),
+        ("'wide' is 3.0, outside -1.0 to 1.0", False),
+        ("'reused' is overwritten in place", False),
+        ("Equal seeds and actions gave different episodes", False),
+    ]
+    assert len(findings) == len(expected)
+    for wording, fatal in expected:
+        assert [finding.fatal for finding in findings if wording in finding.message] == [fatal]
+
+
+def test_audit_passes_a_sound_environment():
+    assert audit(toys.MixedObservations(), EnvOptions(exclude=("note", "cameras"))) == []
+
+
+def test_check_describes_a_working_task(capsys):
+    assert check(config_for("Toy", observation="both", action="mixed")) == 0
+    report = capsys.readouterr().out
+    assert "Observation image: image [16, 16, 3] uint8 -> CNN, resized from 16x16 to 32" in report
+    assert "Observation vector: vector [3] float32 -> MLP" in report
+    assert "Action gear: discrete [] int64, 0 to 2" in report
+    assert "frames a second" in report
+    assert "Replay: 50.0 MiB for 65,536 rows" in report
+    assert "No problems found." in report
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "wording"),
+    [
+        ("InPlace", 0, "Warning: The observation 'obs' is overwritten in place"),
+        ("OldStep", 2, "Error: step() must return 5 values"),
+        ("OldReset", 2, "Error: reset() must return (observation, info)"),
+        ("Faulty", 2, "Error: The observation 'sensor' is not finite at step 40"),
+        ("MixedObservations", 2, "Error: The observation 'note' is a Text space"),
+        ("Nothing", 2, "has no class or function 'Nothing'"),
+    ],
+)
+def test_check_reports_trouble_and_goes_on_to_the_next_task(name, status, wording, capsys):
+    assert check(config_for(name, "Toy")) == status
+    report = capsys.readouterr().out
+    assert report.count(wording) == 1
+    assert report.endswith("No problems found.\n")
+
+
+def test_summary_announces_what_is_done_to_each_input():
+    fields = Dict(depth=Box(0, 9, (1, 32, 32)), mode=Discrete(3, start=1))
+    env = toys.Base(fields, toys.unusual_action_spaces()["uneven"])
+    assert summarize(Environment(env, EnvOptions(time_limit=1000)).spaces, 32) == [
+        "Observation depth: image [1, 32, 32] float32 -> CNN, transposed from channels first, "
+        "not scaled as pixels",
+        "Observation mode: discrete [] int64, 1 to 3 -> MLP, one-hot",
+        "Action: continuous [2] float64, 0 to 500, -0.1 to 0.1",
+        "Episode: at most 1,000 decisions",
+    ]
+
+
+def test_replay_that_cannot_fit_says_so():
+    spaces = Environment(toys.Toy(), EnvOptions()).spaces
+    assert replay_footprint(spaces, 1024) == ("Replay: 28.0 KiB for 1,024 rows", True)
+    line, fits = replay_footprint(spaces, 2**42)
+    assert not fits
+    assert line.startswith("Replay: 112.0 TiB")
+    assert line.endswith("Lower replay_capacity.")

@@ -1,0 +1,92 @@
+"""`tfwm check`: what the agent would see of a task, and what is wrong with it."""
+
+import contextlib
+import time
+
+import gymnasium
+import numpy as np
+
+from tfwm.core.config.schema import Config
+from tfwm.core.errors import RunError, UsageError
+from tfwm.core.spaces import Spaces
+from tfwm.envs.audit import Finding, audit
+from tfwm.envs.environment import Environment
+from tfwm.envs.options import EnvOptions
+from tfwm.envs.summary import replay_footprint, summarize
+from tfwm.envs.tasks import make_task
+
+TIMED_DECISIONS = 200
+TIMED_SECONDS = 2.0
+
+
+def check(config: Config) -> int:
+    """Prints a report on each task. Returns 2 if training could not work, and otherwise 0."""
+    if not config.task:
+        raise UsageError("There is no task to check. Name one, as in --task gym_Pendulum-v1.")
+    works = True
+    for task in config.task:
+        print(task)
+        findings = _check_task(task, config)
+        for finding in findings:
+            print(f"  {'Error' if finding.fatal else 'Warning'}: {finding.message}")
+        if not findings:
+            print("  No problems found.")
+        works &= not any(finding.fatal for finding in findings)
+    return 0 if works else 2
+
+
+def _check_task(task: str, config: Config) -> list[Finding]:
+    options = EnvOptions.from_config(config)
+    try:
+        env = make_task(task, options)
+    except UsageError as error:
+        return [Finding(str(error), fatal=True)]
+    with contextlib.closing(env):
+        findings = audit(env, options)
+        broken = any(finding.fatal for finding in findings)
+        try:
+            findings += _report(env, options, config, play=not broken)
+        except (UsageError, RunError) as error:
+            findings.append(Finding(str(error), fatal=True))
+    return list(dict.fromkeys(findings))
+
+
+def _report(
+    env: gymnasium.Env, options: EnvOptions, config: Config, *, play: bool
+) -> list[Finding]:
+    """Prints the task as training would meet it."""
+    environment = Environment(env, options)
+    for line in summarize(environment.spaces, options.image_size):
+        print(f"  {line}")
+    if play:
+        print(f"  Speed: {_frames_per_second(environment):,.0f} frames a second")
+        frame = environment.render()
+        print("  Video:", "none" if frame is None else f"{frame.shape[0]}x{frame.shape[1]}")
+    line, fits = replay_footprint(environment.spaces, _replay_rows(environment.spaces, config))
+    if not fits:
+        return [Finding(line, fatal=False)]
+    print(f"  {line}")
+    return []
+
+
+def _frames_per_second(environment: Environment) -> float:
+    leaves = environment.spaces.action
+    low = np.concatenate([leaf.low for leaf in leaves])
+    high = np.concatenate([leaf.high for leaf in leaves])
+    random = np.random.default_rng(0)
+    row = environment.reset(0)
+    frames, start = 0, time.perf_counter()
+    for _ in range(TIMED_DECISIONS):
+        if row["is_last"]:
+            environment.reset(None)
+        row, used = environment.step(random.uniform(low, high).astype(np.float32))
+        frames += used
+        if time.perf_counter() - start > TIMED_SECONDS:
+            break
+    return frames / (time.perf_counter() - start)
+
+
+def _replay_rows(spaces: Spaces, config: Config) -> int:
+    decisions = config.steps // config.action_repeat
+    resets = decisions // spaces.episode_length if spaces.episode_length else 0
+    return min(config.replay_capacity, decisions + resets)

@@ -1,0 +1,197 @@
+"""Plays an environment at random and lists every way in which it breaks Gymnasium's contract.
+
+Training stops at the first breach. The audit carries on past each, so that one run shows them all.
+"""
+
+import copy
+import inspect
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.utils.env_checker import data_equivalence
+
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Array
+from tfwm.core.spaces import Leaf
+from tfwm.envs.options import EnvOptions
+from tfwm.envs.reward import is_storable, read_reward
+from tfwm.envs.spaces import (
+    NUMERIC,
+    action_leaves,
+    bounds,
+    is_excluded,
+    label,
+    observation_leaves,
+    walk,
+)
+
+MOST_STEPS = 1100  # Past the end of a typical episode.
+MOST_SECONDS = 5.0
+REPEATED_STEPS = 10
+
+
+class Finding(NamedTuple):
+    message: str
+    fatal: bool  # Whether training cannot work with it.
+
+
+def audit(env: gymnasium.Env, options: EnvOptions) -> list[Finding]:
+    """Everything found wrong with `env`, each problem once, the fatal ones first."""
+    return sorted(_Audit(env, options).run(), key=lambda finding: not finding.fatal)
+
+
+class _Audit:
+    def __init__(self, env: gymnasium.Env, options: EnvOptions) -> None:
+        self._env = env
+        self._options = options
+        self._findings: dict[str, Finding] = {}
+        self._fields: list[tuple[Leaf, Any]] = []
+        self._earlier: dict[str, tuple[Array, Array]] = {}  # By label: an array, and its copy.
+        self._steps = 0
+
+    def run(self) -> list[Finding]:
+        self._check_spaces()
+        try:
+            self._check_seeding()
+            self._play()
+        except Exception as error:  # The user's code may raise anything.
+            self._note("raised", f"The environment raised {error!r} {self._when()}.", fatal=True)
+        return list(self._findings.values())
+
+    def _note(self, topic: str, message: str, *, fatal: bool = False) -> None:
+        self._findings.setdefault(topic, Finding(message, fatal))
+
+    def _when(self) -> str:
+        return f"at step {self._steps}" if self._steps else "on reset"
+
+    def _check_spaces(self) -> None:
+        for path, space in walk(self._env.observation_space):
+            if isinstance(space, NUMERIC) and not is_excluded(path, self._options):
+                leaf = Leaf(path, "vector", space.shape or (), str(space.dtype))
+                self._fields.append((leaf, space))
+        try:
+            observation_leaves(self._env.observation_space, self._options)
+        except UsageError as error:
+            self._note("observation space", str(error), fatal=True)
+        try:
+            action_leaves(self._env.action_space)
+        except UsageError as error:
+            self._note("action space", str(error), fatal=True)
+
+    def _check_seeding(self) -> None:
+        first, second = self._opening(), self._opening()
+        if not data_equivalence(first, second):
+            self._note(
+                "seeding",
+                "Equal seeds and actions gave different episodes, so runs will not repeat. Call "
+                "super().reset(seed=seed) and draw every random number from self.np_random.",
+            )
+
+    def _opening(self) -> list[Any]:
+        """The first few observations and rewards under a fixed seed."""
+        self._env.action_space.seed(0)
+        history = [copy.deepcopy(self._reset(0))]
+        ended = False
+        while not ended and self._steps < REPEATED_STEPS:
+            observation, reward, ended = self._step()
+            history += [copy.deepcopy(observation), reward]
+        return history
+
+    def _play(self) -> None:
+        self._reset(1)
+        deadline = time.monotonic() + MOST_SECONDS
+        for count in range(MOST_STEPS):
+            _, _, ended = self._step()
+            if time.monotonic() > deadline:
+                break
+            if ended:
+                self._reset(count + 2)
+
+    def _reset(self, seed: int) -> Any:
+        self._steps = 0
+        if _accepts(self._env.reset, "seed"):
+            result: Any = self._env.reset(seed=seed)
+        else:
+            self._note("seed", "reset() must take the keywords seed and options.", fatal=True)
+            result = self._env.reset()
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+            result = result[0]
+        else:
+            message = f"reset() must return (observation, info), not {type(result).__name__}."
+            self._note("reset", message, fatal=True)
+        self._check_observation(result)
+        return result
+
+    def _step(self) -> tuple[Any, Any, bool]:
+        self._steps += 1
+        result = self._env.step(self._env.action_space.sample())
+        if len(result) != 5:
+            self._note(
+                "step",
+                "step() must return 5 values (observation, reward, terminated, truncated, info), "
+                f"but returned {len(result)}.",
+                fatal=True,
+            )
+        observation, reward, *flags, info = result
+        self._check_observation(observation)
+        self._check_reward(reward)
+        if not all(isinstance(flag, bool | np.bool_) for flag in flags):
+            self._note("flags", f"terminated and truncated should be bools, but are {flags}.")
+        if not isinstance(info, Mapping):
+            self._note("info", f"The info of step() should be a dict, not {type(info).__name__}.")
+        return observation, reward, any(flags)
+
+    def _check_reward(self, reward: Any) -> None:
+        try:
+            if not is_storable(read_reward(reward, "step() as its reward")):
+                self._note("reward", f"The reward is {reward} {self._when()}.", fatal=True)
+        except UsageError as error:
+            self._note("reward type", str(error), fatal=True)
+
+    def _check_observation(self, observation: Any) -> None:
+        for leaf, space in self._fields:
+            name = f"The observation '{label(leaf.path)}'"
+            try:
+                value = np.asarray(leaf.pick(observation))
+            except (LookupError, TypeError, ValueError) as error:
+                self._note(name, f"{name} cannot be read {self._when()}: {error!r}.", fatal=True)
+                continue
+            for topic, problem, fatal in _problems(value, space):
+                self._note(f"{name} {topic}", f"{name} {problem} {self._when()}.", fatal=fatal)
+            earlier, as_it_was = self._earlier.get(name, (value, value))
+            if earlier.tobytes() != as_it_was.tobytes():
+                self._note(
+                    f"{name} reuse",
+                    f"{name} is overwritten in place by later steps. tfwm copies it, but other "
+                    "tools may not; return a new array each time.",
+                )
+            self._earlier[name] = value, value.copy()
+
+
+def _problems(value: Array, space: Any) -> Iterator[tuple[str, str, bool]]:
+    """How one array disagrees with its space, as (topic, wording, fatal)."""
+    if value.dtype.kind not in "biuf":
+        yield "numbers", f"should hold numbers but holds {value.dtype}", True
+        return
+    if value.shape != space.shape:
+        yield "shape", f"should have shape {list(space.shape)} but has {list(value.shape)}", True
+    # A scalar may be a Python number, whose width is not the environment's choice.
+    if value.dtype != space.dtype and (value.ndim or value.dtype.kind != space.dtype.kind):
+        yield "dtype", f"should be {space.dtype} but is {value.dtype}", False
+    if not np.isfinite(value).all():
+        yield "finite", "is not finite", True
+    elif value.shape == space.shape:
+        low, high = bounds(space)
+        outside = (value < low) | (value > high)
+        if outside.any():
+            wording = f"is {value[outside][0]}, outside {low[outside][0]} to {high[outside][0]},"
+            yield "bounds", wording, isinstance(space, Discrete | MultiDiscrete)
+
+
+def _accepts(function: Any, keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)
