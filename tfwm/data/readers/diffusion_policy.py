@@ -21,7 +21,7 @@ def read(path: Path) -> Iterator[Episodes]:
         file = Container(path, zarr.open_group(store, mode="r"))
         actions, ends, fields = file["data/action"], file["meta/episode_ends"], file.tree("data")
         for field in (ends, *fields.values()):
-            _refuse_pickle(field)
+            _refuse_short_chunks(field, path / field.name)
         lengths = checked_lengths(np.diff(ends.scalars(), prepend=0), ends, actions)
         del fields[("action",)]
         rewards = fields.pop(("reward",), None)
@@ -29,9 +29,16 @@ def read(path: Path) -> Iterator[Episodes]:
         yield Episodes(observations, {(): actions}, rewards, lengths, np.zeros(len(lengths), bool))
 
 
-def _refuse_pickle(field: Field) -> None:
-    if "pickle" in repr((field.array.filters, field.array.compressors)).lower():
-        raise UsageError(f"{field} is pickled, which is unsafe to load. Save it as plain numbers.")
+def _refuse_short_chunks(field: Field, folder: Path) -> None:
+    """Blosc trusts the size in a chunk's header, so it decodes a truncated one into garbage."""
+    if field.array.shards or "blosc" not in repr(field.array.compressors[-1:]).lower():
+        return
+    for chunk in folder.rglob("[0-9]*"):
+        if chunk.is_file():
+            with chunk.open("rb") as file:
+                header = file.read(16)
+            if chunk.stat().st_size < max(int.from_bytes(header[12:], "little"), 16):
+                raise UsageError(f"{field} has a truncated chunk, {chunk}. Download it again.")
 
 
 def _as_pixels(field: Field) -> Field:
