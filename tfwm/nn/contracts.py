@@ -143,6 +143,10 @@ class WorldModel(tf.Module, abc.ABC):
         """The expected observation; empty for a model without a decoder."""
         return {}
 
+    def discount(self, state: State) -> tf.Tensor:
+        """Broadcasts to [N]: the gamma of each row's task."""
+        return tf.constant(self.shapes.discounts[0])
+
     def action_mask(self, state: State) -> tf.Tensor:
         """Broadcasts to [N, A]: one for the entries that each row's task uses, else zero."""
         return tf.ones([1, self.shapes.action])

@@ -1,0 +1,99 @@
+"""Settings as a flat mapping from dotted keys to checked values, and back to a `Config`."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from tfwm.core.config.fields import Arguments, coerce
+from tfwm.core.config.schema import Config
+from tfwm.core.errors import UsageError, suggest
+
+Settings: TypeAlias = dict[str, Any]
+
+
+@functools.cache
+def key_types() -> dict[str, Any]:
+    """The type of every key."""
+    types = {}
+    for name, hint in typing.get_type_hints(Config, include_extras=True).items():
+        if dataclasses.is_dataclass(hint):
+            section = typing.get_type_hints(hint, include_extras=True)
+            types |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            types[name] = hint
+    return types
+
+
+def flatten(mapping: Mapping[Any, Any], source: str = "", prefix: str = "") -> Settings:
+    """Checks nested or dotted settings. `source` is the file that they came from, if any."""
+    settings: Settings = {}
+    for name, value in mapping.items():
+        key = prefix + str(name).replace("-", "_")
+        is_section = any(known.startswith(f"{key}.") for known in key_types())
+        if is_section and (value is None or isinstance(value, Mapping)):
+            merge(settings, flatten(value or {}, source, f"{key}."))
+            continue
+        try:
+            merge(settings, _setting(key, value, is_section))
+        except UsageError as error:
+            raise UsageError(f"{_place(source, mapping, name)}{error}") from None
+    return settings
+
+
+def merge(settings: Settings, later: Settings) -> None:
+    """Overrides `settings` in place. Mappings of arguments are merged, not replaced."""
+    for key, value in later.items():
+        settings[key] = {**settings.get(key, {}), **value} if isinstance(value, dict) else value
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def to_config(settings: Settings) -> Config:
+    sections = typing.get_type_hints(Config)
+    return Config(
+        **{
+            name: sections[name](**value) if dataclasses.is_dataclass(sections[name]) else value
+            for name, value in nest(settings).items()
+        }
+    )
+
+
+def to_settings(config: Config) -> Settings:
+    return {key: functools.reduce(getattr, key.split("."), config) for key in key_types()}
+
+
+def override(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A copy of `config` with checked `changes`."""
+    settings = to_settings(config)
+    merge(settings, flatten(changes))
+    return to_config(settings)
+
+
+def _setting(key: str, value: Any, is_section: bool) -> Settings:
+    types = key_types()
+    if key in types:
+        return {key: coerce(key, value, types[key])}
+    for known, hint in types.items():
+        if hint == Arguments and key.startswith(f"{known}."):
+            return {known: {key.removeprefix(f"{known}."): value}}
+    if is_section:
+        inside = [known for known in types if known.startswith(f"{key}.")]
+        raise UsageError(f"{key} is a section. Set one of its keys: {', '.join(inside)}.")
+    sectioned = [known for known in types if known.endswith(f".{key}")]
+    hint = f"Did you mean {' or '.join(map(repr, sectioned))}?" if sectioned else suggest(key, types)
+    raise UsageError(f"Unknown key '{key}'. {hint}")
+
+
+def _place(source: str, mapping: Any, name: Any) -> str:
+    if not source:
+        return ""
+    lines = getattr(getattr(mapping, "lc", None), "data", None) or {}  # Kept by ruamel.yaml.
+    return f"{source}, line {lines[name][0] + 1}: " if name in lines else f"{source}: "
