@@ -1,0 +1,50 @@
+"""A network in training, with the moving average of its weights."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import Config
+from tfwm.nn.contracts import Metrics
+from tfwm.nn.layers import blend, copy_weights
+from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.scope import Scope
+
+Network = TypeVar("Network", bound=tf.Module)
+
+
+class Averaged(tf.Module, Generic[Network]):
+    """Two networks from `build`: gradients train `live`, and `average` trails it by `decay`."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        build: Callable[[Scope], Network],
+        config: Config,
+        *,
+        lr: float,
+        decay: float,
+    ) -> None:
+        super().__init__()
+        self.decay = decay
+        self.live, self.average = build(scope), build(scope / "average")
+        copy_weights(self.average, self.live)
+        self.optimizer = scheduled_optimizer(scope, self.live, lr, config)
+
+    def step(self, tape: tf.GradientTape, loss: tf.Tensor) -> Metrics:
+        metrics = self.optimizer.step(tape, loss)
+        blend(self.average, self.live, 1 - warm_decay(self.optimizer.iterations, self.decay))
+        return metrics
+
+
+def warm_decay(updates: tf.Tensor, limit: float) -> tf.Tensor:
+    """Diffusion Policy's decay. It starts low, so the average soon forgets the initial weights."""
+    return tf.minimum(limit, 1 - (1 + tf.cast(updates, tf.float32)) ** -0.75)
+
+
+def scheduled_optimizer(scope: Scope, network: tf.Module, lr: float, config: Config) -> Optimizer:
+    # Fine-tuning follows the last of `updates`, and needs the full rate.
+    decays = config.offline.lr_decay and not config.online
+    steps = config.updates if decays else 0
+    return Optimizer(scope, [network], lr, config.optimizer, decay_steps=steps)

@@ -1,0 +1,157 @@
+"""Implicit cloning's three optimisers. Each pairs a search with the loss that suits it."""
+
+import abc
+import functools
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import Config
+from tfwm.core.errors import UsageError
+from tfwm.nn.contracts import Shapes
+from tfwm.nn.loops import repeat
+from tfwm.offline import search
+from tfwm.offline.chunks import nearest_valid_chunks
+from tfwm.offline.contrastive import gradient_penalty, info_nce
+from tfwm.offline.search import Energy
+from tfwm.ops.noise import Noise
+
+_MOST_DERIVATIVE_FREE_ENTRIES = 2
+
+
+class EnergyOptimizer(abc.ABC):
+    """How to train and search an energy over chunks of `size` entries."""
+
+    auto_counter_examples: int
+    auto_samples: int
+
+    def __init__(self, config: Config, shapes: Shapes) -> None:
+        self.config = own = config.ibc
+        self.shapes, self.size = shapes, config.offline.chunk * shapes.action
+        self.samples = self.auto_samples if own.samples == "auto" else own.samples
+        self.counter_examples = (
+            self.auto_counter_examples if own.counter_examples == "auto" else own.counter_examples
+        )
+
+    @property
+    def inputs(self) -> int:
+        """The width of what the energy is given."""
+        return self.size
+
+    @abc.abstractmethod
+    def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
+        """[B, 1 + M, inputs]: the data's `chunk` [B, size], then its counter-examples."""
+
+    def losses(self, energy: Energy, contrast: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The terms [B] of the loss, by name."""
+        return {"info_nce": info_nce(energy(contrast))}
+
+    @abc.abstractmethod
+    def minimize(self, energy: Energy, noise: Noise, *, sample: bool) -> tf.Tensor:
+        """[B, size]: the best chunk found, or with `sample` a draw among the good ones."""
+
+
+class DerivativeFree(EnergyOptimizer):
+    """Uniform candidates, resampled. They cover only a few dimensions, but may hold choices."""
+
+    auto_counter_examples, auto_samples = 32, 256
+
+    def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
+        return tf.concat([chunk[:, None], self._uniform(noise, self.counter_examples)], 1)
+
+    def minimize(self, energy: Energy, noise: Noise, *, sample: bool) -> tf.Tensor:
+        start = self._uniform(noise.split("start"), self.samples)
+        project = functools.partial(nearest_valid_chunks, self.shapes)
+        found = search.derivative_free(energy, start, self.config.rounds, noise, project)
+        return search.choose(energy, found, noise.split("choice"), sample=sample)
+
+    def _uniform(self, noise: Noise, count: int) -> tf.Tensor:
+        return nearest_valid_chunks(self.shapes, search.uniform(noise, count, self.size))
+
+
+class Autoregressive(EnergyOptimizer):
+    """One derivative-free search for each entry, given the entries already chosen.
+
+    One network serves all entries: it is told which is in question, and sees none after it.
+    """
+
+    auto_counter_examples, auto_samples = 32, 128
+
+    @property
+    def inputs(self) -> int:
+        return 2 * self.size
+
+    def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
+        """Each example trains one entry, so an update's cost does not grow with their number."""
+        entry = noise.split("entry").integers(self.size, 1)
+        actual = tf.gather(chunk, entry, batch_dims=1)[..., None]
+        values = tf.concat([actual, search.uniform(noise, self.counter_examples, 1)], 1)
+        return self._question(chunk, entry, values)
+
+    def minimize(self, energy: Energy, noise: Noise, *, sample: bool) -> tf.Tensor:
+        def settle(entry: tf.Tensor, chunk: tf.Tensor) -> tf.Tensor:
+            def conditional(values: tf.Tensor) -> tf.Tensor:
+                return energy(self._question(chunk, entry, values))
+
+            own = noise.split(entry)
+            start = search.uniform(own.split("start"), self.samples, 1)
+            found = search.derivative_free(conditional, start, self.config.rounds, own)
+            value = search.choose(conditional, found, own.split("choice"), sample=sample)
+            return chunk + value * tf.one_hot(entry, self.size)
+
+        return repeat(settle, tf.zeros([tf.shape(noise.keys)[0], self.size]), self.size)
+
+    def _question(self, chunk: tf.Tensor, entry: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """[B, N, inputs]: `chunk` before `entry`, each of `values` [B, N, 1] there, and a marker.
+
+        `entry` is a scalar, or [B, 1].
+        """
+        marker = tf.one_hot(entry, self.size)
+        earlier = tf.cast(tf.range(self.size) < entry[..., None], tf.float32)
+        prefix = earlier * chunk[:, None] + marker * values
+        return tf.concat([prefix, marker + tf.zeros_like(values)], -1)
+
+
+class Langevin(EnergyOptimizer):
+    """Follows the energy's gradient, both to act and to find hard counter-examples."""
+
+    auto_counter_examples, auto_samples = 8, 64
+
+    def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
+        start = search.uniform(noise.split("start"), self.counter_examples, self.size)
+        found = self._chain(energy, start, self.config.langevin_rate, noise)
+        return tf.concat([chunk[:, None], found], 1)
+
+    def losses(self, energy: Energy, contrast: tf.Tensor) -> dict[str, tf.Tensor]:
+        energies, slopes = search.with_slopes(energy, contrast)
+        penalty = self.config.gradient_penalty * gradient_penalty(slopes)
+        return {"info_nce": info_nce(energies), "gradient_penalty": penalty}
+
+    def minimize(self, energy: Energy, noise: Noise, *, sample: bool) -> tf.Tensor:
+        start = search.uniform(noise.split("start"), self.samples, self.size)
+        found = self._chain(energy, start, self.config.langevin_rate, noise)
+        if self.config.polish_rate:
+            found = self._chain(energy, found, self.config.polish_rate, noise.split("polish"))
+        return search.choose(energy, found, noise.split("choice"), sample=sample)
+
+    def _chain(self, energy: Energy, start: tf.Tensor, rate: float, noise: Noise) -> tf.Tensor:
+        config = self.config
+        rates = search.langevin_rates(rate, config.langevin_steps)
+        return search.langevin(
+            energy, start, rates, noise, std=config.langevin_noise, limit=config.langevin_clip
+        )
+
+
+def energy_optimizer(config: Config, shapes: Shapes) -> EnergyOptimizer:
+    """The optimiser that `ibc.optimizer` names, or the one that suits the actions."""
+    name = config.ibc.optimizer
+    if name == "auto":
+        few = config.offline.chunk * shapes.action <= _MOST_DERIVATIVE_FREE_ENTRIES
+        name = "derivative_free" if few or shapes.choices else "autoregressive"
+    if name == "derivative_free":
+        return DerivativeFree(config, shapes)
+    if shapes.choices:
+        raise UsageError(
+            f"ibc.optimizer is {name}, which needs continuous actions, but these include a "
+            "discrete choice. Set it to derivative_free, or use diffusion_bc or idql."
+        )
+    return Langevin(config, shapes) if name == "langevin" else Autoregressive(config, shapes)

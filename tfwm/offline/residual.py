@@ -1,0 +1,101 @@
+"""The network of both the denoiser and the energy: a residual MLP, given an observation."""
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import Init, NetworkConfig
+from tfwm.nn.contracts import Observation, Shapes
+from tfwm.nn.encoders import Encoder
+from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Style
+from tfwm.nn.scope import Scope
+from tfwm.ops.noise import Noise
+
+
+class SpectralDense(Dense):
+    """Dense, with the kernel divided by its largest singular value."""
+
+    def __init__(self, scope: Scope, inputs: int, outputs: int, init: Init) -> None:
+        super().__init__(scope, inputs, outputs, init)
+        start = (scope / "direction").rng().standard_normal((1, outputs))
+        self.direction = scope.variable("direction", start, trainable=False)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        largest = tf.sqrt(tf.reduce_sum(tf.square(self._power_iteration())))
+        return super().__call__(tf.cast(x, tf.float32) / largest)
+
+    def refine(self) -> None:
+        """Stores one step of the power iteration. Only training calls it."""
+        self.direction.assign(tf.math.l2_normalize(self._power_iteration()))
+
+    def _power_iteration(self) -> tf.Tensor:
+        """[1, outputs]: the top singular vector times its singular value, once converged."""
+        left = tf.math.l2_normalize(tf.matmul(self.direction, self.kernel, transpose_b=True))
+        return tf.stop_gradient(left) @ self.kernel
+
+
+class Block(tf.Module):
+    """Norm, Dense, activation, Dense."""
+
+    def __init__(
+        self, scope: Scope, units: int, hidden: int, style: Style, layer: type[Dense]
+    ) -> None:
+        super().__init__()
+        self.norm = Normalization(scope, units, style.norm, style.norm_epsilon)
+        self.expand = layer(scope / "expand", units, hidden, style.init)
+        self.activation = ACTIVATIONS[style.activation]
+        self.contract = layer(scope / "contract", hidden, units, style.init)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return self.contract(self.activation(self.expand(self.norm(x))))
+
+
+class ResidualMLP(tf.Module):
+    """Maps N inputs for each of B observations.
+
+    Its first layer is split in two, so that `context` does an observation's share of the work
+    once, however many candidates and iterations follow.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        shapes: Shapes,
+        network: NetworkConfig,
+        *,
+        inputs: int,
+        outputs: int,
+        units: int,
+        blocks: int,
+        expansion: int = 1,
+        dropout: float = 0.0,
+        layer: type[Dense] = Dense,
+    ) -> None:
+        super().__init__()
+        style = Style.of(network)
+        self.dropout = dropout
+        self.encoder = Encoder(scope / "encoder", shapes, network, layers=0)
+        self.project = layer(scope / "context", self.encoder.size, units, style.init)
+        self.embed = layer(scope / "in", inputs, units, style.init)
+        self.blocks = [
+            Block(scope / index, units, expansion * units, style, layer) for index in range(blocks)
+        ]
+        self.activation = ACTIVATIONS[style.activation]
+        self.output = layer(scope / "out", units, outputs, style.init)
+
+    def context(self, observation: Observation) -> tf.Tensor:
+        """[B, ...] to [B, units]."""
+        return self.project(self.encoder(observation))
+
+    def __call__(self, context: tf.Tensor, x: tf.Tensor, noise: Noise | None = None) -> tf.Tensor:
+        """[B, N, inputs] to float32 [B, N, outputs]. Giving `noise` [B] turns dropout on."""
+        x = self.embed(x) + context[:, None]
+        for index, block in enumerate(self.blocks):
+            x += block(x if noise is None else drop(x, self.dropout, noise.split(index)))
+        return tf.cast(self.output(self.activation(x)), tf.float32)
+
+
+def drop(x: tf.Tensor, rate: float, noise: Noise) -> tf.Tensor:
+    """Dropout on `x` [B, ...]."""
+    if not rate:
+        return x
+    kept = tf.cast(noise.uniform(*x.shape[1:]) > rate, tf.float32)
+    return x * tf.cast(tf.math.divide_no_nan(kept, 1 - rate), x.dtype)
