@@ -1,0 +1,195 @@
+"""The Q ensemble and the policy prior of TD-MPC2 (Hansen, Su and Wang, 2024).
+
+Both learn from replayed windows, on the latents that the model rolled out from each first row.
+"""
+
+import dataclasses
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import Config, TDMPC2Config
+from tfwm.nn.contracts import Batch, Experience, Feedback, Guide, Metrics, Shapes, State, WorldModel
+from tfwm.nn.distributions import TanhNormal, TwoHot, draw, one_hot, tfd
+from tfwm.nn.layers import MLP, Hidden, Style, blend, copy_weights
+from tfwm.nn.normalizers import Spread
+from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import each, merge_axes, split_axis, swap_axes
+from tfwm.ops.noise import Noise
+from tfwm.ops.planning import fading_mean, random_pair, reachable
+
+_STYLE = Style("mish", "layer", "small", norm_epsilon=1e-5)
+_BINS, _LIMIT = 101, 10.0
+_MIN_LOG_STD, _MAX_LOG_STD = -10.0, 2.0
+_PRIOR_EPSILON = 1e-5
+
+
+class QEnsemble(tf.Module):
+    """Features [N, F] and actions [N, A] to a distribution over returns [members, N]."""
+
+    def __init__(self, scope: Scope, config: TDMPC2Config, inputs: int) -> None:
+        super().__init__()
+        self.config = config
+        units, members = config.units, config.critics
+        self.first = Hidden(scope / "first", inputs, units, _STYLE, members=members)
+        self.rest = MLP(scope, units, [units], _BINS, _STYLE, gain=0.0, members=members)
+
+    def __call__(
+        self, features: tf.Tensor, action: tf.Tensor, dropout: Noise | None = None
+    ) -> TwoHot:
+        config, first = self.config, self.first
+        x = first.dense(tf.concat([features, action], -1))
+        if dropout is not None and config.dropout:
+            kept = swap_axes(dropout.expand(config.critics)).uniform(config.units) > config.dropout
+            x *= tf.cast(kept, x.dtype) / (1 - config.dropout)
+        return TwoHot(self.rest(first.activation(first.norm(x))), _LIMIT)
+
+    def pair(
+        self, features: tf.Tensor, action: tf.Tensor, noise: Noise, *, dropout: bool = False
+    ) -> tf.Tensor:
+        """[N, 2]: the values that two random members expect."""
+        values = self(features, action, noise.split("dropout") if dropout else None).mean()
+        return random_pair(swap_axes(values), noise.split("pair"))
+
+
+class Prior(tf.Module):
+    """A tanh-normal over the continuous entries, and a categorical over each one-hot group.
+
+    Its methods take features [N, F] and a mask [N, A], and give zero for the masked entries.
+    """
+
+    def __init__(self, scope: Scope, config: TDMPC2Config, inputs: int, shapes: Shapes) -> None:
+        super().__init__()
+        self.shapes = shapes
+        outputs = shapes.action + shapes.continuous
+        self.network = MLP(scope, inputs, [config.units] * 2, outputs, _STYLE)
+
+    def mode(self, features: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        return mask * tf.concat([part.mode() for part in self._parts(features, mask)], -1)
+
+    def sample(
+        self, features: tf.Tensor, mask: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """A differentiable action [N, A], and the paper's scaled entropy [N].
+
+        That is the entropy before the tanh times the action's size, less what the tanh takes away.
+        """
+        size, parts = self.shapes.continuous, self._parts(features, mask)
+        action = mask * tf.concat([draw(part, noise.split(i)) for i, part in enumerate(parts)], -1)
+        entropy = log_slope = 0.0
+        if size:
+            entropy = tf.reduce_sum(mask[:, :size] * parts.pop(0).normal.entropy(), -1)
+            slope = tf.nn.relu(1 - tf.square(action[:, :size]))
+            log_slope = tf.reduce_sum(tf.math.log(slope + 1e-6), -1)
+        entropy += sum(choice.entropy() for choice in parts)
+        return action, tf.reduce_sum(mask, -1) * entropy + log_slope
+
+    def _parts(self, features: tf.Tensor, mask: tf.Tensor) -> list[tfd.Distribution]:
+        shapes, output = self.shapes, self.network(features)
+        centre, spread = output[:, : shapes.action], output[:, shapes.action :]
+        parts, start = [], shapes.continuous
+        if shapes.continuous:
+            log_std = _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * (tf.tanh(spread) + 1) / 2
+            parts.append(TanhNormal(centre[:, :start], tf.exp(log_std)))
+        for size in shapes.choices:
+            logits = tf.where(mask > 0, centre, -1e9)[:, start : start + size]
+            parts.append(one_hot(logits, unimix=0.0))
+            start += size
+        return parts
+
+
+class QPrior(Guide):
+    """Acts by the prior, and values a state by what Q expects of the prior's action there."""
+
+    def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
+        super().__init__()
+        self.config = own = config.tdmpc2
+        self.model, self.execution = model, scope.execution
+        inputs = model.feature_size + model.shapes.action
+        self.q = QEnsemble(scope / "q", own, inputs)
+        self.target = QEnsemble(scope / "target", own, inputs)
+        copy_weights(self.target, self.q)
+        self.prior = Prior(scope / "prior", own, model.feature_size, model.shapes)
+        self.spread = Spread(scope / "value_spread", floor_first=True)
+        self.q_optimizer = Optimizer(scope / "q", [self.q], own.lr, config.optimizer)
+        gentler = dataclasses.replace(config.optimizer, epsilon=_PRIOR_EPSILON)
+        self.prior_optimizer = Optimizer(scope / "prior", [self.prior], own.lr, gentler)
+
+    def act(
+        self, state: State, carry: State, noise: Noise, *, sample: bool
+    ) -> tuple[tf.Tensor, State]:
+        features, mask = self.model.features(state), self.model.action_mask(state)
+        if sample:
+            return self.prior.sample(features, mask, noise)[0], carry
+        return self.prior.mode(features, mask), carry
+
+    def value(self, state: State, noise: Noise) -> tf.Tensor:
+        return tf.reduce_mean(self._follow_prior(self.q, state, noise), -1)
+
+    def update(self, experience: Experience, noise: Noise) -> Feedback:
+        learn = self.execution.region(self._learn, pure=False)
+        return Feedback(*learn(experience.batch, experience.states, experience.features, noise))
+
+    def targets(self, batch: Batch, states: State, noise: Noise) -> tf.Tensor:
+        """[B, H]: each move's reward, plus the cautious value of the state really reached."""
+        reached = each(lambda x: x[:, 1:], states)
+        reached, noise = merge_axes((reached, noise.expand(batch.reward.shape[1] - 1)))
+        value = tf.reduce_min(self._follow_prior(self.target, reached, noise), -1)
+        future = split_axis(self.model.discount(reached) * value, batch.reward.shape[0], -1)
+        return batch.reward[:, 1:] + tf.where(batch.is_terminal[:, 1:], 0.0, future)
+
+    def _follow_prior(self, q: QEnsemble, state: State, noise: Noise) -> tf.Tensor:
+        """[N, 2]: what a pair from `q` expects of one action drawn from the prior."""
+        action, _ = self.act(state, (), noise.split("action"), sample=True)
+        return q.pair(self.model.features(state), action, noise)
+
+    def _learn(
+        self, batch: Batch, states: State, features: tf.Tensor, noise: Noise
+    ) -> tuple[Metrics, tf.Tensor]:
+        valid = reachable(batch.is_first, batch.is_padding)
+        targets = self.targets(batch, states, noise.split("targets"))
+        metrics, gradient = self._fit_q(features, batch.action, targets, valid, noise.split("q"))
+        mask = self.model.action_mask(merge_axes(states))
+        metrics |= self._improve_prior(features, mask, valid, noise.split("prior"))
+        blend(self.target, self.q, self.config.target_rate)
+        return metrics, gradient
+
+    def _fit_q(
+        self,
+        features: tf.Tensor,
+        action: tf.Tensor,
+        targets: tf.Tensor,
+        valid: tf.Tensor,
+        noise: Noise,
+    ) -> tuple[Metrics, tf.Tensor]:
+        """One step of Q. Also returns the gradient by which the same loss trains the model."""
+        config, (size, horizon) = self.config, targets.shape
+        with tf.GradientTape() as tape:
+            tape.watch(features)
+            # The action that leaves row t is stored in row t + 1.
+            moves = merge_axes((features[:, :-1], action[:, 1:]))
+            prediction = self.q(*moves, dropout=merge_axes(noise.expand(horizon)))
+            errors = -tf.reduce_mean(prediction.log_prob(merge_axes(targets)), 0)
+            error = fading_mean(split_axis(errors, size, horizon), valid[:, 1:], config.rho)
+            loss = config.value_scale * error
+        metrics, (gradient,) = self.q_optimizer.step_through(tape, loss, [features])
+        return metrics, gradient
+
+    def _improve_prior(
+        self, features: tf.Tensor, mask: tf.Tensor, valid: tf.Tensor, noise: Noise
+    ) -> Metrics:
+        """One step of the prior, up the slope of Q in the action."""
+        config, (size, length) = self.config, valid.shape
+        features, noise = merge_axes((features, noise.expand(length)))
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(self.prior.trainable_variables)
+            action, entropy = self.prior.sample(features, mask, noise.split("action"))
+            value = tf.reduce_mean(self.q.pair(features, action, noise, dropout=True), -1)
+            value, entropy = split_axis((value, entropy), size, length)
+            scale = self.spread(value[:, 0])
+            loss = -fading_mean(value / scale + config.entropy * entropy, valid, config.rho)
+        return self.prior_optimizer.step(tape, loss) | {
+            "prior/entropy": tf.reduce_mean(entropy[:, 0]),
+            "q/value": tf.reduce_mean(value[:, 0]),
+            "q/spread": scale,
+        }

@@ -1,0 +1,149 @@
+"""The world model of TD-MPC2 (Hansen, Su and Wang, 2024): deterministic, with no decoder.
+
+It learns to predict its own encoding of the next observation, the reward and the termination. The
+value loss, which trains it too, belongs to the behaviour.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfwm.core.config.schema import Config
+from tfwm.models.tdmpc2_networks import STYLE, LatentEncoder, LatentMLP
+from tfwm.nn.contracts import Batch, Experience, Metrics, Observation, Shapes, WorldModel
+from tfwm.nn.convolutions import random_shift
+from tfwm.nn.distributions import TwoHot
+from tfwm.nn.heads import ScalarHead
+from tfwm.nn.layers import MLP
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import detach, each, merge_axes, split_axis
+from tfwm.ops.noise import Noise
+from tfwm.ops.planning import fading_mean, reachable
+
+_BINS, _LIMIT = 101, 10.0
+
+
+class TaskLatent(NamedTuple):
+    latent: tf.Tensor  # [..., Z]
+    task: tf.Tensor  # [..., tasks], one-hot
+
+
+class LatentModel(WorldModel):
+    """Its features are the latent, followed by the task's embedding if there are several tasks."""
+
+    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
+        super().__init__()
+        self.config = own = config.tdmpc2
+        self.shapes, self.tasks = shapes, len(shapes.discounts)
+        task_units = own.task_units if self.tasks > 1 else 0
+        self.feature_size = size = own.latent + task_units
+        self.latent_sizes = {"embed": own.latent, "feat": size}
+
+        widths, inputs = [own.units] * 2, size + shapes.action
+        self.encoder = LatentEncoder(scope / "encoder", own, shapes, task_units)
+        self.dynamics = LatentMLP(scope / "dynamics", inputs, widths, own.latent)
+        self.reward = MLP(scope / "reward", inputs, widths, _BINS, STYLE, gain=0.0)
+        self.termination = self.embeddings = None
+        if own.termination_scale:
+            self.termination = ScalarHead(scope / "termination", size, widths, "bernoulli", STYLE)
+        if task_units:
+            values = (scope / "embeddings").rng().uniform(-0.02, 0.02, (self.tasks, task_units))
+            self.embeddings = scope.variable("embeddings", values)
+
+    def initial(self, rows: int | tf.Tensor) -> TaskLatent:
+        return TaskLatent(tf.zeros([rows, self.config.latent]), tf.zeros([rows, self.tasks]))
+
+    def observe(
+        self, state: TaskLatent, action: tf.Tensor, observation: Observation, noise: Noise
+    ) -> TaskLatent:
+        return self.encode(observation)
+
+    def encode(self, observation: Observation) -> TaskLatent:
+        """The state [N, ...] depends on the latest observation alone."""
+        if self.embeddings is None:
+            latent = self.encoder(observation)
+            return TaskLatent(latent, tf.ones_like(latent[:, :1]))
+        task = tf.one_hot(observation["task"], self.tasks)
+        if self.shapes.vector:
+            observation = {**observation, "vector": self._with_task(observation["vector"], task)}
+        return TaskLatent(self.encoder(observation), task)
+
+    def transition(
+        self, state: TaskLatent, action: tf.Tensor, noise: Noise | None = None
+    ) -> TaskLatent:
+        return TaskLatent(self.dynamics(tf.concat([self.features(state), action], -1)), state.task)
+
+    def outcome(
+        self, state: TaskLatent, action: tf.Tensor, reached: TaskLatent
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        discount = self.discount(state)
+        if self.termination is not None:
+            ends = self.termination(self.features(reached)).logits > 0
+            discount = tf.where(ends, 0.0, discount)
+        return self._reward(self.features(state), action).mean(), discount
+
+    def features(self, state: TaskLatent) -> tf.Tensor:
+        return self._with_task(state.latent, state.task)
+
+    def discount(self, state: TaskLatent) -> tf.Tensor:
+        return tf.reduce_sum(state.task * tf.constant(self.shapes.discounts, tf.float32), -1)
+
+    def action_mask(self, state: TaskLatent) -> tf.Tensor:
+        if not self.shapes.task_actions:
+            return super().action_mask(state)
+        masks = np.arange(self.shapes.action) < np.array(self.shapes.task_actions)[:, None]
+        return state.task @ tf.constant(masks, tf.float32)
+
+    def constrain(self) -> None:
+        if self.embeddings is not None:
+            norms = tf.norm(self.embeddings, axis=-1, keepdims=True)
+            self.embeddings.assign(self.embeddings / tf.maximum(1.0, norms))
+
+    def loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
+        config = self.config
+        # Two passes, so that no backward pass runs over the observations that are only targets.
+        start = self._encode_steps(batch, slice(0, 1), noise.split("start"))
+        targets = detach(self._encode_steps(batch, slice(1, None), noise.split("targets")))
+        states = each(lambda *parts: tf.concat(parts, 1), start, targets)
+
+        # The action that leaves row t is stored in row t + 1, with its reward.
+        action, steps = batch.action[:, 1:], [merge_axes(start)]
+        for move in tf.unstack(action, axis=1):
+            steps.append(self.transition(steps[-1], move))
+        rollout = each(lambda *parts: tf.stack(parts, 1), *steps)
+        features = self.features(rollout)
+
+        losses = {
+            "consistency": tf.reduce_mean(tf.square(rollout.latent[:, 1:] - targets.latent), -1),
+            "reward": -self._reward(features[:, :-1], action).log_prob(batch.reward[:, 1:]),
+        }
+        if self.termination is not None:
+            ended = tf.cast(batch.is_terminal[:, 1:], tf.float32)
+            losses["termination"] = -self.termination(features[:, 1:]).log_prob(ended)
+        valid = reachable(batch.is_first, batch.is_padding)[:, 1:]
+        means = {
+            name: fading_mean(loss, valid, 1.0 if name == "termination" else config.rho)
+            for name, loss in losses.items()
+        }
+        total = tf.add_n([getattr(config, f"{name}_scale") * mean for name, mean in means.items()])
+
+        by_row = each(lambda loss: tf.pad(tf.where(valid, loss, 0.0), [[0, 0], [1, 0]]), losses)
+        latents = {"embed": states.latent, "feat": self.features(states)}
+        metrics = {f"{name}_loss": mean for name, mean in means.items()}
+        return total, Experience(batch, states, features, latents, by_row), metrics
+
+    def _encode_steps(self, batch: Batch, steps: slice, noise: Noise) -> TaskLatent:
+        """Encodes some `steps` of each window [B, T, ...], with every image shifted at random."""
+        size, length = batch.reward[:, steps].shape
+        observation = merge_axes(each(lambda x: x[:, steps], batch.observation))
+        if self.shapes.image:
+            shifts = merge_axes(noise.expand(length))
+            observation["image"] = random_shift(observation["image"], shifts)
+        return split_axis(self.encode(observation), size, length)
+
+    def _reward(self, features: tf.Tensor, action: tf.Tensor) -> TwoHot:
+        return TwoHot(self.reward(tf.concat([features, action], -1)), _LIMIT)
+
+    def _with_task(self, x: tf.Tensor, task: tf.Tensor) -> tf.Tensor:
+        return x if self.embeddings is None else tf.concat([x, task @ self.embeddings], -1)

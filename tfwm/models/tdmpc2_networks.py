@@ -1,0 +1,90 @@
+"""The networks of TD-MPC2 that end in a latent: groups of eight entries, each summing to one."""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import TDMPC2Config
+from tfwm.nn.contracts import Observation, Shapes
+from tfwm.nn.convolutions import Conv
+from tfwm.nn.layers import MLP, Normalization, Style
+from tfwm.nn.scope import Scope
+from tfwm.ops.planning import simnorm
+
+STYLE = Style("mish", "layer", "small", norm_epsilon=1e-5)
+
+_KERNELS_AND_STRIDES = ((7, 2), (5, 2), (3, 2), (3, 1))
+_CHANNELS, _PUBLISHED_SIDE = 32, 64
+
+
+class LatentMLP(tf.Module):
+    """Hidden layers of the given `widths`, then Dense, LayerNorm and SimNorm."""
+
+    def __init__(self, scope: Scope, inputs: int, widths: Sequence[int], latent: int) -> None:
+        super().__init__()
+        self.network = MLP(scope, inputs, widths, latent, STYLE)
+        self.norm = Normalization(scope / "out", latent, STYLE.norm, STYLE.norm_epsilon)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return simnorm(self.norm(self.network(x)))
+
+
+class ConvStack(tf.Module):
+    """Images [N, S, S, C] to float32 [N, size], channel by channel."""
+
+    def __init__(self, scope: Scope, image: tuple[int, int, int]) -> None:
+        super().__init__()
+        side, _, channels = image
+        padded = side < _PUBLISHED_SIDE  # Unpadded, little or nothing of a small image is left.
+        self.layers = []
+        for index, (size, stride) in enumerate(_KERNELS_AND_STRIDES):
+            layer = Conv(
+                scope / index,
+                channels,
+                _CHANNELS,
+                size,
+                Style("relu", "none", "small"),
+                "stride",
+                factor=stride,
+                padding="SAME" if padded else "VALID",
+                linear=index == len(_KERNELS_AND_STRIDES) - 1,
+            )
+            # PyTorch's initial values, which the paper keeps for its convolutions.
+            rng, limit = (scope / index).rng(), 1 / math.sqrt(size * size * channels)
+            for weight in (layer.kernel, layer.bias):
+                weight.assign(rng.uniform(-limit, limit, weight.shape).astype("float32"))
+            self.layers.append(layer)
+            side, channels = (side - (1 if padded else size)) // stride + 1, _CHANNELS
+        self.size = side * side * channels
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        for layer in self.layers:
+            x = layer(x)
+        return tf.cast(tf.reshape(tf.transpose(x, [0, 3, 1, 2]), [-1, self.size]), tf.float32)
+
+
+class LatentEncoder(tf.Module):
+    """An observation [N, ...] to a latent [N, Z].
+
+    The vector comes with the task's embedding, of `task_units` entries, already appended.
+    """
+
+    def __init__(self, scope: Scope, config: TDMPC2Config, shapes: Shapes, task_units: int) -> None:
+        super().__init__()
+        self.parts: dict[str, ConvStack | MLP] = {}
+        size = 0
+        if shapes.image:
+            self.parts["image"] = image = ConvStack(scope / "image", shapes.image)
+            size += image.size
+        if shapes.vector:
+            inputs = shapes.vector + task_units
+            widths = [config.encoder_units] * max(1, config.encoder_layers - 1)
+            self.parts["vector"] = MLP(scope / "vector", inputs, widths, 0, STYLE)
+            size += config.encoder_units
+        fits = size == config.latent and not shapes.vector
+        self.to_latent = simnorm if fits else LatentMLP(scope, size, [], config.latent)
+
+    def __call__(self, observation: Observation) -> tf.Tensor:
+        parts = [part(observation[name]) for name, part in sorted(self.parts.items())]
+        return self.to_latent(tf.concat([tf.cast(part, tf.float32) for part in parts], -1))
