@@ -208,6 +208,7 @@ defaults:
     langevin_clip: 0.1
     polish_rate: 0          # the rate of a second chain when acting; 0 is none
     gradient_penalty: 1
+    average: 0.995          # decay of the averaged weights that act
     lr: 1e-3
 
 recipe+pixels:
@@ -347,7 +348,7 @@ dreamer_v2+dmc_vision: &v2_dmc
   actor_critic: {entropy: 1e-4, critic_lr: 8e-5}
 dreamer_v2+dmc_proprio: *v2_dmc
 dreamer_v2+atari:
-  task_args: {grey: true, sticky: true, full_action_set: true}
+  task_args: {grey: true, sticky: true, full_action_space: true}
   prefill: 200000
   train_every: 16
   discount: 0.999

@@ -42,6 +42,11 @@ class Leaf:
         return math.prod(self.shape)
 
     @property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element of a discrete leaf can take."""
+        return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
+
+    @property
     def label(self) -> str:
         """The name that users know it by, as in `arm/joints`; empty for the root."""
         return "/".join(map(str, self.path))

@@ -1,5 +1,6 @@
 """How graphs run: precision, XLA and replicas. Nothing here changes what is learned."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -30,11 +31,16 @@ class Execution:
     def replicas(self) -> int:
         return self.strategy.num_replicas_in_sync if self.strategy else 1
 
-    def compile(self, function: Callable[..., Any], signature: Any = None) -> Any:
-        """An entry point: one `tf.function`."""
-        return tf.function(
-            function, input_signature=signature, jit_compile=self.whole, autograph=False
-        )
+    def placement(self) -> contextlib.AbstractContextManager[Any]:
+        """Variables are made inside this."""
+        return self.strategy.scope() if self.strategy else contextlib.nullcontext()
+
+    def compile(
+        self, function: Callable[..., Any], signature: Any = None, *, acting: bool = False
+    ) -> Any:
+        """An entry point: one `tf.function`. `acting` has so few rows that XLA always wins."""
+        jit = self.jit if acting else self.whole
+        return tf.function(function, input_signature=signature, jit_compile=jit, autograph=False)
 
     def compile_replicated(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Like `compile`, with each replica given its share of the rows of a nest [B, ...].
@@ -100,3 +106,16 @@ class Execution:
             return rows
         gathered = tf.distribute.get_replica_context().all_gather(rows, axis=0)
         return tf.ensure_shape(gathered, [self.replicas * rows.shape[0], *rows.shape[1:]])
+
+    def total_over_workers(self) -> Callable[[list[int]], list[int]]:
+        """A function with which the workers add up a few numbers. It waits for them all."""
+        strategy = self.strategy
+        if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            return lambda numbers: numbers
+        devices = len(strategy.extended.worker_devices)
+
+        @self.compile
+        def total(numbers: tf.Tensor) -> tf.Tensor:
+            return strategy.reduce("SUM", strategy.run(tf.identity, args=(numbers,)), None)
+
+        return lambda numbers: (total(tf.constant(numbers, tf.int64)) // devices).numpy().tolist()

@@ -62,8 +62,9 @@ def _signed(value: int) -> int:
 
 
 def _shift(bits: tf.Tensor, count: int) -> tf.Tensor:
-    """A logical right shift. The keys are signed because LiteRT cannot add unsigned integers."""
-    return tf.bitwise.bitwise_and(tf.bitwise.right_shift(bits, count), 2 ** (32 - count) - 1)
+    """A logical right shift, from the few integer operators that LiteRT has."""
+    copied_signs = tf.bitwise.right_shift(bits, 31) * 2 ** (32 - count)
+    return tf.bitwise.bitwise_xor(tf.bitwise.right_shift(bits, count), copied_signs)
 
 
 def _scramble(bits: tf.Tensor) -> tf.Tensor:

@@ -252,6 +252,7 @@ class IBCConfig:
     langevin_clip: Positive
     polish_rate: Scale
     gradient_penalty: Scale
+    average: Fraction
     lr: Scale
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from tfwm.cli.main import main
+
+sys.exit(main())

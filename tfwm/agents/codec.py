@@ -1,0 +1,104 @@
+"""All the preprocessing of one task, shared by training, acting and export."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfwm.agents.actions import ActionCodec
+from tfwm.agents.observations import Columns, ObservationCodec
+from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.spaces import Spaces
+from tfwm.core.tasks import Task, discount
+from tfwm.nn.contracts import Batch, Observation, Shapes, Window
+from tfwm.nn.normalizers import RewardScale
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import each, merge_axes, split_axis
+
+
+class Codec(tf.Module):
+    """Encodes a task's rows for the learner.
+
+    Attributes:
+        history: How many consecutive observations are stacked on the last axis, oldest first.
+        shapes: What the learner sees. With several tasks, each pads with zeros to the largest.
+    """
+
+    shapes: Shapes
+
+    def __init__(self, scope: Scope, config: Config, spaces: Spaces, index: int) -> None:
+        super().__init__()
+        self.spaces, self.index, self.reward_rule = spaces, index, config.normalize_reward
+        self.observations = ObservationCodec(scope, spaces, config.observation)
+        self.actions = ActionCodec(spaces)
+        self.reward_scale = RewardScale(scope / "reward")
+        self.history = config.offline.history if config.method in OFFLINE_METHODS else 1
+        if config.method == "tdmpc2" and spaces.has_images:
+            self.history = config.tdmpc2.frames
+
+    def update(self, rows: Columns) -> None:
+        """Takes windows [B, T, ...] into the running statistics."""
+        self.observations.update({key: merge_axes(rows[key]) for key in self.observations.moments})
+        if self.reward_rule == "scale":
+            self.reward_scale.update(rows["reward"])
+
+    def encode_batch(self, rows: Columns, window: Window) -> Batch:
+        """From windows [B, history - 1 + T, ...], whose first rows only fill the history."""
+        columns = {key: rows[key] for key in self.spaces.observations}
+        size, past = rows["reward"].shape[0], self.history - 1
+        times = tf.constant(window.observed or list(range(window.length))) + past
+        times = tf.tile(times[None], [size, 1])
+        frames = []
+        for _ in range(self.history):
+            if past or window.observed:
+                columns = {key: tf.gather(rows[key], times, batch_dims=1) for key in columns}
+            frames.insert(0, self.observations.encode(merge_axes(columns)))
+            # Before an episode's start, its first observation repeats.
+            times -= tf.cast(~tf.gather(rows["is_first"], times, batch_dims=1), tf.int32)
+        return Batch(
+            split_axis(self.stack(frames), size, -1),
+            self.encode_action(rows["action"][:, past:]),
+            self._encode_reward(rows["reward"][:, past:]),
+            *(rows[flag][:, past:] for flag in ("is_first", "is_terminal", "is_padding")),
+        )
+
+    def stack(self, frames: Sequence[Observation]) -> Observation:
+        """The learner's observation, from the last `history` encoded ones [N, ...]."""
+        observation = each(lambda *parts: tf.concat(parts, -1), *frames)
+        if self.shapes.task_actions:
+            vector = _pad(observation["vector"], self.shapes.vector)
+            return {"vector": vector, "task": tf.fill(tf.shape(vector)[:1], self.index)}
+        return observation
+
+    def encode_action(self, action: tf.Tensor) -> tf.Tensor:
+        return _pad(self.actions.encode(action), self.shapes.action)
+
+    def decode_reward(self, reward: tf.Tensor) -> tf.Tensor:
+        if self.reward_rule == "tanh":
+            return tf.atanh(tf.clip_by_value(reward, -0.999, 0.999))
+        return reward * self.reward_scale.value
+
+    def _encode_reward(self, reward: tf.Tensor) -> tf.Tensor:
+        return tf.tanh(reward) if self.reward_rule == "tanh" else reward / self.reward_scale.value
+
+
+def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Codec]:
+    """A codec for each task, all with the same `shapes`."""
+    codecs = [Codec(scope / i, config, task.spaces, i) for i, task in enumerate(tasks)]
+    first, side = codecs[0], config.observation.image_size
+    channels = first.observations.channels * first.history
+    shapes = Shapes(
+        vector=max(codec.observations.vector_size for codec in codecs) * first.history,
+        image=(side, side, channels) if channels else None,
+        continuous=max(codec.actions.continuous for codec in codecs),
+        choices=first.actions.choices,
+        discounts=tuple(discount(config, task.spaces) for task in tasks),
+        task_actions=tuple(codec.actions.size for codec in codecs) if len(tasks) > 1 else (),
+    )
+    for codec in codecs:
+        codec.shapes = shapes
+    return codecs
+
+
+def _pad(x: tf.Tensor, width: int) -> tf.Tensor:
+    missing = width - x.shape[-1]
+    return tf.pad(x, [[0, 0]] * (x.shape.rank - 1) + [[0, missing]]) if missing else x

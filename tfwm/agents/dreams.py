@@ -1,0 +1,89 @@
+"""The world model as a simulator, in the environment's units."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfwm.agents.assembly import Assembly
+from tfwm.agents.model_based import ModelBased
+from tfwm.agents.observations import Columns
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Array, Rows, index_rows, stack_rows
+from tfwm.nn.contracts import State
+from tfwm.ops.noise import Noise
+
+
+def has_decoder(assembly: Assembly) -> bool:
+    config = assembly.config
+    return config.method == "rssm" and config.world_model.objective == "reconstruction"
+
+
+class Dreams:
+    """Steps an agent's world model for rows [B] and decodes what it expects to see.
+
+    Each step returns the state and one row: the observation's columns, `reward`, and
+    `continuation`, the chance that the task goes on.
+    """
+
+    def __init__(self, assembly: Assembly, purpose: str) -> None:
+        method = assembly.config.method
+        if not isinstance(assembly.learner, ModelBased):
+            raise UsageError(f"{purpose} needs a world model, and {method} has none.")
+        if not has_decoder(assembly):
+            raise UsageError(
+                f"{purpose} needs a decoder, and this agent's world model has none. Train the "
+                "default recipe, dreamer_v1, dreamer_v2 or dreamer_v3."
+            )
+        self.model, self.codec = assembly.learner.model, assembly.codecs[0]
+        self._compiled = assembly.execution.compile(self._step, acting=True)
+
+    def observe(
+        self, state: State | None, rows: Rows, rng: np.random.Generator
+    ) -> tuple[State, Rows]:
+        """Filters a real observation, and the `action` that led to it unless `state` is None."""
+        columns = {key: rows[key] for key in self.codec.spaces.observations}
+        size = len(rows["action"])
+        weight = np.float32(state is not None)
+        state = self.model.initial(size) if state is None else state
+        return self._run(state, rows["action"], rng, weight, columns)
+
+    def step(self, state: State, action: Array, rng: np.random.Generator) -> tuple[State, Rows]:
+        """Imagines what the raw `action` [B, action_size] leads to."""
+        return self._run(state, action, rng, np.float32(1), None)
+
+    def open_loop(self, rows: Rows, observed: int, rng: np.random.Generator) -> Rows:
+        """Predicts windows [B, T, ...] from their first `observed` observations and all actions."""
+        state, predictions = None, []
+        for time in range(rows["action"].shape[1]):
+            if time < observed:
+                state, row = self.observe(state, index_rows(rows, np.s_[:, time]), rng)
+            else:
+                state, row = self.step(state, rows["action"][:, time], rng)
+            predictions.append(row)
+        return {key: column.swapaxes(0, 1) for key, column in stack_rows(predictions).items()}
+
+    def _run(self, state: State, action: Array, rng: np.random.Generator, *rest: Any) -> Any:
+        keys = rng.integers(2**31, size=len(action), dtype=np.int32)
+        state, row = self._compiled(state, action, keys, *rest)
+        return state, {key: column.numpy() for key, column in row.items()}
+
+    def _step(
+        self,
+        state: State,
+        action: tf.Tensor,
+        keys: tf.Tensor,
+        action_weight: tf.Tensor,
+        columns: Columns | None,
+    ) -> tuple[State, Columns]:
+        model, codec = self.model, self.codec
+        action = action_weight * codec.encode_action(action)
+        if columns is None:
+            reached = model.transition(state, action, Noise(keys))
+        else:
+            reached = model.observe(state, action, codec.observations.encode(columns), Noise(keys))
+        reward, discount = model.outcome(state, action, reached)
+        row = codec.observations.decode(model.decode(reached))
+        row["reward"] = codec.decode_reward(reward)
+        row["continuation"] = tf.math.divide_no_nan(discount, model.discount(state))
+        return reached, row

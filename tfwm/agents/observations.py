@@ -1,0 +1,137 @@
+"""Between a task's raw observation columns and what the networks see."""
+
+import numpy as np
+import tensorflow as tf
+
+from tfwm.core.config.schema import ObservationConfig
+from tfwm.core.rows import Array
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.nn.contracts import Observation
+from tfwm.nn.normalizers import Moments
+from tfwm.nn.scope import Scope
+from tfwm.ops.transforms import symexp, symlog
+
+Columns = dict[str, tf.Tensor]
+
+_LINEAR_RANGE = 5.0  # Standardised values are squashed gently beyond about this many stds.
+
+
+class ObservationCodec(tf.Module):
+    """Joins columns [N, ...] into one `vector` [N, D] and one `image` [N, S, S, C]."""
+
+    def __init__(self, scope: Scope, spaces: Spaces, config: ObservationConfig) -> None:
+        super().__init__()
+        self.config = config
+        leaves = spaces.observations.items()
+        self.images = {key: leaf for key, leaf in leaves if leaf.kind == "image"}
+        self.vectors = {key: leaf for key, leaf in leaves if leaf.kind != "image"}
+        self.vector_size = sum(map(_width, self.vectors.values()))
+        self.channels = sum(map(_channels, self.images.values()))
+        # Bytes have a known range. Depth and other float images are standardised per channel.
+        sizes = {
+            key: _channels(leaf) if leaf.kind == "image" else leaf.size
+            for key, leaf in leaves
+            if leaf.stored_dtype == "float32"
+            and (leaf.kind == "image" or config.normalize == "standard")
+        }
+        self.moments = {key: Moments(scope / key, size) for key, size in sizes.items()}
+
+    def update(self, columns: Columns) -> None:
+        for key, moments in self.moments.items():
+            x = columns[key]
+            is_image = key in self.images
+            moments.update(_channels_last(self.images[key], x) if is_image else _flatten(x))
+
+    def encode(self, columns: Columns) -> Observation:
+        images = [self._encode_image(key, columns[key]) for key in self.images]
+        vectors = [self._encode_vector(key, _flatten(columns[key])) for key in self.vectors]
+        parts = {"image": images, "vector": vectors}
+        return {name: tf.concat(values, -1) for name, values in parts.items() if values}
+
+    def decode(self, observation: Observation) -> Columns:
+        """The inverse of `encode`: every column in its own shape, units and stored type."""
+        columns = {}
+        for name, leaves, width, decode in (
+            ("image", self.images, _channels, self._decode_image),
+            ("vector", self.vectors, _width, self._decode_vector),
+        ):
+            if leaves:
+                parts = tf.split(observation[name], list(map(width, leaves.values())), -1)
+                for (key, leaf), part in zip(leaves.items(), parts, strict=True):
+                    columns[key] = tf.reshape(decode(key, part), [-1, *leaf.shape])
+        return columns
+
+    def _encode_vector(self, key: str, x: tf.Tensor) -> tf.Tensor:
+        leaf = self.vectors[key]
+        if leaf.kind == "discrete":
+            ranges = enumerate(zip(leaf.low, leaf.choices, strict=True))
+            return tf.concat([tf.one_hot(x[:, i] - int(low), n) for i, (low, n) in ranges], -1)
+        if key in self.moments:
+            return self._standardize(key, x)
+        return symlog(x) if self.config.normalize == "symlog" else x
+
+    def _decode_vector(self, key: str, x: tf.Tensor) -> tf.Tensor:
+        leaf = self.vectors[key]
+        if leaf.kind == "discrete":
+            groups = tf.split(x, leaf.choices, -1)
+            indices = tf.stack([tf.argmax(group, -1, tf.int32) for group in groups], -1)
+            return indices + np.int32(leaf.low)
+        if key in self.moments:
+            return self._restore(key, x)
+        return symexp(x) if self.config.normalize == "symlog" else x
+
+    def _encode_image(self, key: str, x: tf.Tensor) -> tf.Tensor:
+        x = tf.cast(_channels_last(self.images[key], x), tf.float32)
+        x = self._standardize(key, x) / 4 if key in self.moments else x * (1 / 255) - 0.5
+        return _resize(x, self.config.image_size, self.config.image_size)
+
+    def _decode_image(self, key: str, x: tf.Tensor) -> tf.Tensor:
+        leaf = self.images[key]
+        x = _resize(x, *(leaf.shape[1:] if leaf.channels_first else leaf.shape[:2]))
+        if key in self.moments:
+            x = self._restore(key, 4 * x)
+        else:
+            x = tf.saturate_cast(tf.round((x + 0.5) * 255), tf.uint8)
+        return tf.transpose(x, [0, 3, 1, 2]) if leaf.channels_first else x
+
+    def _standardize(self, key: str, x: tf.Tensor) -> tf.Tensor:
+        moments = self.moments[key]
+        return _LINEAR_RANGE * symlog((x - moments.mean) / (moments.std * _LINEAR_RANGE))
+
+    def _restore(self, key: str, x: tf.Tensor) -> tf.Tensor:
+        moments = self.moments[key]
+        return symexp(x / _LINEAR_RANGE) * (moments.std * _LINEAR_RANGE) + moments.mean
+
+
+def _width(leaf: Leaf) -> int:
+    return sum(leaf.choices) if leaf.kind == "discrete" else leaf.size
+
+
+def _channels(leaf: Leaf) -> int:
+    return 1 if len(leaf.shape) == 2 else leaf.shape[0 if leaf.channels_first else -1]
+
+
+def _flatten(x: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(x, [-1, x.shape[1:].num_elements()])
+
+
+def _channels_last(leaf: Leaf, x: tf.Tensor) -> tf.Tensor:
+    if len(leaf.shape) == 2:
+        return x[..., None]
+    return tf.transpose(x, [0, 2, 3, 1]) if leaf.channels_first else x
+
+
+def _resize(x: tf.Tensor, height: int, width: int) -> tf.Tensor:
+    """Area resampling as two matrix products, since XLA and LiteRT have no operator for it."""
+    if x.shape[1:3] == (height, width):
+        return x
+    planes = tf.transpose(x, [0, 3, 1, 2])
+    planes = tf.linalg.matrix_transpose(planes @ _overlaps(x.shape[2], width))
+    return tf.transpose(planes @ _overlaps(x.shape[1], height), [0, 3, 2, 1])
+
+
+def _overlaps(old: int, new: int) -> Array:
+    """[old, new]: the share of each new pixel that each old one covers."""
+    edges, starts = np.linspace(0, old, new + 1), np.arange(old)[:, None]
+    overlap = np.minimum(starts + 1, edges[1:]) - np.maximum(starts, edges[:-1])
+    return (np.maximum(overlap, 0) * (new / old)).astype(np.float32)

@@ -1,0 +1,146 @@
+"""An actor and a critic trained on imagined rollouts (Hafner et al., 2020, 2021, 2023).
+
+A state's value counts the rewards after it, as in DreamerV3, for every recipe.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfwm.behaviors.critic import Critic
+from tfwm.core.config.schema import Config
+from tfwm.nn.contracts import Experience, Feedback, Guide, Metrics, State, WorldModel
+from tfwm.nn.distributions import draw
+from tfwm.nn.heads import ActionHead
+from tfwm.nn.layers import Style
+from tfwm.nn.loops import scan
+from tfwm.nn.normalizers import Spread
+from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import each, merge_axes, prepend, swap_axes
+from tfwm.ops.noise import Noise
+from tfwm.ops.returns import lambda_returns, survival
+from tfwm.ops.transforms import straight_through
+
+_DYNAMICS_SHARE = {"dynamics": 1.0, "both": 0.1, "reinforce": 0.0}
+
+
+class Rollout(NamedTuple):
+    """H imagined moves from N states. Move i leaves `features[i]` by `action[i]`."""
+
+    features: tf.Tensor  # [H + 1, N, F]
+    action: tf.Tensor  # [H, N, A], as the model received it
+    reward: tf.Tensor  # [H, N]
+    discount: tf.Tensor  # [H, N]
+
+
+class ActorCritic(Guide):
+    """Maximises the model's reward, or `reward(rollout) -> [H, N]` if that is given."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: Config,
+        model: WorldModel,
+        reward: Callable[[Rollout], tf.Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.config = own = config.actor_critic
+        self.model, self.reward, self.execution = model, reward, scope.execution
+        shapes = model.shapes
+        gradient = "reinforce" if shapes.choices else "dynamics"
+        self.dynamics_share = _DYNAMICS_SHARE[gradient if own.gradient == "auto" else own.gradient]
+        self.entropy_scale = own.discrete_entropy if shapes.choices else own.entropy
+        self.actor = ActionHead(
+            scope / "actor",
+            model.feature_size,
+            [config.network.units] * own.actor_layers,
+            shapes,
+            own.distribution,
+            own.unimix,
+            Style.of(config.network),
+        )
+        self.optimizer = Optimizer(scope / "actor", [self.actor], own.actor_lr, config.optimizer)
+        self.critic = Critic(scope / "critic", config, model.feature_size)
+        self.spread = Spread(scope / "return_spread") if own.normalize_returns else None
+        # Real rewards say nothing of an explorer's values.
+        self.learns_from_replay = bool(own.replay_value_scale) and reward is None
+
+    def act(
+        self, state: State, carry: State, noise: Noise, *, sample: bool
+    ) -> tuple[tf.Tensor, State]:
+        policy = self.actor(self.model.features(state))
+        return tf.clip_by_value(draw(policy, noise) if sample else policy.mode(), -1, 1), carry
+
+    def value(self, state: State, noise: Noise) -> tf.Tensor:
+        return self.critic.value(self.model.features(state))
+
+    def update(self, experience: Experience, noise: Noise) -> Feedback:
+        batch = experience.batch
+        size, length = batch.reward.shape
+        # Evenly spaced steps of each window, ending at the last, which has seen the most.
+        wanted = self.config.starts // (size * self.execution.replicas)
+        stride = max(1, length // max(1, wanted)) if self.config.starts else 1
+        steps = slice((length - 1) % stride, None, stride)
+        alive = tf.cast(~(batch.is_terminal | batch.is_padding), tf.float32)
+        starts = (experience.states, alive, noise.expand(length))
+        starts = merge_axes(each(lambda x: x[:, steps], starts))
+
+        improve = self.execution.region(self._improve_actor, pure=False)
+        features, returns, weights, metrics = improve(*starts)
+        replay = None
+        if self.learns_from_replay:
+            imagined = tf.reshape(returns[0], [size, -1]) if stride == 1 else None
+            replay = self.critic.replay_targets(experience, imagined, self.model.shapes.discounts[0])
+        learn = self.execution.region(self.critic.update, pure=False)
+        critic_metrics, gradient = learn(features, returns, weights, replay)
+        return Feedback(metrics | critic_metrics, gradient)
+
+    def imagine(self, start: State, noise: Noise) -> tuple[Rollout, tf.Tensor, tf.Tensor]:
+        """Follows the actor. Also returns its outputs and its unclipped samples, [H, N, ...]."""
+        model = self.model
+
+        def move(state: State, noise: Noise) -> tuple[State, tuple[State, ...]]:
+            output = self.actor.network(tf.stop_gradient(model.features(state)))
+            sample = draw(self.actor.distribution(output), noise.split("action"))
+            action = straight_through(tf.clip_by_value(sample, -1, 1), sample)
+            state = model.transition(state, action, noise.split("state"))
+            return state, (state, action, output, sample)
+
+        moves = swap_axes(noise.expand(self.config.horizon))
+        reached, action, output, sample = scan(move, start, moves)
+        states = prepend(start, reached)
+        reward, discount = model.outcome(each(lambda x: x[:-1], states), action, reached)
+        return Rollout(model.features(states), action, reward, discount), output, sample
+
+    def _improve_actor(
+        self, start: State, alive: tf.Tensor, noise: Noise
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Metrics]:
+        """One actor step. Returns the features, returns and weights [H, N, ...] that it met."""
+        share = self.dynamics_share
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(self.actor.trainable_variables)
+            with contextlib.nullcontext() if share else tape.stop_recording():
+                rollout, output, sample = self.imagine(start, noise)
+                reward = rollout.reward if self.reward is None else self.reward(rollout)
+                values = self.critic.bootstrap(rollout.features)
+                mix = self.config.return_lambda
+                returns = lambda_returns(reward, rollout.discount, values[1:], mix)
+            features = tf.stop_gradient(rollout.features[:-1])
+            weights = tf.stop_gradient(alive * survival(rollout.discount[:-1]))
+            scale = 1.0 if self.spread is None else self.spread(returns)
+            # Without dynamics gradients the loop is not recorded, so the actor runs again, at once.
+            policy = self.actor.distribution(output) if share else self.actor(features)
+            objective = share * returns
+            if share < 1:
+                advantage = tf.stop_gradient(returns - values[:-1])
+                objective += (1 - share) * policy.log_prob(tf.stop_gradient(sample)) * advantage
+            entropy = policy.entropy()
+            loss = -tf.reduce_mean(weights * (objective / scale + self.entropy_scale * entropy))
+        metrics = self.optimizer.step(tape, loss)
+        metrics["actor/entropy"] = tf.reduce_mean(entropy)
+        metrics["actor/reward"] = tf.reduce_mean(reward)
+        metrics["actor/return"] = tf.reduce_mean(returns)
+        return features, tf.stop_gradient(returns), weights, metrics

@@ -1,0 +1,89 @@
+"""The state-value function of `ActorCritic`, with its slow copy."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import Config
+from tfwm.nn.contracts import Experience, Metrics
+from tfwm.nn.heads import ScalarHead
+from tfwm.nn.layers import Style, blend, copy_weights
+from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import swap_axes
+from tfwm.ops.returns import lambda_returns
+
+
+class ReplayTargets(NamedTuple):
+    features: tf.Tensor  # [B, T, F]
+    returns: tf.Tensor  # [B, T - 1]
+    weights: tf.Tensor  # [B, T - 1]
+
+
+class Critic(tf.Module):
+    def __init__(self, scope: Scope, config: Config, inputs: int) -> None:
+        super().__init__()
+        self.config = own = config.actor_critic
+        layout = (inputs, [config.network.units] * own.critic_layers, own.critic_head)
+        self.head = ScalarHead(scope, *layout, Style.of(config.network))
+        self.optimizer = Optimizer(scope, [self.head], own.critic_lr, config.optimizer)
+        if own.slow_critic != "none":
+            self.slow = ScalarHead(scope / "slow", *layout, Style.of(config.network))
+            copy_weights(self.slow, self.head)
+
+    def value(self, features: tf.Tensor) -> tf.Tensor:
+        """[..., F] to [...]."""
+        return self.head(features).mean()
+
+    def bootstrap(self, features: tf.Tensor) -> tf.Tensor:
+        """The value that returns are built on."""
+        return (self.slow if self.config.slow_critic == "target" else self.head)(features).mean()
+
+    def replay_targets(
+        self, experience: Experience, imagined: tf.Tensor | None, gamma: float
+    ) -> ReplayTargets:
+        """Returns of the real rewards, closed with each step's `imagined` return [B, T].
+
+        When imagination did not start from every step, the critic's values stand in.
+        """
+        batch = experience.batch
+        values = self.bootstrap(experience.features) if imagined is None else imagined
+        # Row t is an episode's last when row t + 1 starts another.
+        goes_on = tf.cast(~(batch.is_first | batch.is_padding)[:, 1:], tf.float32)
+        mix = self.config.return_lambda * tf.pad(goes_on[:, 1:], [[0, 0], [0, 1]])
+        discount = gamma * tf.cast(~batch.is_terminal[:, 1:], tf.float32)
+        returns = lambda_returns(*swap_axes((batch.reward[:, 1:], discount, values[:, 1:], mix)))
+        return ReplayTargets(experience.features, swap_axes(returns), goes_on)
+
+    def update(
+        self,
+        features: tf.Tensor,
+        returns: tf.Tensor,
+        weights: tf.Tensor,
+        replay: ReplayTargets | None,
+    ) -> tuple[Metrics, tf.Tensor | None]:
+        """One step towards imagined `returns` [H, N], and real ones if `replay` is given.
+
+        Returns:
+            Metrics, and the replay loss's gradient with respect to `replay.features`.
+        """
+        config = self.config
+        watched = [] if replay is None else [replay.features]
+        with tf.GradientTape() as tape:
+            tape.watch(watched)
+            loss = self._loss(features, returns, weights)
+            if replay is not None:
+                real = self._loss(replay.features[:, :-1], replay.returns, replay.weights)
+                loss += config.replay_value_scale * real
+        metrics, gradients = self.optimizer.step_through(tape, loss, watched)
+        if config.slow_critic != "none":
+            due = (self.optimizer.iterations - 1) % config.slow_every == 0
+            blend(self.slow, self.head, tf.where(due, config.slow_rate, 0.0))
+        return metrics, gradients[0] if gradients else None
+
+    def _loss(self, features: tf.Tensor, returns: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        prediction = self.head(features)
+        likelihood = prediction.log_prob(tf.stop_gradient(returns))
+        if self.config.slow_critic == "regularizer":
+            likelihood += prediction.log_prob(tf.stop_gradient(self.slow(features).mean()))
+        return -tf.reduce_mean(weights * likelihood)

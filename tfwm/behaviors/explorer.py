@@ -1,0 +1,58 @@
+"""An ordinary actor-critic that maximises a learned intrinsic reward."""
+
+import abc
+
+import tensorflow as tf
+
+from tfwm.behaviors.actor_critic import ActorCritic, Rollout
+from tfwm.core.config.schema import Config, IntrinsicConfig
+from tfwm.nn.contracts import Behavior, Experience, Feedback, State, WorldModel
+from tfwm.nn.normalizers import Magnitude
+from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.scope import Scope
+from tfwm.ops.noise import Noise
+
+
+class Explorer(Behavior):
+    """Subclasses say how `predictor` is trained, and what it makes a move worth."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: Config,
+        own: IntrinsicConfig,
+        model: WorldModel,
+        predictor: tf.Module,
+    ) -> None:
+        super().__init__()
+        self.scales, self.predictor = own, predictor
+        self.optimizer = Optimizer(scope / "predictor", [predictor], own.lr, config.optimizer)
+        self.intrinsic_size = Magnitude(scope / "intrinsic_size", own.momentum)
+        self.extrinsic_size = Magnitude(scope / "extrinsic_size", own.momentum)
+        self.actor_critic = ActorCritic(scope, config, model, self.reward)
+
+    @abc.abstractmethod
+    def predictor_loss(self, experience: Experience) -> tf.Tensor:
+        """The scalar that trains `predictor`."""
+
+    @abc.abstractmethod
+    def intrinsic_reward(self, rollout: Rollout) -> tf.Tensor:
+        """[H, N]."""
+
+    def reward(self, rollout: Rollout) -> tf.Tensor:
+        reward = self.scales.intrinsic_scale * self.intrinsic_size(self.intrinsic_reward(rollout))
+        if self.scales.extrinsic_scale:
+            reward += self.scales.extrinsic_scale * self.extrinsic_size(rollout.reward)
+        return reward
+
+    def act(
+        self, state: State, carry: State, noise: Noise, *, sample: bool
+    ) -> tuple[tf.Tensor, State]:
+        return self.actor_critic.act(state, carry, noise, sample=sample)
+
+    def update(self, experience: Experience, noise: Noise) -> Feedback:
+        with tf.GradientTape() as tape:
+            loss = self.predictor_loss(experience)
+        metrics = self.optimizer.step(tape, loss)
+        metrics |= self.actor_critic.update(experience, noise).metrics
+        return Feedback(metrics | {"intrinsic_size": tf.identity(self.intrinsic_size.value)})

@@ -1,0 +1,32 @@
+"""ModelLoss: seek the states where one of the world model's losses is expected to be high.
+
+Noise that nothing can predict keeps this reward high, whereas Plan2Explore's fades.
+"""
+
+import tensorflow as tf
+
+from tfwm.behaviors.actor_critic import Rollout
+from tfwm.behaviors.explorer import Explorer
+from tfwm.core.config.schema import Config
+from tfwm.nn.contracts import Experience, WorldModel
+from tfwm.nn.heads import ScalarHead
+from tfwm.nn.layers import Style
+from tfwm.nn.scope import Scope
+from tfwm.ops.transforms import masked_mean
+
+
+class ModelLoss(Explorer):
+    def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
+        own, style = config.model_loss, Style.of(config.network)
+        widths = [config.network.units] * own.layers
+        head = ScalarHead(scope / "predictor", model.feature_size, widths, "normal", style)
+        super().__init__(scope, config, own, model, head)
+        self.target = own.target
+
+    def predictor_loss(self, experience: Experience) -> tf.Tensor:
+        # A window's first step has no past, so its loss says nothing of the state.
+        loss = -self.predictor(experience.features).log_prob(experience.losses[self.target])
+        return masked_mean(loss[:, 1:], ~experience.batch.is_padding[:, 1:])
+
+    def intrinsic_reward(self, rollout: Rollout) -> tf.Tensor:
+        return self.predictor(rollout.features[1:]).mean()

@@ -1,0 +1,48 @@
+"""Plan2Explore (Sekar et al., 2020): seek the moves whose result an ensemble disagrees on."""
+
+import tensorflow as tf
+
+from tfwm.behaviors.actor_critic import Rollout
+from tfwm.behaviors.explorer import Explorer
+from tfwm.core.config.schema import Config
+from tfwm.nn.contracts import Experience, WorldModel
+from tfwm.nn.layers import MLP, Style
+from tfwm.nn.scope import Scope
+from tfwm.ops.losses import disagreement
+from tfwm.ops.nests import merge_axes
+from tfwm.ops.transforms import masked_mean
+
+
+class Plan2Explore(Explorer):
+    def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
+        own = config.plan2explore
+        ensemble = MLP(
+            scope / "predictor",
+            model.feature_size + model.shapes.action * own.use_action,
+            [config.network.units] * own.layers,
+            model.latent_sizes[own.target],
+            Style.of(config.network),
+            members=own.members,
+        )
+        super().__init__(scope, config, own, model, ensemble)
+        self.config = own
+
+    def predict(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        """States [X, Y, F] and the actions that leave them, to predictions [members, X * Y, D]."""
+        inputs = tf.concat([features, action], -1) if self.config.use_action else features
+        return self.predictor(merge_axes(inputs))
+
+    def predictor_loss(self, experience: Experience) -> tf.Tensor:
+        batch, offset = experience.batch, self.config.offset
+        count = batch.reward.shape[1] - offset
+        # The action that leaves row t is stored in row t + 1.
+        predictions = self.predict(experience.features[:, :count], batch.action[:, 1 : count + 1])
+        target = merge_axes(experience.latents[self.config.target][:, offset:])
+        breaks = tf.cumsum(tf.cast(batch.is_first | batch.is_padding, tf.int32), axis=1)
+        unbroken = merge_axes(breaks[:, offset:] == breaks[:, :count])
+        return masked_mean(0.5 * tf.reduce_sum(tf.square(predictions - target), [0, 2]), unbroken)
+
+    def intrinsic_reward(self, rollout: Rollout) -> tf.Tensor:
+        spread = disagreement(self.predict(rollout.features[:-1], rollout.action))
+        spread = tf.reshape(spread, rollout.reward.shape)
+        return tf.math.log(spread + 1e-8) if self.config.log else spread

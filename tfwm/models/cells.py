@@ -1,0 +1,108 @@
+"""The RSSM's recurrent cores: (deter, stoch, embedded action) to the next deter, in float32."""
+
+import abc
+
+import numpy as np
+import tensorflow as tf
+
+from tfwm.core.config.schema import RSSMConfig
+from tfwm.nn.layers import ACTIVATIONS, Dense, Hidden, Normalization, Style
+from tfwm.nn.scope import Scope
+
+BLOCKS = 8
+
+
+class Cell(tf.Module, abc.ABC):
+    @abc.abstractmethod
+    def embed(self, action: tf.Tensor) -> tf.Tensor:
+        """The part that needs only the action [..., A], so that it can run ahead of a loop."""
+
+    @abc.abstractmethod
+    def __call__(self, deter: tf.Tensor, stoch: tf.Tensor, embedded: tf.Tensor) -> tf.Tensor: ...
+
+
+class GRU(Cell):
+    """Keras's GRU (DreamerV1), or as `norm_gru` one with a LayerNorm on its gates (DreamerV2)."""
+
+    def __init__(
+        self, scope: Scope, config: RSSMConfig, stoch: int, action: int, style: Style
+    ) -> None:
+        super().__init__()
+        hidden, deter, both = config.hidden, config.deter, stoch + action
+        self.action = Dense(scope / "action", action, hidden, style.init, bias=False, fan_in=both)
+        self.input = Hidden(scope / "input", stoch, hidden, style, fan_in=both)
+        self.norm = None
+        if config.cell == "norm_gru":
+            self.gates = Dense(scope / "gates", hidden + deter, 3 * deter, style.init)
+            self.norm = Normalization(scope / "gates", 3 * deter, "layer", 1e-3)
+        else:
+            self.gates = Dense(scope / "gates", hidden, 3 * deter, style.init)
+            self.recurrent = Dense(scope / "recurrent", deter, 3 * deter, style.init)
+
+    def embed(self, action: tf.Tensor) -> tf.Tensor:
+        return self.action(action)
+
+    def __call__(self, deter: tf.Tensor, stoch: tf.Tensor, embedded: tf.Tensor) -> tf.Tensor:
+        x = self.input(stoch, embedded)
+        if self.norm is not None:
+            gates = self.norm(self.gates(tf.concat([x, tf.cast(deter, x.dtype)], -1)))
+            return _gated(deter, *tf.split(tf.cast(gates, tf.float32), 3, -1))
+        new = tf.split(tf.cast(self.gates(x), tf.float32), 3, -1)
+        old = tf.split(tf.cast(self.recurrent(deter), tf.float32), 3, -1)
+        keep, reset = tf.sigmoid(new[0] + old[0]), tf.sigmoid(new[1] + old[1])
+        return keep * deter + (1 - keep) * tf.tanh(new[2] + reset * old[2])
+
+
+class BlockGRU(Cell):
+    """DreamerV3's core: the state is eight blocks, which meet only through `hidden`-wide layers."""
+
+    def __init__(
+        self, scope: Scope, config: RSSMConfig, stoch: int, action: int, style: Style
+    ) -> None:
+        super().__init__()
+        hidden, deter, init = config.hidden, config.deter, style.init
+        self.deter = Hidden(scope / "deter", deter, hidden, style)
+        self.stoch = Hidden(scope / "stoch", stoch, hidden, style)
+        self.action = Hidden(scope / "action", action, hidden, style)
+        # Every block sees the same three layers, so that part of its product is one dense layer.
+        fan_in = deter + BLOCKS * 3 * hidden
+        self.shared = Dense(scope / "shared", 3 * hidden, deter, init, bias=False, fan_in=fan_in)
+        self.own = BlockDense(scope / "own", deter, deter, style, fan_in=fan_in)
+        self.norm = Normalization(scope / "own", deter, style.norm, style.norm_epsilon)
+        self.activation = ACTIVATIONS[style.activation]
+        self.gates = BlockDense(scope / "gates", deter, 3 * deter, style)
+
+    def embed(self, action: tf.Tensor) -> tf.Tensor:
+        return self.action(action)
+
+    def __call__(self, deter: tf.Tensor, stoch: tf.Tensor, embedded: tf.Tensor) -> tf.Tensor:
+        shared = self.shared(tf.concat([self.deter(deter), self.stoch(stoch), embedded], -1))
+        x = self.activation(self.norm(shared + tf.reshape(self.own(deter), [-1, deter.shape[1]])))
+        gates = tf.split(tf.cast(self.gates(x), tf.float32), 3, -1)
+        return _gated(deter, *(tf.reshape(gate, [-1, deter.shape[1]]) for gate in gates))
+
+
+class BlockDense(tf.Module):
+    """A block-diagonal layer: [N, inputs] to [N, BLOCKS, outputs / BLOCKS]."""
+
+    def __init__(
+        self, scope: Scope, inputs: int, outputs: int, style: Style, *, fan_in: int = 0
+    ) -> None:
+        super().__init__()
+        self.dtype = scope.execution.dtype
+        shape = (BLOCKS, inputs // BLOCKS, outputs // BLOCKS)
+        kernel = scope.kernel(shape, style.init, fan_in or inputs, outputs)
+        self.kernel = scope.variable("kernel", kernel)
+        self.bias = scope.variable("bias", np.zeros([BLOCKS, shape[2]]))
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        blocks = tf.reshape(tf.cast(x, self.dtype), [-1, *self.kernel.shape[:2]])
+        product = tf.transpose(blocks, [1, 0, 2]) @ tf.cast(self.kernel, self.dtype)
+        return tf.transpose(product, [1, 0, 2]) + tf.cast(self.bias, self.dtype)
+
+
+def _gated(
+    deter: tf.Tensor, reset: tf.Tensor, candidate: tf.Tensor, update: tf.Tensor
+) -> tf.Tensor:
+    candidate = tf.tanh(tf.sigmoid(reset) * candidate)
+    return deter + tf.sigmoid(update - 1) * (candidate - deter)

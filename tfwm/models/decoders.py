@@ -1,0 +1,79 @@
+"""RSSM states back to observations."""
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import NetworkConfig
+from tfwm.models.cells import BLOCKS, BlockDense
+from tfwm.models.rssm import Latent
+from tfwm.nn.convolutions import Conv
+from tfwm.nn.layers import ACTIVATIONS, MLP, Dense, Normalization, Style
+from tfwm.nn.scope import Scope
+
+
+class ImageDecoder(tf.Module):
+    """A state [N, ...] to float32 images [N, S, S, C], mirroring `ImageEncoder`'s three kinds."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        deter: int,
+        stoch: int,
+        image: tuple[int, int, int],
+        network: NetworkConfig,
+    ) -> None:
+        super().__init__()
+        style, d = Style.of(network), network.cnn_depth
+        self.kind, channels = network.cnn, image[2]
+        side, width = (1, 32 * d) if self.kind == "unpadded" else (image[0] // 16, 4 * d)
+        self.grid, size = (side, side, width), side * side * width
+        if self.kind == "pooled":
+            self.deter = BlockDense(scope / "deter", deter, size, style)
+            self.stoch = MLP(scope / "stoch", stoch, [2 * network.units], size, style)
+        else:
+            self.input = Dense(scope / "input", deter + stoch, size, style.init)
+        if self.kind != "unpadded":
+            self.norm = Normalization(scope / "input", width, style.norm, style.norm_epsilon)
+            self.activation = ACTIVATIONS[style.activation]
+
+        stages = {  # The channels, the kernel's size and the way up.
+            "strided": [(2 * d, 4, "transpose"), (2 * d, 4, "transpose"), (channels, 2, "subpixel")],
+            "unpadded": [
+                (outputs, kernel, "transpose")
+                for outputs, kernel in ((4 * d, 5), (2 * d, 5), (d, 6), (channels, 6))
+            ],
+            "pooled": [(outputs, 5, "nearest") for outputs in (4 * d, 3 * d, 2 * d, channels)],
+        }[self.kind]
+        self.layers = []
+        for index, (outputs, kernel, resample) in enumerate(stages):
+            self.layers.append(
+                Conv(
+                    scope / index,
+                    width,
+                    outputs,
+                    kernel,
+                    style,
+                    resample,  # type: ignore[arg-type]
+                    factor=4 if resample == "subpixel" else 2,
+                    padding="VALID" if self.kind == "unpadded" else "SAME",
+                    linear=index == len(stages) - 1,
+                )
+            )
+            width = outputs
+
+    def __call__(self, state: Latent) -> tf.Tensor:
+        x = self._grid(state)
+        for layer in self.layers:
+            x = layer(x)
+        x = tf.cast(x, tf.float32)
+        return tf.sigmoid(x) - 0.5 if self.kind == "pooled" else x
+
+    def _grid(self, state: Latent) -> tf.Tensor:
+        shape = [-1, *self.grid]
+        if self.kind == "pooled":
+            # Each block of the state supplies an eighth of the channels, at every position.
+            blocks = tf.reshape(self.deter(state.deter), [-1, BLOCKS, shape[1] ** 2, shape[3] // 8])
+            x = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), shape)
+            x += tf.reshape(tf.cast(self.stoch(state.stoch), x.dtype), shape)
+        else:
+            x = tf.reshape(self.input(tf.concat([state.stoch, state.deter], -1)), shape)
+        return x if self.kind == "unpadded" else self.activation(self.norm(x))

@@ -1,0 +1,86 @@
+"""The recurrent state-space model of Hafner et al. (2019), with Gaussian or categorical latents."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfwm.core.config.schema import RSSMConfig
+from tfwm.models.cells import GRU, BlockGRU
+from tfwm.nn.distributions import draw, one_hot, tfd
+from tfwm.nn.layers import MLP, Dense, Hidden, Style
+from tfwm.nn.loops import recur
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import clear, leading_shape, swap_axes
+from tfwm.ops.noise import Noise
+
+
+class Latent(NamedTuple):
+    deter: tf.Tensor  # [..., deter]
+    stoch: tf.Tensor  # [..., stoch * classes], or [..., stoch] if Gaussian
+
+
+class RSSM(tf.Module):
+    def __init__(
+        self, scope: Scope, config: RSSMConfig, action: int, embed: int, style: Style
+    ) -> None:
+        super().__init__()
+        self.config, self.execution = config, scope.execution
+        self.stoch_size = config.stoch * (config.classes or 1)
+        outputs = config.stoch * (config.classes or 2)
+        deter, hidden = config.deter, config.hidden
+        cell = BlockGRU if config.cell == "block_gru" else GRU
+        self.cell = cell(scope / "cell", config, self.stoch_size, action, style)
+        self.prior = MLP(scope / "prior", deter, [hidden] * config.prior_layers, outputs, style)
+        # The posterior's first layer is split, so that its embedding half runs ahead of the loop.
+        scope, both = scope / "posterior", deter + embed
+        self.evidence = Dense(scope / "embed", embed, hidden, style.init, bias=False, fan_in=both)
+        self.belief = Hidden(scope / "deter", deter, hidden, style, fan_in=both)
+        self.posterior = Dense(scope / "out", hidden, outputs, style.init)
+
+    def initial(self, rows: int | tf.Tensor) -> Latent:
+        return Latent(tf.zeros([rows, self.config.deter]), tf.zeros([rows, self.stoch_size]))
+
+    def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
+        """Over the stochastic state, from the prior's or the posterior's output [..., P]."""
+        config = self.config
+        if not config.classes:
+            mean, spread = tf.split(parameters, 2, -1)
+            return tfd.Independent(tfd.Normal(mean, tf.nn.softplus(spread) + 0.1), 1)
+        shape = [*leading_shape(parameters, -1), config.stoch, config.classes]
+        return tfd.Independent(one_hot(tf.reshape(parameters, shape), config.unimix), 1)
+
+    def imagine(self, state: Latent, action: tf.Tensor, noise: Noise) -> Latent:
+        """One step of the prior, for rows [N]."""
+        deter = self.cell(*state, self.cell.embed(action))
+        return Latent(deter, self._sample(self.prior(deter), noise))
+
+    def observe(self, state: Latent, action: tf.Tensor, embed: tf.Tensor, noise: Noise) -> Latent:
+        """One step of the posterior, for rows [N]."""
+        return self._filter(state, self.cell.embed(action), self.evidence(embed), noise)[0]
+
+    def observe_sequence(
+        self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, noise: Noise
+    ) -> tuple[Latent, tf.Tensor]:
+        """Filters windows [B, T, ...] from the zero state, with noise keys [B, T].
+
+        Returns:
+            The states and the posterior's parameters, both [B, T, ...].
+        """
+
+        def step(state: Latent, inputs: tuple[tf.Tensor, ...]) -> tuple[Latent, tf.Tensor]:
+            first, *rest = inputs
+            return self._filter(clear(first, state), *rest)
+
+        embedded = self.cell.embed(clear(is_first, action))
+        inputs = swap_axes((is_first, embedded, self.evidence(embed), noise))
+        return swap_axes(recur(step, self.initial(action.shape[0]), inputs, self.execution))
+
+    def _filter(
+        self, state: Latent, embedded: tf.Tensor, evidence: tf.Tensor, noise: Noise
+    ) -> tuple[Latent, tf.Tensor]:
+        deter = self.cell(*state, embedded)
+        parameters = tf.cast(self.posterior(self.belief(deter, evidence)), tf.float32)
+        return Latent(deter, self._sample(parameters, noise)), parameters
+
+    def _sample(self, parameters: tf.Tensor, noise: Noise) -> tf.Tensor:
+        return tf.reshape(draw(self.distribution(parameters), noise), [-1, self.stoch_size])

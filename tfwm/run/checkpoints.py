@@ -1,0 +1,109 @@
+"""A checkpoint is one .npz file: every variable by name, and a JSON header. No TensorFlow."""
+
+import dataclasses
+import json
+import logging
+import os
+import zipfile
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from tfwm.core.config.keys import flatten, merge, to_config, to_settings
+from tfwm.core.config.loading import defaults
+from tfwm.core.config.schema import Config
+from tfwm.core.config.yaml_files import plain
+from tfwm.core.errors import UsageError
+from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
+from tfwm.core.rows import Array
+from tfwm.core.spaces import Spaces
+from tfwm.core.tasks import Task
+from tfwm.run.progress import Progress
+
+SAVED_AGENT = "agent.npz"
+BEST = "checkpoints/best.npz"
+
+log = logging.getLogger("tfwm")
+
+
+class DamagedCheckpointError(UsageError):
+    pass
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    config: Config
+    tasks: tuple[Task, ...]
+    progress: Progress
+    weights: dict[str, Array]
+
+    def write(self, path: Path) -> None:
+        header = {
+            "format_version": FORMAT_VERSION,
+            "config": plain(to_settings(self.config)),
+            "tasks": [{"name": name, "spaces": spaces.to_json()} for name, spaces in self.tasks],
+            "progress": dataclasses.asdict(self.progress),
+        }
+        with atomic_write(path) as file:
+            np.savez(file, allow_pickle=False, header=json.dumps(header), **self.weights)
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                header = json.loads(str(archive["header"]))
+                check_version(header["format_version"], path)
+                weights = {name: archive[name] for name in archive if name != "header"}
+        except UsageError:
+            raise
+        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            raise DamagedCheckpointError(f"The checkpoint {path} is damaged ({error}).") from error
+        settings = defaults()
+        merge(settings, flatten(header["config"], str(path)))
+        tasks = tuple(Task(t["name"], Spaces.from_json(t["spaces"])) for t in header["tasks"])
+        return cls(to_config(settings), tasks, Progress(**header["progress"]), weights)
+
+
+def checkpoint_path(run: Path, progress: Progress) -> Path:
+    # The updates tell apart checkpoints from one burst, during which the step stands still.
+    return run / "checkpoints" / f"step-{progress.step:012d}-{progress.updates:012d}.npz"
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((run / "checkpoints").glob("step-*.npz"))
+
+
+def read_latest(run: Path) -> Checkpoint | None:
+    """The newest checkpoint that is whole, or None if the run has saved none."""
+    paths = list_checkpoints(run)
+    for path in reversed(paths):
+        try:
+            return Checkpoint.read(path)
+        except DamagedCheckpointError as error:
+            if path == paths[0]:
+                raise UsageError(f"{error} No other is whole; restore one from a copy.") from None
+            log.warning("%s Falling back to the one before.", error)
+    return None
+
+
+def read_agent(
+    source: str | os.PathLike[str], which: Literal["latest", "best"] = "latest"
+) -> Checkpoint:
+    """From a saved agent, a run directory or one of its checkpoint files."""
+    path = Path(source).expanduser()
+    if which not in ("latest", "best"):
+        raise UsageError(f"checkpoint is '{which}'; choose latest or best.")
+    if path.is_file() and path.suffix == ".npz":
+        return Checkpoint.read(path)
+    if (path / SAVED_AGENT).exists():
+        return Checkpoint.read(path / SAVED_AGENT)
+    if not list_checkpoints(path):
+        problem = "holds no checkpoint" if path.exists() else "does not exist"
+        raise UsageError(f"{path} {problem}. Give a run directory or a saved agent.")
+    if which == "best" and not (path / BEST).exists():
+        raise UsageError(f"{path} was never evaluated, so it has no best checkpoint. Use latest.")
+    checkpoint = Checkpoint.read(path / BEST) if which == "best" else read_latest(path)
+    assert checkpoint
+    return checkpoint

@@ -1,0 +1,66 @@
+"""Steps one task's environments and fills its replay."""
+
+import numpy as np
+
+from tfwm.agents.policy import Policy
+from tfwm.core.errors import RunError
+from tfwm.core.rows import Array, Rows
+from tfwm.core.spaces import Spaces
+from tfwm.data.replay import Replay
+from tfwm.envs.group import EnvGroup
+
+
+class Collector:
+    """Starts a new episode in every environment. Its randomness comes from `rng` alone."""
+
+    def __init__(self, group: EnvGroup, replay: Replay, rng: np.random.Generator) -> None:
+        self.group, self.replay, self.rng = group, replay, rng
+        self.finished: list[tuple[float, int]] = []  # Each ended episode's return and decisions.
+        self._rows: Rows = {}
+        self._policy: Policy | None = None
+        self._state = np.zeros(0)
+        self._returns, self._lengths = np.zeros(len(group)), np.zeros(len(group), int)
+
+    def step(self, policy: Policy | None) -> tuple[int, int]:
+        """Adds a row for each environment, and returns the frames and decisions that it took.
+
+        With no `policy`, actions are uniformly random. An ended episode is reset in place of a step.
+        """
+        size = len(self.group)
+        ended = self._rows["is_last"] if self._rows else np.ones(size, bool)
+        if policy is None or ended.all():
+            action = random_actions(self.replay.spaces, size, self.rng)
+        else:
+            action = self._act(policy)
+        seeds = {int(index): int(self.rng.integers(2**31)) for index in np.flatnonzero(ended)}
+        self._rows, frames = self.group.step(action, seeds)
+        self.replay.add(self._rows)
+
+        self._returns = np.where(ended, 0, self._returns + self._rows["reward"])
+        self._lengths = np.where(ended, 0, self._lengths + 1)
+        for index in np.flatnonzero(self._rows["is_last"]):
+            self.finished.append((float(self._returns[index]), int(self._lengths[index])))
+        return frames, size - len(seeds)
+
+    def _act(self, policy: Policy) -> Array:
+        is_first = self._rows["is_first"]
+        if policy is not self._policy:
+            # It takes over mid-episode with no memory, as it does in every training window.
+            self._policy, is_first = policy, np.ones_like(is_first)
+            self._state = policy.reseed(policy.initial(len(is_first)), self.rng)
+        action, self._state = policy(self._rows, self._state, is_first)
+        if not np.isfinite(action).all():
+            raise RunError(
+                "The policy chose an action that is not finite, so the run stops before the "
+                "environment sees it. Resume with precision float32, or lower the learning rates."
+            )
+        return action
+
+
+def random_actions(spaces: Spaces, rows: int, rng: np.random.Generator) -> Array:
+    """Raw actions [rows, action_size], uniform over the whole space."""
+    parts = []
+    for leaf in spaces.action:
+        values = rng.uniform(leaf.low, np.add(leaf.high, leaf.kind == "discrete"), (rows, leaf.size))
+        parts.append(np.floor(values) if leaf.kind == "discrete" else values)
+    return np.concatenate(parts, -1, dtype=np.float32)

@@ -1,0 +1,93 @@
+"""The files of one run, held under a lock. No TensorFlow."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import filelock
+
+from tfwm.core.config.schema import Config
+from tfwm.core.errors import UsageError
+from tfwm.core.files import atomic_write, writing
+from tfwm.data.replay import Replay
+from tfwm.data.store import ReplayStore
+from tfwm.run.checkpoints import BEST, Checkpoint, checkpoint_path, list_checkpoints
+from tfwm.run.cluster import Worker
+from tfwm.run.metrics import MetricsWriter
+from tfwm.run.progress import Progress
+from tfwm.run.settings import write_settings
+
+KEPT_CHECKPOINTS = 3
+
+
+def require_usable(path: Path) -> None:
+    """Refuses a path that is a file, or a folder whose files a new run would overwrite."""
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"logdir is {path}, which is a file. Choose a folder.")
+    names = ("checkpoints", "metrics.jsonl", "agent.npz")
+    taken = [name for name in names if (path / name).exists()]
+    if taken and ("agent.npz" in taken or not (path / "config.yaml").exists()):
+        raise UsageError(f"{path} holds {taken[-1]} but no run to resume. Choose another logdir.")
+
+
+class RunDirectory:
+    """Every worker keeps its own replay here. Only the chief writes anything else."""
+
+    def __init__(self, path: Path, worker: Worker) -> None:
+        self.path, self.worker = path, worker
+        self.stores: list[ReplayStore] = []
+        self.metrics: MetricsWriter | None = None
+        self._lock = filelock.FileLock(path / f".worker-{worker.index}.lock", blocking=False)
+
+    def __enter__(self) -> "RunDirectory":
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise UsageError(
+                    f"Another process is training in {self.path}. Stop it, or choose another logdir."
+                ) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def begin(self, config: Config, presets: Sequence[str], progress: Progress) -> None:
+        """Stores the config, and forgets whatever was written after `progress`."""
+        if not self.worker.is_chief:
+            return
+        write_settings(self.path, config, presets)
+        self.metrics = MetricsWriter(self.path, progress.step)
+        for path in list_checkpoints(self.path):
+            if path > checkpoint_path(self.path, progress):  # Only damaged ones are newer.
+                path.rename(path.with_suffix(".damaged"))
+        for path in self.path.glob("checkpoints/.*.partial"):
+            path.unlink()
+
+    def keep_replays(self, replays: Sequence[Replay], position: int) -> None:
+        """Mirrors `replays` on disk from now on, first filling them up to `position` if empty."""
+        if self.stores:
+            return
+        for index, replay in enumerate(replays):
+            folder = self.path / "episodes" / (f"task-{index}" if len(replays) > 1 else "")
+            folder /= f"worker-{self.worker.index}" if self.worker.index else ""
+            self.stores.append(ReplayStore(folder, replay))
+            if not len(replay):
+                self.stores[-1].restore(position)
+
+    def flush_replays(self) -> int:
+        """Returns the position that they have reached, which is the same for all."""
+        return max([store.flush() for store in self.stores], default=0)
+
+    def save(self, checkpoint: Checkpoint, *, best: bool) -> None:
+        if best:
+            checkpoint.write(self.path / BEST)
+        checkpoint.write(checkpoint_path(self.path, checkpoint.progress))
+        for path in list_checkpoints(self.path)[:-KEPT_CHECKPOINTS]:
+            path.unlink()
+
+    def write_gif(self, name: str, step: int, gif: bytes) -> None:
+        with atomic_write(self.path / "videos" / f"{name}-{step:09d}.gif") as file:
+            file.write(gif)
+        if self.metrics:
+            self.metrics.write_gif(name, step, gif)

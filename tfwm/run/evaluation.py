@@ -1,0 +1,58 @@
+"""Runs whole episodes and scores them."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tfwm.agents.policy import Policy
+from tfwm.core.errors import UsageError
+from tfwm.envs.group import EnvGroup
+
+ENDLESS_LIMIT = 10_000  # Decisions after which an episode with no known time limit is cut off.
+
+log = logging.getLogger("tfwm")
+
+
+def evaluate(
+    policy: Policy,
+    group: EnvGroup,
+    episodes: int,
+    seed: int,
+    watch: Callable[[int], None] = lambda episode: None,
+) -> dict[str, Any]:
+    """Scores `episodes` episodes, of which episode i is reset with `seed` + i.
+
+    Args:
+        watch: Called after each step with the episode that the group's first member is in.
+    """
+    if episodes < 1 or seed < 0:
+        raise UsageError("Evaluation needs 1 or more episodes and a seed of 0 or more.")
+    size, limit = len(group), group.spaces.episode_length or ENDLESS_LIMIT
+    # Members past the last episode run spare ones, which are not counted.
+    returns, started, finished = np.zeros(episodes + 1), 0, 0
+    episode, length = np.zeros(size, int), np.zeros(size, int)
+    ended = np.ones(size, bool)
+    state, action = policy.initial(size), np.zeros([size, group.spaces.action_size], np.float32)
+    while finished < episodes:
+        seeds = {}
+        for member in np.flatnonzero(ended):
+            seeds[int(member)], episode[member] = seed + started, min(started, episodes)
+            started += 1
+        rows, _ = group.step(action, seeds)
+        watch(int(episode[0]))
+        np.add.at(returns, episode, rows["reward"])
+        length = np.where(ended, 0, length + 1)
+        ended = rows["is_last"] | (length >= limit)
+        if (ended & ~rows["is_last"]).any():
+            log.warning("An episode was cut off after %d decisions. Set time_limit.", limit)
+        finished += int((ended & (episode < episodes)).sum())
+        action, state = policy(rows, state, rows["is_first"])
+    returns = returns[:episodes]
+    return {
+        "mean_return": float(returns.mean()),
+        "std_return": float(returns.std()),
+        "episodes": episodes,
+        "returns": returns.tolist(),
+    }

@@ -1,0 +1,221 @@
+"""The one training loop: updates on a dataset, then collection interleaved with updates."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfwm.agents.assembly import Assembly
+from tfwm.agents.policy import Policy
+from tfwm.core.errors import RunError
+from tfwm.core.tasks import warm_up
+from tfwm.data.dataset import Dataset
+from tfwm.data.replay import Replay
+from tfwm.run.checkpoints import Checkpoint
+from tfwm.run.cluster import find_worker
+from tfwm.run.collector import Collector
+from tfwm.run.directory import RunDirectory
+from tfwm.run.listeners import Listener, Record
+from tfwm.run.progress import Progress
+from tfwm.run.reporter import Reporter
+from tfwm.run.sources import Sources
+
+LOG_EVERY = 200  # Steps.
+MOST_FAILURES = 50  # Non-finite updates in a row; float16's loss scale settles within 25.
+_SAMPLING, _COLLECTING = 0, 1  # Random streams.
+
+
+class _Stop(Exception):
+    """Leaves the loop at a point where everything is consistent and can be saved."""
+
+
+class Loop:
+    """One stretch of training. It advances `progress` and fills `replays` in place."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        progress: Progress,
+        sources: Sources,
+        replays: Sequence[Replay],
+        run: RunDirectory | None,
+        listeners: Sequence[Listener],
+    ) -> None:
+        self.assembly, self.config, self.progress = assembly, assembly.config, progress
+        self.sources, self.replays, self.run, self.listeners = sources, replays, run, listeners
+        self.reporter = Reporter(assembly, sources, progress, run)
+        self.worker = find_worker(self.config)
+        self.prefill, self.pretrain = warm_up(self.config, assembly.tasks)
+        self.collectors = [
+            Collector(group, replays[task], self._rng(_COLLECTING, progress.rounds, task))
+            for task, group in enumerate(sources.collection)
+        ]
+        self._total = assembly.execution.total_over_workers()
+        self._started = time.perf_counter() - progress.seconds
+        self._saved_at = time.perf_counter()
+        self._saved: tuple[int, ...] = ()
+        self._in_period = self._failing = False
+
+    def train(self, offline_updates: int, frames: int) -> None:
+        """Runs until the counters reach these totals or a listener stops it, and saves."""
+        progress = self.progress
+        try:
+            while progress.offline_updates < offline_updates:
+                self._update(offline=True)
+                self._report(final=progress.offline_updates == offline_updates)
+            self._catch_up()
+            while progress.frames < frames:
+                self._collect()
+                self._catch_up()
+                self._report(final=progress.frames >= frames)
+            if progress.evaluated < progress.step:
+                self._report(final=True)  # The last evaluation was interrupted.
+        except _Stop:
+            pass
+        self._save()
+
+    def _collect(self) -> None:
+        self._begin_period()
+        progress, frames, decisions, learning = self.progress, 0, 0, self._can_learn()
+        for task, collector in enumerate(self.collectors):
+            used = collector.step(self._collection_policy(task))
+            frames, decisions = frames + used[0], decisions + used[1]
+            while collector.finished:
+                self.reporter.add_episode(task, *collector.finished.pop())
+        frames, decisions = self._total([frames, decisions])
+        progress.rounds += 1
+        progress.frames += frames
+        progress.decisions += decisions
+        progress.earning += decisions * learning
+
+    def _collection_policy(self, task: int) -> Policy | None:
+        config, frames = self.config, self.progress.frames
+        if frames < self.prefill and not self.progress.updates:
+            return None
+        explores = config.expl_behavior != "greedy" and frames < (config.expl_until or math.inf)
+        return self.assembly.policy("explore" if explores else "sample", task, config.expl_noise)
+
+    def _can_learn(self) -> bool:
+        """After the prefill; and after as much again, if the replay was lost."""
+        if not self.collectors or self.progress.frames < self.prefill:
+            return False
+        shares = self.worker.count * len(self.replays)
+        rows = self.prefill // self.config.action_repeat // shares
+        enough = all(len(r) >= max(1, min(rows, r.capacity)) for r in self.replays)
+        return self._total([enough]) == [self.worker.count]
+
+    def _catch_up(self) -> None:
+        """Makes the updates that are owed: pretrain + floor(earning / train_every) in all."""
+        progress = self.progress
+        due = self.pretrain + math.floor(progress.earning / self.config.train_every + 1e-9)
+        if progress.updates - progress.offline_updates >= due or not self._can_learn():
+            return
+        first = not progress.updates
+        while progress.updates - progress.offline_updates < due:
+            self._update(offline=False)
+            if progress.updates - progress.offline_updates < due:
+                self._safe_point()
+        if first:
+            self.reporter.film_model(self._data()[0][-1])
+
+    def _update(self, *, offline: bool) -> None:
+        self._begin_period()
+        for listener in self.listeners:
+            listener.begin_update()
+        rng = self._rng(_SAMPLING, self.progress.updates)
+        metrics = self.assembly.update(self.assembly.sample(self._data(), rng))
+        self.progress.updates += 1
+        self.progress.offline_updates += offline
+        streaks = {name: metrics.pop(name) for name in list(metrics) if name.endswith("/failing")}
+        worst = max(streaks, key=streaks.__getitem__)
+        self._failing = streaks[worst] > 0
+        if streaks[worst] >= MOST_FAILURES:
+            raise RunError(
+                f"The last {MOST_FAILURES} updates of {worst.removesuffix('/failing')} were not "
+                "finite, so training stops; the last checkpoint is untouched. Look for huge "
+                "values in the data, try precision float32, or lower the learning rates."
+            )
+        self.reporter.add(metrics)
+        for listener in self.listeners:
+            listener.end_update(metrics)
+
+    def _data(self) -> list[list[Dataset | Replay]]:
+        """For each task: its dataset and its replay, whichever it has."""
+        return [
+            [data[task] for data in (self.sources.datasets, self.replays) if data and len(data[task])]
+            for task in range(len(self.assembly.tasks))
+        ]
+
+    def _report(self, *, final: bool) -> None:
+        progress, every = self.progress, self.config.eval_every
+        if final or progress.step // every > progress.evaluated // every:
+            self._end_period()
+        elif progress.step // LOG_EVERY > self.reporter.logged_step // LOG_EVERY:
+            self._log({})
+        self._safe_point()
+
+    def _begin_period(self) -> None:
+        if not self._in_period:
+            self._in_period = True
+            for listener in self.listeners:
+                listener.begin_period()
+
+    def _end_period(self) -> None:
+        self._begin_period()
+        progress = self.progress
+        # A lone worker can give up a long evaluation at once; several must stop together.
+        scores = self.reporter.score(self._poll if self.worker.count == 1 else lambda: None)
+        self.reporter.film_model(self._data()[0][-1])
+        progress.evaluated, self._in_period = progress.step, False
+        self._log(scores)
+        score = scores.get("eval_return", -math.inf)
+        best = score > (-math.inf if progress.best_return is None else progress.best_return)
+        if self._total([best])[0]:
+            progress.best_return = score if best else progress.best_return
+            self._save(best=True)
+        record = self.reporter.close_period(scores)
+        for listener in self.listeners:
+            listener.end_period(record)
+
+    def _log(self, scores: Record) -> None:
+        self.progress.seconds = time.perf_counter() - self._started
+        record = self.reporter.log(scores)
+        for listener in self.listeners:
+            listener.logged(record)
+
+    def _safe_point(self) -> None:
+        for listener in self.listeners:
+            listener.advanced(self.progress)
+        overdue = time.perf_counter() - self._saved_at >= self.config.save_every
+        stop, save = self._total([self._wants_stop(), overdue])
+        if stop:
+            raise _Stop
+        if save and not self._failing:
+            self._save()
+
+    def _poll(self) -> None:
+        if self._wants_stop():
+            raise _Stop
+
+    def _wants_stop(self) -> bool:
+        return any(listener.wants_stop() for listener in self.listeners)
+
+    def _save(self, *, best: bool = False) -> None:
+        progress = self.progress
+        progress.seconds = time.perf_counter() - self._started
+        state = (progress.step, progress.updates, progress.evaluated)
+        if self.run is None or state == self._saved:
+            return
+        # The replay goes first, so that a checkpoint never points past what is on the disk.
+        progress.replay_position = self.run.flush_replays()
+        self._total([0])
+        if self.worker.is_chief:
+            weights, tasks = self.assembly.get_weights(), self.assembly.tasks
+            checkpoint = Checkpoint(self.config, tasks, dataclasses.replace(progress), weights)
+            self.run.save(checkpoint, best=best)
+        self._saved, self._saved_at = state, time.perf_counter()
+
+    def _rng(self, *labels: int) -> np.random.Generator:
+        return np.random.default_rng([self.config.seed, self.worker.index, *labels])

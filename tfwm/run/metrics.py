@@ -1,0 +1,62 @@
+"""Writes metrics.jsonl and TensorBoard events."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tfwm.core.files import atomic_write, writing
+
+METRICS = "metrics.jsonl"
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    """The lines of a run's log, without one that a crash cut short."""
+    records = []
+    with contextlib.suppress(FileNotFoundError):
+        for line in (run / METRICS).read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+    return records
+
+
+class MetricsWriter:
+    """Continues a run's logs from `step`, dropping whatever was logged after it."""
+
+    def __init__(self, run: Path, step: int) -> None:
+        self._path = run / METRICS
+        kept = [record for record in read_metrics(run) if record["step"] <= step and step]
+        with atomic_write(self._path) as file:
+            file.writelines(_line(record).encode() for record in kept)
+        self._events = run / f"events.out.tfevents.{time.time_ns()}"
+        self._write_event(0, file_version="brain.Event:2")
+        # TensorBoard hides the earlier events from a restart's step on.
+        self._write_event(step + 1, session_log={"status": "START"})
+
+    def write(self, record: Mapping[str, float]) -> None:
+        with writing(self._path), self._path.open("a") as file:
+            file.write(_line(record))
+        values = [{"tag": k, "simple_value": v} for k, v in record.items() if k != "step"]
+        self._write_event(int(record["step"]), summary={"value": values})
+
+    def write_gif(self, name: str, step: int, gif: bytes) -> None:
+        value = {"tag": name, "image": {"encoded_image_string": gif}}
+        self._write_event(step, summary={"value": [value]})
+
+    def _write_event(self, step: int, **content: Any) -> None:
+        # Written here and now: TensorBoard's own writer has a thread that hangs on a full disk.
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        event = Event(wall_time=time.time(), step=step, **content)
+        with writing(self._events), self._events.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    # JSON has no NaN.
+    finite = {k: v if v is None or math.isfinite(v) else None for k, v in record.items()}
+    return json.dumps(finite) + "\n"

@@ -1,0 +1,135 @@
+"""Measures a run: averages its metrics, evaluates it, and films it."""
+
+import collections
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tfwm.agents.assembly import Assembly
+from tfwm.agents.dreams import Dreams, has_decoder
+from tfwm.core.rows import Array
+from tfwm.data.dataset import Dataset
+from tfwm.data.replay import Replay
+from tfwm.run.directory import RunDirectory
+from tfwm.run.evaluation import evaluate
+from tfwm.run.listeners import Record
+from tfwm.run.progress import Progress
+from tfwm.run.sources import Sources
+from tfwm.run.videos import Camera, encode_gif, open_loop_video
+
+EVALUATION_SEED = 1_000_000  # Far from the seeds that people pass to `tfwm eval`.
+ERROR_BATCHES = 20
+
+log = logging.getLogger("tfwm")
+
+
+class Means:
+    """Averages the values added under each name. Counts of skipped updates keep their latest."""
+
+    def __init__(self) -> None:
+        self._totals: Record = collections.defaultdict(float)
+        self._counts: dict[str, int] = collections.defaultdict(int)
+
+    def add(self, record: Record) -> None:
+        for name, value in record.items():
+            keep = not name.endswith("/skipped")
+            self._totals[name] = value + self._totals[name] if keep else value
+            self._counts[name] = self._counts[name] * keep + 1
+
+    def take(self) -> Record:
+        means = {name: total / self._counts[name] for name, total in self._totals.items()}
+        self._totals.clear()
+        self._counts.clear()
+        return means
+
+
+class Reporter:
+    """Nothing here changes the weights, or draws from the training's random streams."""
+
+    def __init__(
+        self, assembly: Assembly, sources: Sources, progress: Progress, run: RunDirectory | None
+    ) -> None:
+        self.assembly, self.sources, self.progress, self.run = assembly, sources, progress, run
+        self.logged_step = progress.step
+        self._line, self._period = Means(), Means()
+        self._since = (time.perf_counter(), progress.frames)
+        self._is_chief = run is None or run.worker.is_chief
+        self._films = bool(run and self._is_chief and assembly.config.video)
+        self._films &= assembly.tasks[0].spaces.has_images
+
+    def add(self, record: Record) -> None:
+        self._line.add(record)
+        self._period.add(record)
+
+    def add_episode(self, task: int, total: float, length: int) -> None:
+        self.add({"train_return": total, "train_length": length})
+        if len(self.assembly.tasks) > 1:
+            self.add({f"train_return/{self.assembly.tasks[task].name}": total})
+
+    def log(self, scores: Record) -> Record:
+        """Writes a line with the means since the last one."""
+        record = self._counters() | scores | self._line.take()
+        now = (time.perf_counter(), self.progress.frames)
+        if now[1] > self._since[1]:
+            record["fps"] = (now[1] - self._since[1]) / (now[0] - self._since[0])
+        self._since, self.logged_step = now, self.progress.step
+        if self.run and self.run.metrics:
+            self.run.metrics.write(record)
+        return record
+
+    def close_period(self, scores: Record) -> Record:
+        return self._counters() | scores | self._period.take()
+
+    def score(self, poll: Callable[[], None]) -> Record:
+        """Evaluates in the environments, or else on held-out data. `poll` may raise to stop it."""
+        assembly, scores = self.assembly, {}
+        if self.sources.held_out:
+            scores["held_out_error"] = self._error(self.sources.held_out)
+            scores["train_error"] = self._error(self.sources.datasets)
+        if not (assembly.config.eval_eps and self.sources.evaluation and self._is_chief):
+            return scores
+        returns = {}
+        for index, group in enumerate(self.sources.evaluation):
+            camera = Camera(group)
+
+            def watch(episode: int, camera: Camera = camera) -> None:
+                poll()
+                if self._films:
+                    camera(episode)
+
+            policy, episodes = assembly.policy("evaluate", index), assembly.config.eval_eps
+            result = evaluate(policy, group, episodes, EVALUATION_SEED, watch)
+            returns[f"eval_return/{assembly.tasks[index].name}"] = result["mean_return"]
+            self._film("policy", lambda camera=camera: camera.frames)  # type: ignore[misc]
+        scores["eval_return"] = float(np.mean(list(returns.values())))
+        return scores | (returns if len(returns) > 1 else {})
+
+    def film_model(self, data: Dataset | Replay) -> None:
+        if has_decoder(self.assembly) and self.progress.updates:
+            rng = np.random.default_rng(self.progress.step)
+            self._film("open_loop", lambda: open_loop_video(self._dreams, data, rng))
+
+    @functools.cached_property
+    def _dreams(self) -> Dreams:
+        return Dreams(self.assembly, "An open-loop video")
+
+    def _film(self, name: str, make_frames: Callable[[], Array | list[Array]]) -> None:
+        if not (self._films and self.run):
+            return
+        try:
+            self.run.write_gif(name, self.progress.step, encode_gif(make_frames()))
+        except Exception as error:  # No video is worth a run.
+            self._films = False
+            log.warning("Training goes on without videos, which failed: %s", error)
+
+    def _error(self, datasets: Sequence[Dataset]) -> float:
+        rng, sources = np.random.default_rng(0), [[dataset] for dataset in datasets]
+        batches = (self.assembly.sample(sources, rng) for _ in range(ERROR_BATCHES))
+        return float(np.mean(list(map(self.assembly.error, batches))))
+
+    def _counters(self) -> Record:
+        names = ("step", "frames", "decisions", "updates", "seconds")
+        return {name: getattr(self.progress, name) for name in names}

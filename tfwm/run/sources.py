@@ -1,0 +1,141 @@
+"""Opens the environments and datasets that an agent learns from. No TensorFlow."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.errors import UsageError
+from tfwm.core.tasks import Task
+from tfwm.data.dataset import Dataset, conform, merge, relabel, select, split
+from tfwm.data.load import load_tasks
+from tfwm.envs.group import EnvGroup, open_group
+from tfwm.envs.options import EnvOptions
+
+
+@dataclasses.dataclass
+class Sources(contextlib.ExitStack):
+    """Each list has one entry per task, or none. Leaving the context closes the environments."""
+
+    tasks: tuple[Task, ...] = ()
+    collection: list[EnvGroup] = dataclasses.field(default_factory=list)
+    evaluation: list[EnvGroup] = dataclasses.field(default_factory=list)
+    datasets: list[Dataset] = dataclasses.field(default_factory=list)
+    held_out: list[Dataset] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__init__()
+
+    def open(self, config: Config, envs: Sequence[Any], count: int = 1) -> list[EnvGroup]:
+        options = EnvOptions.from_config(config)
+        return [self.enter_context(open_group(env, options, count)) for env in envs]
+
+
+def open_sources(
+    config: Config,
+    *,
+    collect: Sequence[Any] = (),
+    evaluate: Sequence[Any] = (),
+    data: Sequence[Dataset | str | os.PathLike[str]] = (),
+    tasks: Sequence[Task] = (),
+) -> Sources:
+    """Opens everything and makes sure that it all fits together.
+
+    Args:
+        collect: An environment per task, in any form that `open_group` takes.
+        evaluate: Likewise.
+        data: Datasets or their paths.
+        tasks: Those of an agent that exists already. Otherwise the sources define them.
+    """
+    sources = Sources()
+    with contextlib.ExitStack() as on_error:
+        on_error.push(sources)
+        sources.collection = sources.open(config, collect, config.envs)
+        sources.evaluation = sources.open(config, evaluate)
+        envs = zip(collect or evaluate, sources.collection or sources.evaluation, strict=True)
+        sources.tasks = tuple(tasks or [Task(name_of(env), group.spaces) for env, group in envs])
+        for groups in (sources.collection, sources.evaluation):
+            require_fit(sources.tasks, groups)
+        if data:
+            _add_datasets(sources, config, data)
+        on_error.pop_all()
+    return sources
+
+
+def open_configured(config: Config, tasks: Sequence[Task] = ()) -> Sources:
+    """The sources that `task` and `dataset` name."""
+    if not config.task and not config.dataset:
+        raise UsageError(
+            "There is nothing to learn from. Give a task, as in --task gym_Pendulum-v1 or "
+            "--configs dmc_vision, or give --dataset PATH."
+        )
+    collects = config.online or not config.dataset
+    if collects and not config.task:
+        raise UsageError("online is true, which needs a task to collect from. Add --task.")
+    require_learnable(config, collects=collects, has_data=bool(config.dataset))
+    # A task with a dataset also defines the spaces, so it is opened even if never evaluated.
+    evaluate = config.task if config.eval_eps or not collects else ()
+    collect = config.task if collects else ()
+    return open_sources(config, collect=collect, evaluate=evaluate, data=config.dataset, tasks=tasks)
+
+
+def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None:
+    if config.method in OFFLINE_METHODS and not has_data:
+        raise UsageError(f"{config.method} learns from recorded data. Give it a dataset.")
+    if config.method in ("diffusion_bc", "ibc") and collects:
+        raise UsageError(
+            f"{config.method} only imitates, so it would learn nothing from its own actions. "
+            "Use idql to fine-tune online."
+        )
+
+
+def require_fit(tasks: Sequence[Task], groups: Sequence[EnvGroup]) -> None:
+    if groups and len(groups) != len(tasks):
+        raise UsageError(f"The agent has {len(tasks)} task(s), but {len(groups)} were given.")
+    for task, group in zip(tasks, groups, strict=False):
+        task.spaces.require_same(group.spaces, "the agent", "the environment")
+
+
+def name_of(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    spec = getattr(source, "spec", None)
+    return getattr(spec, "id", None) or getattr(source, "__name__", type(source).__name__)
+
+
+def _add_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> None:
+    named = []
+    for source in data:
+        parts = [source] if isinstance(source, Dataset) else load_tasks(source)
+        name = Path(name_of(source)).name
+        named += [(f"{name}-{i}" if len(parts) > 1 else name, d) for i, d in enumerate(parts)]
+    if not sources.tasks:
+        named = [(name, select(d, EnvOptions.from_config(config))) for name, d in named]
+        # TD-MPC2 takes each dataset as a task; the other methods pool them.
+        if config.method != "tdmpc2":
+            named = [(named[0][0], merge([dataset for _, dataset in named]))]
+        sources.tasks = tuple(Task(name, dataset.spaces) for name, dataset in named)
+    tasks = sources.tasks
+    if len(tasks) not in (1, len(named)):
+        raise UsageError(
+            f"There are {len(tasks)} tasks and {len(named)} datasets. Give one dataset for each "
+            "task, in the same order."
+        )
+    owners = tasks * (len(named) // len(tasks))
+    fitted = [conform(d, t.spaces, name, t.name) for (name, d), t in zip(named, owners, strict=True)]
+    datasets = fitted if len(tasks) > 1 else [merge(fitted)]
+    if config.reward:
+        datasets = [relabel(dataset, config.reward) for dataset in datasets]
+    if config.method not in ("diffusion_bc", "ibc") and not all(d.has_rewards for d in datasets):
+        raise UsageError(
+            f"{', '.join(name for name, d in named if not d.has_rewards)} has no rewards, which "
+            f"{config.method} needs. Give --reward path.py:name, or use diffusion_bc or ibc."
+        )
+    sources.datasets = datasets
+    if not (sources.evaluation and config.eval_eps):
+        pairs = [split(dataset, config.holdout, config.seed) for dataset in datasets]
+        if all(held_out is not None for _, held_out in pairs):
+            sources.datasets, sources.held_out = map(list, zip(*pairs, strict=True))
