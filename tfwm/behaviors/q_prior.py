@@ -4,17 +4,19 @@ Both learn from replayed windows, on the latents that the model rolled out from 
 """
 
 import dataclasses
+import itertools
 
 import tensorflow as tf
 
 from tfwm.core.config.schema import Config, TDMPC2Config
+from tfwm.nn.actions import perturb
 from tfwm.nn.contracts import Batch, Experience, Feedback, Guide, Metrics, Shapes, State, WorldModel
-from tfwm.nn.distributions import TanhNormal, TwoHot, draw, one_hot, tfd
+from tfwm.nn.distributions import TanhNormal, TwoHot, draw, one_hot
 from tfwm.nn.layers import MLP, Hidden, Style, blend, copy_weights
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import each, merge_axes, split_axis, swap_axes
+from tfwm.ops.nests import detach, each, merge_axes, split_axis, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.planning import fading_mean, random_pair, reachable
 
@@ -52,50 +54,42 @@ class QEnsemble(tf.Module):
         return random_pair(swap_axes(values), noise.split("pair"))
 
 
-class Prior(tf.Module):
-    """A tanh-normal over the continuous entries, and a categorical over each one-hot group.
+class Proposal:
+    """The prior at N states: a tanh-normal for continuous entries, a categorical for each choice.
 
-    Its methods take features [N, F] and a mask [N, A], and give zero for the masked entries.
+    It is made from the network's `output`. Its actions are zero outside `mask` [N, A].
     """
 
-    def __init__(self, scope: Scope, config: TDMPC2Config, inputs: int, shapes: Shapes) -> None:
-        super().__init__()
-        self.shapes = shapes
-        outputs = shapes.action + shapes.continuous
-        self.network = MLP(scope, inputs, [config.units] * 2, outputs, _STYLE)
-
-    def mode(self, features: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-        return mask * tf.concat([part.mode() for part in self._parts(features, mask)], -1)
-
-    def sample(
-        self, features: tf.Tensor, mask: tf.Tensor, noise: Noise
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """A differentiable action [N, A], and the paper's scaled entropy [N].
-
-        That is the entropy before the tanh times the action's size, less what the tanh takes away.
-        """
-        size, parts = self.shapes.continuous, self._parts(features, mask)
-        action = mask * tf.concat([draw(part, noise.split(i)) for i, part in enumerate(parts)], -1)
-        entropy = log_slope = 0.0
-        if size:
-            entropy = tf.reduce_sum(mask[:, :size] * parts.pop(0).normal.entropy(), -1)
-            slope = tf.nn.relu(1 - tf.square(action[:, :size]))
-            log_slope = tf.reduce_sum(tf.math.log(slope + 1e-6), -1)
-        entropy += sum(choice.entropy() for choice in parts)
-        return action, tf.reduce_sum(mask, -1) * entropy + log_slope
-
-    def _parts(self, features: tf.Tensor, mask: tf.Tensor) -> list[tfd.Distribution]:
-        shapes, output = self.shapes, self.network(features)
+    def __init__(self, shapes: Shapes, output: tf.Tensor, mask: tf.Tensor) -> None:
+        self.size, self.mask = shapes.continuous, mask
         centre, spread = output[:, : shapes.action], output[:, shapes.action :]
-        parts, start = [], shapes.continuous
-        if shapes.continuous:
-            log_std = _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * (tf.tanh(spread) + 1) / 2
-            parts.append(TanhNormal(centre[:, :start], tf.exp(log_std)))
-        for size in shapes.choices:
-            logits = tf.where(mask > 0, centre, -1e9)[:, start : start + size]
-            parts.append(one_hot(logits, unimix=0.0))
-            start += size
-        return parts
+        log_std = _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * (tf.tanh(spread) + 1) / 2
+        self.continuous = TanhNormal(centre[:, : self.size], tf.exp(log_std))
+        logits = tf.where(mask > 0, centre, -1e9)
+        edges = itertools.pairwise(itertools.accumulate(shapes.choices, initial=self.size))
+        self.choices = [one_hot(logits[:, start:stop], unimix=0.0) for start, stop in edges]
+
+    def mode(self) -> tf.Tensor:
+        return self._join(self.continuous.mode(), [choice.mode() for choice in self.choices])
+
+    def draw(self, noise: Noise) -> tf.Tensor:
+        """[N, A], differentiable in the continuous entries."""
+        choices = [draw(choice, noise.split(index)) for index, choice in enumerate(self.choices)]
+        return self._join(draw(self.continuous, noise), detach(choices))
+
+    def scaled_entropy(self, action: tf.Tensor) -> tf.Tensor:
+        """[N]: the entropy before the tanh times the action's size, less what the tanh takes."""
+        entropy = tf.reduce_sum(self.mask[:, : self.size] * self.continuous.normal.entropy(), -1)
+        entropy += sum(choice.entropy() for choice in self.choices)
+        log_slope = tf.math.log(tf.nn.relu(1 - tf.square(action[:, : self.size])) + 1e-6)
+        return tf.reduce_sum(self.mask, -1) * entropy + tf.reduce_sum(log_slope, -1)
+
+    def log_prob_of_choices(self, action: tf.Tensor) -> tf.Tensor:
+        probs = tf.concat([choice.probs_parameter() for choice in self.choices], -1)
+        return tf.reduce_sum(action[:, self.size :] * tf.math.log(probs), -1)
+
+    def _join(self, continuous: tf.Tensor, choices: list[tf.Tensor]) -> tf.Tensor:
+        return self.mask * tf.concat([continuous, *choices] if self.size else choices, -1)
 
 
 class QPrior(Guide):
@@ -109,7 +103,8 @@ class QPrior(Guide):
         self.q = QEnsemble(scope / "q", own, inputs)
         self.target = QEnsemble(scope / "target", own, inputs)
         copy_weights(self.target, self.q)
-        self.prior = Prior(scope / "prior", own, model.feature_size, model.shapes)
+        outputs = model.shapes.action + model.shapes.continuous
+        self.prior = MLP(scope / "prior", model.feature_size, [own.units] * 2, outputs, _STYLE)
         self.spread = Spread(scope / "value_spread", floor_first=True)
         self.q_optimizer = Optimizer(scope / "q", [self.q], own.lr, config.optimizer)
         gentler = dataclasses.replace(config.optimizer, epsilon=_PRIOR_EPSILON)
@@ -118,10 +113,9 @@ class QPrior(Guide):
     def act(
         self, state: State, carry: State, noise: Noise, *, sample: bool
     ) -> tuple[tf.Tensor, State]:
-        features, mask = self.model.features(state), self.model.action_mask(state)
-        if sample:
-            return self.prior.sample(features, mask, noise)[0], carry
-        return self.prior.mode(features, mask), carry
+        model = self.model
+        policy = Proposal(model.shapes, self.prior(model.features(state)), model.action_mask(state))
+        return policy.draw(noise) if sample else policy.mode(), carry
 
     def value(self, state: State, noise: Noise) -> tf.Tensor:
         return tf.reduce_mean(self._follow_prior(self.q, state, noise), -1)
@@ -178,18 +172,36 @@ class QPrior(Guide):
     def _improve_prior(
         self, features: tf.Tensor, mask: tf.Tensor, valid: tf.Tensor, noise: Noise
     ) -> Metrics:
-        """One step of the prior, up the slope of Q in the action."""
-        config, (size, length) = self.config, valid.shape
+        """One step of the prior, towards the actions that Q prefers."""
+        config, shapes, (size, length) = self.config, self.model.shapes, valid.shape
         features, noise = merge_axes((features, noise.expand(length)))
+
+        def worth(action: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_mean(self.q.pair(features, action, noise, dropout=True), -1)
+
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.prior.trainable_variables)
-            action, entropy = self.prior.sample(features, mask, noise.split("action"))
-            value = tf.reduce_mean(self.q.pair(features, action, noise, dropout=True), -1)
-            value, entropy = split_axis((value, entropy), size, length)
+            policy = Proposal(shapes, self.prior(features), mask)
+            action = policy.draw(noise.split("action"))
+            gain = value = worth(action)
+            if shapes.choices:
+                # Q never sees what lies between one-hot actions, so its slope there can point the
+                # wrong way. Instead, another choice grows likelier by as much as Q prefers it.
+                rival = mask * _redraw_choices(shapes, detach(action), noise.split("rival"))
+                regret = tf.stop_gradient(tf.nn.relu(worth(rival) - value))
+                gain += regret * policy.log_prob_of_choices(rival)
+            entropy = policy.scaled_entropy(action)
+            gain, value, entropy = split_axis((gain, value, entropy), size, length)
             scale = self.spread(value[:, 0])
-            loss = -fading_mean(value / scale + config.entropy * entropy, valid, config.rho)
+            loss = -fading_mean(gain / scale + config.entropy * entropy, valid, config.rho)
         return self.prior_optimizer.step(tape, loss) | {
             "prior/entropy": tf.reduce_mean(entropy[:, 0]),
             "q/value": tf.reduce_mean(value[:, 0]),
             "q/spread": scale,
         }
+
+
+def _redraw_choices(shapes: Shapes, action: tf.Tensor, noise: Noise) -> tf.Tensor:
+    """`action` [N, A] with, on average, one of its choices drawn again uniformly."""
+    redrawn = perturb(shapes, action, 1 / len(shapes.choices), noise)
+    return tf.concat([action[:, : shapes.continuous], redrawn[:, shapes.continuous :]], -1)
