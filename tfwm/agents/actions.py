@@ -25,7 +25,9 @@ class ActionCodec:
         parts = []
         if self.continuous:
             # An entry whose bounds are equal becomes zero.
-            inverse = np.divide(1, self._radius, np.zeros_like(self._radius), where=self._radius > 0)
+            inverse = np.divide(
+                1, self._radius, np.zeros_like(self._radius), where=self._radius > 0
+            )
             scaled = (tf.gather(action, self._ranges, axis=-1) - self._centre) * inverse
             parts.append(tf.clip_by_value(scaled, -1, 1))
         for column, size in zip(self._picks, self.choices, strict=True):

@@ -1,11 +1,13 @@
 """A learner with its preprocessing, compiled: everything in an agent that TensorFlow runs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.codec import build_codecs
+from tfwm.agents.dreams import Dreams
 from tfwm.agents.observations import Columns
 from tfwm.agents.pairing import check_behaviors, check_tasks
 from tfwm.agents.policy import Policy
@@ -46,7 +48,7 @@ class Assembly:
             self.codecs = build_codecs(self.scope / "inputs", self.config, tasks)
             make_learner = import_callable(_LEARNERS[config.method], "method")
             self.learner: Learner = make_learner(self.scope, self.config, self.codecs[0].shapes)
-        self._metric_names: list[str] = []
+        self.metric_names: list[str] = []
         self.compiled_update = self.execution.compile_replicated(self._update)
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float], Policy] = {}
@@ -66,7 +68,11 @@ class Assembly:
 
     def update(self, batches: list[Rows]) -> dict[str, float]:
         values = self.compiled_update(batches).numpy().tolist()
-        return dict(zip(self._metric_names, values, strict=True))
+        return dict(zip(self.metric_names, values, strict=True))
+
+    def trace_update(self, batches: list[Rows]) -> None:
+        """Fills `metric_names` without making an update."""
+        self.compiled_update.get_concrete_function(batches)
 
     def error(self, batches: list[Rows]) -> float:
         return float(self._compiled_error(batches))
@@ -82,6 +88,14 @@ class Assembly:
                 action_noise=action_noise,
             )
         return self._policies[key]
+
+    @functools.cached_property
+    def dreams(self) -> Dreams | None:
+        """The world model as a simulator, if there is one that decodes its states."""
+        config = self.config
+        if config.method != "rssm" or config.world_model.objective != "reconstruction":
+            return None
+        return Dreams(self.learner.model, self.codecs[0], self.execution)
 
     def get_weights(self) -> dict[str, Array]:
         """Every variable by name, in order: weights, targets, optimisers and normalisers."""
@@ -104,9 +118,9 @@ class Assembly:
         for codec, rows in zip(self.codecs, batches, strict=True):
             codec.update(rows)
         metrics = self.learner.update(*self._encode(batches))
-        self._metric_names = sorted(metrics)
+        self.metric_names = sorted(metrics)
         # One tensor, so that the host waits for the device once.
-        return tf.stack([tf.cast(metrics[name], tf.float32) for name in self._metric_names])
+        return tf.stack([tf.cast(metrics[name], tf.float32) for name in self.metric_names])
 
     def _error(self, batches: list[Columns]) -> tf.Tensor:
         return self.learner.error(*self._encode(batches))

@@ -5,18 +5,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.assembly import Assembly
-from tfwm.agents.model_based import ModelBased
+from tfwm.agents.codec import Codec
 from tfwm.agents.observations import Columns
-from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows, stack_rows
-from tfwm.nn.contracts import State
+from tfwm.nn.contracts import State, WorldModel
+from tfwm.nn.execution import Execution
 from tfwm.ops.noise import Noise
-
-
-def has_decoder(assembly: Assembly) -> bool:
-    config = assembly.config
-    return config.method == "rssm" and config.world_model.objective == "reconstruction"
 
 
 class Dreams:
@@ -26,17 +20,9 @@ class Dreams:
     `continuation`, the chance that the task goes on.
     """
 
-    def __init__(self, assembly: Assembly, purpose: str) -> None:
-        method = assembly.config.method
-        if not isinstance(assembly.learner, ModelBased):
-            raise UsageError(f"{purpose} needs a world model, and {method} has none.")
-        if not has_decoder(assembly):
-            raise UsageError(
-                f"{purpose} needs a decoder, and this agent's world model has none. Train the "
-                "default recipe, dreamer_v1, dreamer_v2 or dreamer_v3."
-            )
-        self.model, self.codec = assembly.learner.model, assembly.codecs[0]
-        self._compiled = assembly.execution.compile(self._step, acting=True)
+    def __init__(self, model: WorldModel, codec: Codec, execution: Execution) -> None:
+        self.model, self.codec = model, codec
+        self._compiled = execution.compile(self._step, acting=True)
 
     def observe(
         self, state: State | None, rows: Rows, rng: np.random.Generator

@@ -40,7 +40,9 @@ class ModelBased(Learner):
         else:
             self.model = RSSMWorldModel(scope / "model", config, shapes)
             lr, slower = config.world_model.lr, []
-        self.optimizer = Optimizer(scope / "model", [self.model], lr, config.optimizer, slower=slower)
+        self.optimizer = Optimizer(
+            scope / "model", [self.model], lr, config.optimizer, slower=slower
+        )
         self.behaviors = {"task": self._build(scope / "task", config, config.behavior)}
         if config.expl_behavior != "greedy":
             self.behaviors["explore"] = self._build(scope / "explore", config, config.expl_behavior)

@@ -69,7 +69,9 @@ def _check_multi_task(config: Config, tasks: Sequence[Task]) -> None:
     if len({task.name for task in tasks}) < len(tasks):
         raise UsageError("A task is named twice. Name each once; --envs runs several copies.")
     if config.batch_size < len(tasks):
-        raise UsageError(f"batch_size is {config.batch_size}; {len(tasks)} tasks need one row each.")
+        raise UsageError(
+            f"batch_size is {config.batch_size}; {len(tasks)} tasks need one row each."
+        )
     for name, spaces in tasks:
         if spaces.has_images or any(leaf.kind == "discrete" for leaf in spaces.action):
             raise UsageError(

@@ -46,7 +46,9 @@ class Policy:
             key: tf.TensorSpec([None, *leaf.shape], leaf.stored_dtype, key)
             for key, leaf in spaces.observations.items()
         }
-        blank = each(lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), self.observation_specs)
+        blank = each(
+            lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), self.observation_specs
+        )
         frames = [codec.observations.encode(blank) for _ in range(codec.history - 1)]
         self._layout = (tf.zeros([1, codec.shapes.action]), frames, controller.initial(1))
         self._sizes = [math.prod(part.shape) for part in tf.nest.flatten(self._layout)]

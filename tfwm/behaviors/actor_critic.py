@@ -93,7 +93,9 @@ class ActorCritic(Guide):
         replay = None
         if self.learns_from_replay:
             imagined = tf.reshape(returns[0], [size, -1]) if stride == 1 else None
-            replay = self.critic.replay_targets(experience, imagined, self.model.shapes.discounts[0])
+            replay = self.critic.replay_targets(
+                experience, imagined, self.model.shapes.discounts[0]
+            )
         learn = self.execution.region(self.critic.update, pure=False)
         critic_metrics, gradient = learn(features, returns, weights, replay)
         return Feedback(metrics | critic_metrics, gradient)

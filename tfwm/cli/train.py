@@ -12,7 +12,7 @@ from tfwm.core.config.schema import Config
 from tfwm.envs.summary import replay_footprint, summarize
 from tfwm.run.checkpoints import read_agent, read_latest
 from tfwm.run.cluster import find_worker
-from tfwm.run.directory import RunDirectory, require_usable
+from tfwm.run.directory import require_usable
 from tfwm.run.settings import default_logdir, resume_config
 from tfwm.run.sources import Sources, open_configured
 
@@ -38,17 +38,17 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any]) -> int:
         from tfwm.nn.hardware import describe
         from tfwm.run.trainer import Trainer
 
-        run = RunDirectory(path, worker)
-        if stored:
-            sources.enter_context(run)
-        start = read_latest(path)
+        # A resumed run has weights of its own, and what it began from may be gone.
+        start = read_latest(path) if config.init_from else None
         trainer = Trainer(config, sources.tasks, start)
-        if not stored:  # Only now, so that an agent that cannot be built leaves nothing behind.
-            sources.enter_context(run)
+        run = sources.enter_context(trainer.open_run(path, presets))
         progress = trainer.progress
-        run.begin(config, presets, progress)
         log.info("Running on %s", describe(trainer.assembly.execution))
-        log.info("%s %s", f"Resuming at step {progress.step:,} in" if start else "Writing to", path)
+        log.info(
+            "%s %s",
+            f"Resuming at step {progress.step:,} in" if progress.step else "Writing to",
+            path,
+        )
         updates = config.updates if sources.datasets else 0
         frames = config.steps if sources.collection else 0
         signal = trainer.train(sources, updates, frames, run=run, show_bar=worker.is_chief)

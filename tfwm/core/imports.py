@@ -27,9 +27,7 @@ def import_callable(reference: str, what: str) -> Callable[..., Any]:
         raise UsageError(f"Could not load the {what} '{reference}': {error}") from error
     callables = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in callables:
-        raise UsageError(
-            f"{source} has no class or function '{name}'. {suggest(name, callables)}"
-        )
+        raise UsageError(f"{source} has no class or function '{name}'. {suggest(name, callables)}")
     return callables[name]
 
 

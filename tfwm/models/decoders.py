@@ -36,7 +36,11 @@ class ImageDecoder(tf.Module):
             self.activation = ACTIVATIONS[style.activation]
 
         stages = {  # The channels, the kernel's size and the way up.
-            "strided": [(2 * d, 4, "transpose"), (2 * d, 4, "transpose"), (channels, 2, "subpixel")],
+            "strided": [
+                (2 * d, 4, "transpose"),
+                (2 * d, 4, "transpose"),
+                (channels, 2, "subpixel"),
+            ],
             "unpadded": [
                 (outputs, kernel, "transpose")
                 for outputs, kernel in ((4 * d, 5), (2 * d, 5), (d, 6), (channels, 6))

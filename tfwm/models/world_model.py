@@ -84,7 +84,9 @@ class RSSMWorldModel(WorldModel):
         real = tf.cast(~batch.is_padding, tf.float32)
 
         losses = {
-            name: split_axis(self.execution.fused(squared_error)(value, observation[name]), size, -1)
+            name: split_axis(
+                self.execution.fused(squared_error)(value, observation[name]), size, -1
+            )
             for name, value in self.decode(merge_axes(states)).items()
         }
         # A reset delivers no reward, and its zero would contradict states that look the same.

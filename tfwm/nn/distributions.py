@@ -51,6 +51,25 @@ def one_hot(logits: tf.Tensor, unimix: float) -> StraightThroughOneHot:
     return StraightThroughOneHot(probs=probs, dtype=tf.float32)
 
 
+class TruncatedNormal(tfd.TruncatedNormal):
+    """On [-1, 1], for a `loc` inside it.
+
+    At least a fair share of the mass is then within the bounds, so plain `erf` is accurate. TFP's
+    own formulas guard against far tails, which costs far more.
+    """
+
+    def edges(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The bounds in units of sqrt(2) standard deviations from `loc`, as `erf` takes them."""
+        inverse = 1 / (self.scale * math.sqrt(2))
+        return (-1 - self.loc) * inverse, (1 - self.loc) * inverse
+
+    def _entropy(self) -> tf.Tensor:
+        low, high = self.edges()
+        mass = (tf.math.erf(high) - tf.math.erf(low)) / 2
+        tails = (low * tf.exp(-low * low) - high * tf.exp(-high * high)) / math.sqrt(math.pi)
+        return tf.math.log(math.sqrt(2 * math.pi * math.e) * self.scale * mass) + tails / (2 * mass)
+
+
 class TanhNormal(_Head):
     """tanh of a normal variable, elementwise. Unlike TFP's, it has a mode and an entropy."""
 
@@ -176,10 +195,10 @@ def _draw_normal(distribution: tfd.Normal, noise: Noise) -> tf.Tensor:
     return loc + distribution.scale * noise.normal(*loc.shape[noise.keys.shape.rank :])
 
 
-@draw.register(tfd.TruncatedNormal)
-def _draw_truncated(distribution: tfd.TruncatedNormal, noise: Noise) -> tf.Tensor:
+@draw.register(TruncatedNormal)
+def _draw_truncated(distribution: TruncatedNormal, noise: Noise) -> tf.Tensor:
     loc, width = distribution.loc, distribution.scale * math.sqrt(2)
-    low, high = (tf.math.erf((edge - loc) / width) for edge in (-1.0, 1.0))
+    low, high = map(tf.math.erf, distribution.edges())
     quantile = low + (high - low) * noise.uniform(*loc.shape[noise.keys.shape.rank :])
     value = loc + width * tf.math.erfinv(tf.clip_by_value(quantile, -_INSIDE, _INSIDE))
     return straight_through(tf.clip_by_value(value, -_INSIDE, _INSIDE), value)

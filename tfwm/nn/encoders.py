@@ -56,7 +56,9 @@ class Encoder(tf.Module):
             self.size += image.size
         if shapes.vector:
             widths = [network.units] * layers
-            self.parts["vector"] = MLP(scope / "vector", shapes.vector, widths, 0, Style.of(network))
+            self.parts["vector"] = MLP(
+                scope / "vector", shapes.vector, widths, 0, Style.of(network)
+            )
             self.size += network.units if layers else shapes.vector
 
     def __call__(self, observation: Observation) -> tf.Tensor:

@@ -42,7 +42,7 @@ class Execution:
         jit = self.jit if acting else self.whole
         return tf.function(function, input_signature=signature, jit_compile=jit, autograph=False)
 
-    def compile_replicated(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def compile_replicated(self, function: Callable[[Any], Any]) -> Any:
         """Like `compile`, with each replica given its share of the rows of a nest [B, ...].
 
         Every worker passes the rows for its own replicas. The results are averaged over all.

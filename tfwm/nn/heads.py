@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfwm.core.config.schema import ScalarHead as ScalarKind
 from tfwm.nn.contracts import Shapes
-from tfwm.nn.distributions import Joined, Symlog, TanhNormal, TwoHot, one_hot, tfd
+from tfwm.nn.distributions import Joined, Symlog, TanhNormal, TruncatedNormal, TwoHot, one_hot, tfd
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.scope import Scope
 
@@ -73,7 +73,7 @@ class ActionHead(tf.Module):
 
     def _continuous(self, centre: tf.Tensor, spread: tf.Tensor) -> tfd.Distribution:
         if self.kind == "truncated_normal":
-            return tfd.TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + 0.1, -1.0, 1.0)
+            return TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + 0.1, -1.0, 1.0)
         if self.kind == "normal":
             return tfd.Normal(tf.tanh(centre), 0.9 * tf.sigmoid(spread + 2) + 0.1)
         scale = tf.nn.softplus(spread + math.log(math.expm1(5))) + 1e-4

@@ -40,20 +40,17 @@ class Optimizer(tf.Module):
         super().__init__()
         self.label = scope.path.rsplit("/", 1)[-1]
         self.config, self.execution, self.decay_steps = config, scope.execution, decay_steps
-        self.weights = [weight for module in modules for weight in module.trainable_variables]
+        # By name, so that the layout of the stored moments does not depend on the code's order.
+        trained = {id(weight) for module in modules for weight in module.trainable_variables}
+        self.weights = [v for _, v in sorted(scope.registry.items()) if id(v) in trained]
+        self.sizes = [weight.shape.num_elements() for weight in self.weights]
         rates = {id(w): rate / (lr or 1) for part, rate in slower for w in part.trainable_variables}
         self.factors = [rates.get(id(weight), 1.0) for weight in self.weights]
 
+        # The moments of all weights are one vector, which spares XLA hundreds of tiny kernels.
         own = scope / "optimizer"
-        names = {id(variable): name for name, variable in scope.registry.items()}
-
-        def slots(kind: str) -> list[tf.Variable]:
-            return [
-                own.variable(f"{kind}/{names[id(w)]}", np.zeros(w.shape), trainable=False)
-                for w in self.weights
-            ]
-
-        self.means, self.squares = slots("mean"), slots("square")
+        self.mean = own.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
+        self.square = own.variable("square", np.zeros(sum(self.sizes)), trainable=False)
         self.learning_rate = own.variable("learning_rate", lr, trainable=False)
         self.iterations = own.variable("iterations", 0, trainable=False)
         self.skipped = own.variable("skipped", 0, trainable=False)
@@ -70,47 +67,57 @@ class Optimizer(tf.Module):
         """Like `step`, and also returns the gradients of watched `inputs`."""
         scale = tf.identity(self.loss_scale) if self._scales_loss else tf.constant(1.0)
         gradients = tape.gradient(loss, [*self.weights, *inputs], scale, "zero")
-        gradients = [tf.convert_to_tensor(gradient) / scale for gradient in gradients]
         count = len(self.weights)
+        flat = tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients[:count]], 0)
         apply = self.execution.region(self._apply, pure=False)
-        norm = apply(*self.execution.mean((gradients[:count], loss)))
+        norm = apply(*self.execution.mean((flat, loss)), scale)
         metrics = {
             "loss": loss,
             "grad_norm": norm,
             "skipped": tf.cast(self.skipped, tf.float32),
             "failing": tf.cast(self.failing, tf.float32),
         }
-        return {f"{self.label}/{name}": value for name, value in metrics.items()}, gradients[count:]
+        metrics = {f"{self.label}/{name}": value for name, value in metrics.items()}
+        return metrics, [tf.convert_to_tensor(gradient) / scale for gradient in gradients[count:]]
 
     @property
     def _scales_loss(self) -> bool:
         return self.execution.dtype == tf.float16
 
-    def _apply(self, gradients: list[tf.Tensor], loss: tf.Tensor) -> tf.Tensor:
+    def _apply(self, gradient: tf.Tensor, loss: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         config = self.config
-        norms = [tf.norm(gradient) for gradient in gradients]
-        norm = tf.norm(tf.stack(norms))
+        gradient *= 1 / scale
+        norm = tf.norm(gradient)
         finite = tf.math.is_finite(norm + loss)
+        if config.clip:
+            gradient *= 1 / tf.maximum(1.0, norm / config.clip)
+        if config.adaptive_clip:
+            gradient = self._clip_each(gradient)
+
         count = tf.cast(self.iterations + 1, tf.float32)
-        rate = self._rate(count) / (1 - _MOMENTUM**count)
-        unbias = 1 / (1 - _SMOOTHING**count)
-        clip = 1 / tf.maximum(1.0, norm / config.clip) if config.clip else 1.0
-        for index, weight in enumerate(self.weights):
-            gradient = gradients[index] * clip
-            if config.adaptive_clip:
-                limit = config.adaptive_clip * tf.maximum(1e-3, tf.norm(weight))
-                gradient *= 1 / tf.maximum(1.0, norms[index] * clip / limit)
-            old_mean, old_square = self.means[index], self.squares[index]
-            square = _SMOOTHING * old_square + (1 - _SMOOTHING) * tf.square(gradient)
-            size = tf.sqrt(square * unbias) + config.epsilon
-            # LaProp normalises before the momentum, Adam after.
-            before, after = (size, 1.0) if config.kind == "laprop" else (1.0, size)
-            mean = _MOMENTUM * old_mean + (1 - _MOMENTUM) * gradient / before
-            value = weight * (1 - config.shrink) - rate * self.factors[index] * mean / after
-            for variable, new in ((weight, value), (old_mean, mean), (old_square, square)):
-                variable.assign(tf.where(finite, new, variable))
+        square = _SMOOTHING * self.square + (1 - _SMOOTHING) * tf.square(gradient)
+        self.square.assign(tf.where(finite, square, self.square))
+        size = tf.sqrt(self.square * (1 / (1 - _SMOOTHING**count))) + config.epsilon
+        # LaProp normalises before the momentum, Adam after.
+        before, after = (size, 1.0) if config.kind == "laprop" else (1.0, size)
+        mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradient / before
+        self.mean.assign(tf.where(finite, mean, self.mean))
+
+        rate = tf.where(finite, self._rate(count) / (1 - _MOMENTUM**count), 0.0)
+        keep = tf.where(finite, 1 - config.shrink, 1.0) if config.shrink else 1.0
+        changes = tf.split(rate * self.mean / after, self.sizes)
+        for weight, factor, change in zip(self.weights, self.factors, changes, strict=True):
+            weight.assign(keep * weight - factor * tf.reshape(change, weight.shape))
         self._count(finite)
         return norm
+
+    def _clip_each(self, gradient: tf.Tensor) -> tf.Tensor:
+        """Limits each weight's gradient to a share of that weight's own norm."""
+        parts = tf.split(gradient, self.sizes)
+        norms = tf.stack([tf.norm(part) for part in parts])
+        sizes = tf.maximum(1e-3, tf.stack([tf.norm(weight) for weight in self.weights]))
+        factors = tf.unstack(1 / tf.maximum(1.0, norms / (self.config.adaptive_clip * sizes)))
+        return tf.concat([part * factor for part, factor in zip(parts, factors, strict=True)], 0)
 
     def _rate(self, count: tf.Tensor) -> tf.Tensor:
         rate = tf.identity(self.learning_rate)

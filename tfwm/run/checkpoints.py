@@ -16,7 +16,7 @@ from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import plain
 from tfwm.core.errors import UsageError
 from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
-from tfwm.core.rows import Array
+from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import Task
 from tfwm.run.progress import Progress
@@ -33,10 +33,13 @@ class DamagedCheckpointError(UsageError):
 
 @dataclasses.dataclass
 class Checkpoint:
+    """`starts` holds a few real first observations [N, ...], for `Agent.as_env` to begin at."""
+
     config: Config
     tasks: tuple[Task, ...]
     progress: Progress
     weights: dict[str, Array]
+    starts: Rows
 
     def write(self, path: Path) -> None:
         header = {
@@ -45,8 +48,10 @@ class Checkpoint:
             "tasks": [{"name": name, "spaces": spaces.to_json()} for name, spaces in self.tasks],
             "progress": dataclasses.asdict(self.progress),
         }
+        arrays = {f"weights/{name}": value for name, value in self.weights.items()}
+        arrays |= {f"starts/{name}": value for name, value in self.starts.items()}
         with atomic_write(path) as file:
-            np.savez(file, allow_pickle=False, header=json.dumps(header), **self.weights)
+            np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -54,7 +59,10 @@ class Checkpoint:
             with np.load(path, allow_pickle=False) as archive:
                 header = json.loads(str(archive["header"]))
                 check_version(header["format_version"], path)
-                weights = {name: archive[name] for name in archive if name != "header"}
+                weights, starts = (
+                    {k.removeprefix(group): archive[k] for k in archive if k.startswith(group)}
+                    for group in ("weights/", "starts/")
+                )
         except UsageError:
             raise
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
@@ -62,7 +70,14 @@ class Checkpoint:
         settings = defaults()
         merge(settings, flatten(header["config"], str(path)))
         tasks = tuple(Task(t["name"], Spaces.from_json(t["spaces"])) for t in header["tasks"])
-        return cls(to_config(settings), tasks, Progress(**header["progress"]), weights)
+        return cls(to_config(settings), tasks, Progress(**header["progress"]), weights, starts)
+
+
+def save_agent(folder: Path, checkpoint: Checkpoint) -> None:
+    if folder.is_file() or list_checkpoints(folder):
+        kind = "a file" if folder.is_file() else "a run directory"
+        raise UsageError(f"{folder} is {kind}. Save the agent in a folder of its own.")
+    checkpoint.write(folder / SAVED_AGENT)
 
 
 def checkpoint_path(run: Path, progress: Progress) -> Path:

@@ -61,6 +61,8 @@ def random_actions(spaces: Spaces, rows: int, rng: np.random.Generator) -> Array
     """Raw actions [rows, action_size], uniform over the whole space."""
     parts = []
     for leaf in spaces.action:
-        values = rng.uniform(leaf.low, np.add(leaf.high, leaf.kind == "discrete"), (rows, leaf.size))
+        values = rng.uniform(
+            leaf.low, np.add(leaf.high, leaf.kind == "discrete"), (rows, leaf.size)
+        )
         parts.append(np.floor(values) if leaf.kind == "discrete" else values)
     return np.concatenate(parts, -1, dtype=np.float32)

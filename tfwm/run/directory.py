@@ -66,8 +66,9 @@ class RunDirectory:
 
     def keep_replays(self, replays: Sequence[Replay], position: int) -> None:
         """Mirrors `replays` on disk from now on, first filling them up to `position` if empty."""
-        if self.stores:
+        if [store.replay for store in self.stores] == list(replays):
             return
+        self.stores = []
         for index, replay in enumerate(replays):
             folder = self.path / "episodes" / (f"task-{index}" if len(replays) > 1 else "")
             folder /= f"worker-{self.worker.index}" if self.worker.index else ""

@@ -49,10 +49,13 @@ def evaluate(
             log.warning("An episode was cut off after %d decisions. Set time_limit.", limit)
         finished += int((ended & (episode < episodes)).sum())
         action, state = policy(rows, state, rows["is_first"])
-    returns = returns[:episodes]
+    return score(returns[:episodes].tolist())
+
+
+def score(returns: list[float]) -> dict[str, Any]:
     return {
-        "mean_return": float(returns.mean()),
-        "std_return": float(returns.std()),
-        "episodes": episodes,
-        "returns": returns.tolist(),
+        "mean_return": float(np.mean(returns)),
+        "std_return": float(np.std(returns)),
+        "episodes": len(returns),
+        "returns": returns,
     }

@@ -1,26 +1,23 @@
 """The one training loop: updates on a dataset, then collection interleaved with updates."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from tfwm.agents.assembly import Assembly
 from tfwm.agents.policy import Policy
 from tfwm.core.errors import RunError
 from tfwm.core.tasks import warm_up
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
-from tfwm.run.checkpoints import Checkpoint
 from tfwm.run.cluster import find_worker
 from tfwm.run.collector import Collector
 from tfwm.run.directory import RunDirectory
 from tfwm.run.listeners import Listener, Record
-from tfwm.run.progress import Progress
 from tfwm.run.reporter import Reporter
 from tfwm.run.sources import Sources
+from tfwm.run.state import TrainingState
 
 LOG_EVERY = 200  # Steps.
 MOST_FAILURES = 50  # Non-finite updates in a row; float16's loss scale settles within 25.
@@ -32,19 +29,19 @@ class _Stop(Exception):
 
 
 class Loop:
-    """One stretch of training. It advances `progress` and fills `replays` in place."""
+    """One stretch of training, which advances `state` in place."""
 
     def __init__(
         self,
-        assembly: Assembly,
-        progress: Progress,
+        state: TrainingState,
         sources: Sources,
-        replays: Sequence[Replay],
         run: RunDirectory | None,
         listeners: Sequence[Listener],
     ) -> None:
-        self.assembly, self.config, self.progress = assembly, assembly.config, progress
-        self.sources, self.replays, self.run, self.listeners = sources, replays, run, listeners
+        self.state, self.sources, self.run, self.listeners = state, sources, run, listeners
+        assembly, progress, replays = state.assembly, state.progress, state.replays
+        self.assembly, self.config = assembly, assembly.config
+        self.progress, self.replays = progress, replays
         self.reporter = Reporter(assembly, sources, progress, run)
         self.worker = find_worker(self.config)
         self.prefill, self.pretrain = warm_up(self.config, assembly.tasks)
@@ -125,7 +122,9 @@ class Loop:
         for listener in self.listeners:
             listener.begin_update()
         rng = self._rng(_SAMPLING, self.progress.updates)
-        metrics = self.assembly.update(self.assembly.sample(self._data(), rng))
+        batches = self.assembly.sample(self._data(), rng)
+        metrics = self.assembly.update(batches)
+        self.state.note_starts(batches[0])
         self.progress.updates += 1
         self.progress.offline_updates += offline
         streaks = {name: metrics.pop(name) for name in list(metrics) if name.endswith("/failing")}
@@ -144,7 +143,11 @@ class Loop:
     def _data(self) -> list[list[Dataset | Replay]]:
         """For each task: its dataset and its replay, whichever it has."""
         return [
-            [data[task] for data in (self.sources.datasets, self.replays) if data and len(data[task])]
+            [
+                data[task]
+                for data in (self.sources.datasets, self.replays)
+                if data and len(data[task])
+            ]
             for task in range(len(self.assembly.tasks))
         ]
 
@@ -175,6 +178,8 @@ class Loop:
         if self._total([best])[0]:
             progress.best_return = score if best else progress.best_return
             self._save(best=True)
+        if not self.assembly.metric_names:  # Still in the prefill.
+            self.assembly.trace_update(self.assembly.sample(self._data(), self._rng()))
         record = self.reporter.close_period(scores)
         for listener in self.listeners:
             listener.end_period(record)
@@ -204,17 +209,15 @@ class Loop:
 
     def _save(self, *, best: bool = False) -> None:
         progress = self.progress
-        progress.seconds = time.perf_counter() - self._started
         state = (progress.step, progress.updates, progress.evaluated)
         if self.run is None or state == self._saved:
             return
+        progress.seconds = time.perf_counter() - self._started
         # The replay goes first, so that a checkpoint never points past what is on the disk.
         progress.replay_position = self.run.flush_replays()
         self._total([0])
         if self.worker.is_chief:
-            weights, tasks = self.assembly.get_weights(), self.assembly.tasks
-            checkpoint = Checkpoint(self.config, tasks, dataclasses.replace(progress), weights)
-            self.run.save(checkpoint, best=best)
+            self.run.save(self.state.checkpoint(), best=best)
         self._saved, self._saved_at = state, time.perf_counter()
 
     def _rng(self, *labels: int) -> np.random.Generator:

@@ -1,15 +1,14 @@
 """Measures a run: averages its metrics, evaluates it, and films it."""
 
 import collections
-import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tfwm.agents.assembly import Assembly
-from tfwm.agents.dreams import Dreams, has_decoder
 from tfwm.core.rows import Array
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
@@ -81,40 +80,44 @@ class Reporter:
         return record
 
     def close_period(self, scores: Record) -> Record:
-        return self._counters() | scores | self._period.take()
+        """Every period has the same keys, NaN where nothing happened, as tables need."""
+        names = ["train_return", "train_length"] * bool(self.sources.collection)
+        names += [name for name in self.assembly.metric_names if not name.endswith("/failing")]
+        return self._counters() | scores | dict.fromkeys(names, math.nan) | self._period.take()
 
     def score(self, poll: Callable[[], None]) -> Record:
         """Evaluates in the environments, or else on held-out data. `poll` may raise to stop it."""
         assembly, scores = self.assembly, {}
         if self.sources.held_out:
             scores["held_out_error"] = self._error(self.sources.held_out)
+        if self.sources.held_out and self.sources.datasets:
             scores["train_error"] = self._error(self.sources.datasets)
         if not (assembly.config.eval_eps and self.sources.evaluation and self._is_chief):
             return scores
-        returns = {}
-        for index, group in enumerate(self.sources.evaluation):
-            camera = Camera(group)
-
-            def watch(episode: int, camera: Camera = camera) -> None:
-                poll()
-                if self._films:
-                    camera(episode)
-
-            policy, episodes = assembly.policy("evaluate", index), assembly.config.eval_eps
-            result = evaluate(policy, group, episodes, EVALUATION_SEED, watch)
-            returns[f"eval_return/{assembly.tasks[index].name}"] = result["mean_return"]
-            self._film("policy", lambda camera=camera: camera.frames)  # type: ignore[misc]
+        returns = {
+            f"eval_return/{task.name}": self._evaluate(index, poll)
+            for index, task in enumerate(assembly.tasks)
+        }
         scores["eval_return"] = float(np.mean(list(returns.values())))
         return scores | (returns if len(returns) > 1 else {})
 
     def film_model(self, data: Dataset | Replay) -> None:
-        if has_decoder(self.assembly) and self.progress.updates:
+        if (dreams := self.assembly.dreams) and self.progress.updates:
             rng = np.random.default_rng(self.progress.step)
-            self._film("open_loop", lambda: open_loop_video(self._dreams, data, rng))
+            self._film("open_loop", lambda: open_loop_video(dreams, data, rng))
 
-    @functools.cached_property
-    def _dreams(self) -> Dreams:
-        return Dreams(self.assembly, "An open-loop video")
+    def _evaluate(self, task: int, poll: Callable[[], None]) -> float:
+        group, episodes = self.sources.evaluation[task], self.assembly.config.eval_eps
+        camera = Camera(group, on=self._films)
+
+        def watch(episode: int) -> None:
+            poll()
+            camera(episode)
+
+        policy = self.assembly.policy("evaluate", task)
+        result = evaluate(policy, group, episodes, EVALUATION_SEED, watch)
+        self._film("policy", lambda: camera.frames)
+        return result["mean_return"]
 
     def _film(self, name: str, make_frames: Callable[[], Array | list[Array]]) -> None:
         if not (self._films and self.run):

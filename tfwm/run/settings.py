@@ -13,9 +13,11 @@ from tfwm.core.config.yaml_files import dump, plain, read_mapping
 from tfwm.core.errors import UsageError
 from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
 
-BUDGETS = ("steps", "updates", "online", "replay_capacity", "envs")
-LOGGING = ("logdir", "eval_every", "eval_eps", "save_every", "video")
-EXECUTION = ("precision", "jit", "strategy")
+MAY_CHANGE = (
+    *("steps", "updates", "online", "replay_capacity"),  # Budgets.
+    *("logdir", "eval_every", "eval_eps", "save_every", "video"),  # Logging.
+    *("envs", "precision", "jit", "strategy"),  # Execution.
+)
 
 
 def default_logdir(config: Config, presets: Sequence[str]) -> Path:
@@ -23,7 +25,9 @@ def default_logdir(config: Config, presets: Sequence[str]) -> Path:
     subjects = config.task or [Path(path).stem for path in config.dataset]
     names = [Path(task).name.replace(".py:", "_") if ".py:" in task else task for task in subjects]
     names += sorted(Path(name).stem if is_file(name) else resolve_preset(name) for name in presets)
-    return Path("logdir") / re.sub(r"[^\w.-]+", "_", "-".join([*names, f"seed{config.seed}"]))[-200:]
+    return (
+        Path("logdir") / re.sub(r"[^\w.-]+", "_", "-".join([*names, f"seed{config.seed}"]))[-200:]
+    )
 
 
 def write_settings(directory: Path, config: Config, presets: Sequence[str]) -> None:
@@ -68,7 +72,7 @@ def require_same_learning(directory: Path, before: Settings, config: Config) -> 
     changes = [
         f"{key} is {plain(before[key])} there and {plain(value)} here"
         for key, value in to_settings(config).items()
-        if key not in BUDGETS + LOGGING + EXECUTION and plain(value) != plain(before[key])
+        if key not in MAY_CHANGE and plain(value) != plain(before[key])
     ]
     if changes:
         more = f", and {len(changes) - 4} more keys differ" if len(changes) > 4 else ""

@@ -40,6 +40,7 @@ def open_sources(
     collect: Sequence[Any] = (),
     evaluate: Sequence[Any] = (),
     data: Sequence[Dataset | str | os.PathLike[str]] = (),
+    held_out: Sequence[Dataset | str | os.PathLike[str]] = (),
     tasks: Sequence[Task] = (),
 ) -> Sources:
     """Opens everything and makes sure that it all fits together.
@@ -48,6 +49,7 @@ def open_sources(
         collect: An environment per task, in any form that `open_group` takes.
         evaluate: Likewise.
         data: Datasets or their paths.
+        held_out: Likewise. Without them or an evaluation, a share of `data` is held out.
         tasks: Those of an agent that exists already. Otherwise the sources define them.
     """
     sources = Sources()
@@ -58,14 +60,18 @@ def open_sources(
         envs = zip(collect or evaluate, sources.collection or sources.evaluation, strict=True)
         sources.tasks = tuple(tasks or [Task(name_of(env), group.spaces) for env, group in envs])
         for groups in (sources.collection, sources.evaluation):
-            require_fit(sources.tasks, groups)
-        if data:
-            _add_datasets(sources, config, data)
+            _require_fit(sources.tasks, groups)
+        sources.datasets = _read_datasets(sources, config, data) if data else []
+        sources.held_out = _read_datasets(sources, config, held_out) if held_out else []
+        if data and not (held_out or (evaluate and config.eval_eps)):
+            pairs = [split(dataset, config.holdout, config.seed) for dataset in sources.datasets]
+            if all(rest is not None for _, rest in pairs):
+                sources.datasets, sources.held_out = map(list, zip(*pairs, strict=True))
         on_error.pop_all()
     return sources
 
 
-def open_configured(config: Config, tasks: Sequence[Task] = ()) -> Sources:
+def open_configured(config: Config) -> Sources:
     """The sources that `task` and `dataset` name."""
     if not config.task and not config.dataset:
         raise UsageError(
@@ -79,7 +85,7 @@ def open_configured(config: Config, tasks: Sequence[Task] = ()) -> Sources:
     # A task with a dataset also defines the spaces, so it is opened even if never evaluated.
     evaluate = config.task if config.eval_eps or not collects else ()
     collect = config.task if collects else ()
-    return open_sources(config, collect=collect, evaluate=evaluate, data=config.dataset, tasks=tasks)
+    return open_sources(config, collect=collect, evaluate=evaluate, data=config.dataset)
 
 
 def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None:
@@ -92,7 +98,7 @@ def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None
         )
 
 
-def require_fit(tasks: Sequence[Task], groups: Sequence[EnvGroup]) -> None:
+def _require_fit(tasks: Sequence[Task], groups: Sequence[EnvGroup]) -> None:
     if groups and len(groups) != len(tasks):
         raise UsageError(f"The agent has {len(tasks)} task(s), but {len(groups)} were given.")
     for task, group in zip(tasks, groups, strict=False):
@@ -106,7 +112,8 @@ def name_of(source: Any) -> str:
     return getattr(spec, "id", None) or getattr(source, "__name__", type(source).__name__)
 
 
-def _add_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> None:
+def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> list[Dataset]:
+    """One for each task. Where there are no tasks yet, the datasets define them."""
     named = []
     for source in data:
         parts = [source] if isinstance(source, Dataset) else load_tasks(source)
@@ -125,7 +132,9 @@ def _add_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> None
             "task, in the same order."
         )
     owners = tasks * (len(named) // len(tasks))
-    fitted = [conform(d, t.spaces, name, t.name) for (name, d), t in zip(named, owners, strict=True)]
+    fitted = [
+        conform(d, t.spaces, name, t.name) for (name, d), t in zip(named, owners, strict=True)
+    ]
     datasets = fitted if len(tasks) > 1 else [merge(fitted)]
     if config.reward:
         datasets = [relabel(dataset, config.reward) for dataset in datasets]
@@ -134,8 +143,4 @@ def _add_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> None
             f"{', '.join(name for name, d in named if not d.has_rewards)} has no rewards, which "
             f"{config.method} needs. Give --reward path.py:name, or use diffusion_bc or ibc."
         )
-    sources.datasets = datasets
-    if not (sources.evaluation and config.eval_eps):
-        pairs = [split(dataset, config.holdout, config.seed) for dataset in datasets]
-        if all(held_out is not None for _, held_out in pairs):
-            sources.datasets, sources.held_out = map(list, zip(*pairs, strict=True))
+    return datasets

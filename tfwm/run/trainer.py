@@ -1,35 +1,39 @@
 """An agent in training: its networks, counters and replay. The CLI and `fit` both use it."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import transfer
+from tfwm.core.config.keys import override
 from tfwm.core.config.schema import Config
-from tfwm.core.errors import RunError
+from tfwm.core.errors import RunError, UsageError
 from tfwm.core.tasks import Task
 from tfwm.data.replay import Replay
-from tfwm.run.checkpoints import Checkpoint, read_agent
+from tfwm.run.checkpoints import Checkpoint, read_agent, read_latest
 from tfwm.run.cluster import find_worker
-from tfwm.run.directory import RunDirectory
+from tfwm.run.directory import RunDirectory, require_usable
 from tfwm.run.listeners import Listener, ProgressBar
 from tfwm.run.loop import Loop
-from tfwm.run.progress import Progress
+from tfwm.run.settings import read_settings, require_same_learning
 from tfwm.run.signals import StopSignals
 from tfwm.run.sources import Sources
+from tfwm.run.state import TrainingState
 
 log = logging.getLogger("tfwm")
 
 
-class Trainer:
+class Trainer(TrainingState):
     def __init__(self, config: Config, tasks: Sequence[Task], start: Checkpoint | None) -> None:
         """A new agent, or with `start` one that goes on from there under `config`."""
-        self.assembly = Assembly(config, tasks)
-        self.progress = Progress()
-        self.replays: list[Replay] = []
+        super().__init__(Assembly(config, tasks))
+        self._run: RunDirectory | None = None
         if start:
             self.restore(start)
         elif config.init_from:
@@ -37,13 +41,39 @@ class Trainer:
             same_reward = other.config.reward == config.reward
             transfer(self.assembly, other.weights, config.init_from, same_reward=same_reward)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.assembly.set_weights(checkpoint.weights, "the checkpoint")
-        self.progress, self.replays = checkpoint.progress, []
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, changes: Mapping[str, Any]) -> "Trainer":
+        """For use away from its run: it writes nowhere, and needs no other worker."""
+        config = override(checkpoint.config, {"logdir": "", "strategy": "auto", **changes})
+        return cls(config, checkpoint.tasks, checkpoint)
 
-    def checkpoint(self) -> Checkpoint:
-        assembly = self.assembly
-        return Checkpoint(assembly.config, assembly.tasks, self.progress, assembly.get_weights())
+    def rebuild(self, config: Config) -> None:
+        """Goes on under other execution settings."""
+        weights = self.assembly.get_weights()
+        self.assembly = Assembly(config, self.assembly.tasks)
+        self.assembly.set_weights(weights, "the agent")
+
+    @contextlib.contextmanager
+    def open_run(self, path: Path, presets: Sequence[str]) -> Iterator[RunDirectory]:
+        """Locks a run directory. A run that is there is resumed, if this agent can be its own."""
+        config = dataclasses.replace(self.assembly.config, logdir=str(path))
+        require_usable(path)
+        if self._run is None or self._run.path != path:
+            self._run = RunDirectory(path, find_worker(config))
+        with self._run as run:
+            if stored := read_settings(path):
+                require_same_learning(path, stored[0], config)
+                presets = stored[1]
+            latest = read_latest(path)
+            if latest and not self.progress.step:
+                self.restore(latest)
+            elif latest and latest.progress != self.progress:
+                raise UsageError(
+                    f"{path} holds a run at step {latest.progress.step:,} that is not this agent. "
+                    "Choose another logdir, or go on with that run from tfwm.load."
+                )
+            run.begin(config, presets, self.progress)
+            yield run
 
     def train(
         self,
@@ -64,7 +94,7 @@ class Trainer:
                 unit = "frames" if sources.collection else "updates"
                 bar = ProgressBar(self.progress.step, offline_updates + frames, unit)
                 listeners.append(stack.enter_context(contextlib.closing(bar)))
-            loop = Loop(self.assembly, self.progress, sources, self.replays, run, listeners)
+            loop = Loop(self, sources, run, listeners)
             try:
                 loop.train(offline_updates, frames)
             except tf.errors.OpError as error:

@@ -1,19 +1,22 @@
 """Videos of the policy, and of the model's predictions beside the truth. Frames are uint8 RGB."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import imageio.v3 as imageio
 import numpy as np
 from PIL import Image
 
-from tfwm.agents.dreams import Dreams
 from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.files import atomic_write
-from tfwm.core.rows import Array, index_rows
+from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
 from tfwm.envs.frames import observed_frame
 from tfwm.envs.group import EnvGroup
+
+if TYPE_CHECKING:
+    from tfwm.agents.dreams import Dreams
 
 FPS = 25
 MOST_FRAMES = 1000
@@ -24,19 +27,20 @@ SEQUENCES, OBSERVED, LENGTH = 6, 5, 25
 class Camera:
     """Films the first episode of an evaluation. Pass it as `watch`."""
 
-    def __init__(self, group: EnvGroup) -> None:
-        self.group = group
+    def __init__(self, group: EnvGroup, *, on: bool) -> None:
+        self.group, self.on = group, on
         self.frames: list[Array] = []
 
     def __call__(self, episode: int) -> None:
-        if episode or len(self.frames) >= MOST_FRAMES or (frame := self.group.render()) is None:
+        wanted = self.on and episode == 0 and len(self.frames) < MOST_FRAMES
+        if not wanted or (frame := self.group.render()) is None:
             return
         image = Image.fromarray(frame)
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         self.frames.append(np.asarray(image))
 
 
-def open_loop_video(dreams: Dreams, data: Dataset | Replay, rng: np.random.Generator) -> Array:
+def open_loop_video(dreams: "Dreams", data: Dataset | Replay, rng: np.random.Generator) -> Array:
     """[T, 3 * H, SEQUENCES * W, 3]: the truth above the prediction above their difference.
 
     The model sees the first `OBSERVED` frames, and after that only the actions.
@@ -44,21 +48,21 @@ def open_loop_video(dreams: Dreams, data: Dataset | Replay, rng: np.random.Gener
     rows = data.sample(4 * SEQUENCES, LENGTH, rng)
     fewest_resets = np.argsort(rows["is_first"][:, 1:].sum(1), kind="stable")[:SEQUENCES]
     rows = index_rows(rows, fewest_resets)
-    truth, model = (
-        np.array(
-            [
-                np.hstack([observed_frame(data.spaces, index_rows(r, (i, t))) for i in range(SEQUENCES)])
-                for t in range(LENGTH)
-            ]
-        )
-        for r in (rows, dreams.open_loop(rows, OBSERVED, rng))
-    )
+
+    def side_by_side(windows: Rows) -> Array:
+        cells = np.ndindex(SEQUENCES, LENGTH)
+        frames = np.array([observed_frame(data.spaces, index_rows(windows, at)) for at in cells])
+        return np.concatenate(np.split(frames, SEQUENCES), 2)
+
+    truth, model = side_by_side(rows), side_by_side(dreams.open_loop(rows, OBSERVED, rng))
     error = (model.astype(np.int16) - truth + 255) // 2
     return np.concatenate([truth, model, error.astype(np.uint8)], 1)
 
 
 def encode_gif(frames: Array | list[Array]) -> bytes:
-    return imageio.imwrite("<bytes>", np.asarray(frames), extension=".gif", duration=1000 / FPS, loop=0)
+    return imageio.imwrite(
+        "<bytes>", np.asarray(frames), extension=".gif", duration=1000 / FPS, loop=0
+    )
 
 
 def require_writable(path: Path) -> None:

@@ -88,7 +88,9 @@ def _setting(key: str, value: Any, is_section: bool) -> Settings:
         inside = [known for known in types if known.startswith(f"{key}.")]
         raise UsageError(f"{key} is a section. Set one of its keys: {', '.join(inside)}.")
     sectioned = [known for known in types if known.endswith(f".{key}")]
-    hint = f"Did you mean {' or '.join(map(repr, sectioned))}?" if sectioned else suggest(key, types)
+    hint = (
+        f"Did you mean {' or '.join(map(repr, sectioned))}?" if sectioned else suggest(key, types)
+    )
     raise UsageError(f"Unknown key '{key}'. {hint}")
 
 

@@ -1,0 +1,296 @@
+"""Keras-style fitting, acting, saving and export for every method."""
+
+import dataclasses
+import math
+import os
+import signal
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+
+from tfwm.agents.assembly import Assembly
+from tfwm.agents.dreams import Dreams
+from tfwm.agents.pairing import check_behaviors
+from tfwm.api import predictions
+from tfwm.api.callbacks import KerasCallbacks
+from tfwm.api.dream_env import DreamEnv
+from tfwm.api.inputs import read_count, sort_source
+from tfwm.api.summary import summary_lines
+from tfwm.api.weight_files import read_weights, write_weights
+from tfwm.core.config.keys import override
+from tfwm.core.config.loading import load_config
+from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.errors import UsageError, choose
+from tfwm.core.rows import Array
+from tfwm.core.tasks import find_task
+from tfwm.export.litert import export_litert
+from tfwm.export.saved_model import export_saved_model
+from tfwm.run.checkpoints import read_agent, save_agent
+from tfwm.run.evaluation import evaluate
+from tfwm.run.sources import open_sources, require_learnable
+from tfwm.run.trainer import Trainer
+
+PathLike = str | os.PathLike[str]
+
+
+class Agent:
+    """A learner and its policy, for the spaces of `source`.
+
+    A source is a Gymnasium environment or vector environment, a function that makes one, a task
+    name, a `tfwm.Dataset` or its path, or a list of them for several tasks.
+
+    Args:
+        configs: Preset names and paths of YAML files. Later ones win.
+        **settings: Any config key, nested ones as dicts: `rssm={"deter": 256}`.
+    """
+
+    def __init__(
+        self, source: Any = None, configs: Sequence[PathLike] | PathLike = (), **settings: Any
+    ) -> None:
+        names = [configs] if isinstance(configs, str | os.PathLike) else configs
+        presets = [os.fspath(name) for name in names]
+        envs, data = sort_source(source)
+        if envs and all(isinstance(env, str) for env in envs):
+            settings["task"] = envs
+        config = check_behaviors(load_config(presets, settings))
+        if source is None:
+            envs, data = list(config.task), list(config.dataset)
+        if not envs and not data:
+            raise UsageError("An agent needs an environment, a task name or a dataset.")
+        evaluated = envs or (config.task if "task" in settings else ())
+        with open_sources(config, evaluate=evaluated, data=() if envs else data) as sources:
+            tasks = sources.tasks
+        config = load_config(presets, settings, pixels=tasks[0].spaces.has_images)
+        # A preset's default task is not this agent's, if it was given something else.
+        named = [env for env in evaluated if isinstance(env, str)]
+        self._adopt(Trainer(dataclasses.replace(config, task=tuple(named)), tasks, None), presets)
+
+    def _adopt(self, trainer: Trainer, presets: Sequence[str] = ()) -> None:
+        self._trainer, self._presets = trainer, presets
+        self._rng = np.random.default_rng(trainer.assembly.config.seed)
+        self.stop_training = False
+        self.history: Any = None
+
+    @property
+    def config(self) -> Config:
+        """Every setting, resolved and read-only: `agent.config.rssm.deter`."""
+        return self._assembly.config
+
+    @property
+    def optimizer(self) -> Any:
+        """The main optimiser. Callbacks read and assign its `learning_rate`."""
+        return self._assembly.learner.optimizer
+
+    @property
+    def _assembly(self) -> Assembly:
+        return self._trainer.assembly
+
+    def compile(self, precision: str | None = None, jit_compile: bool | str | None = None) -> None:
+        """Changes how the agent runs. It keeps what it has learned, and what is not given."""
+        changes = {"precision": precision, "jit": jit_compile}
+        config = override(self.config, {k: v for k, v in changes.items() if v is not None})
+        if config != self.config:
+            self._trainer.rebuild(config)
+
+    def summary(self, print_fn: Callable[[str], Any] = print) -> None:
+        print_fn("\n".join(summary_lines(self._assembly)))
+
+    def fit(
+        self,
+        source: Any = None,
+        *,
+        steps: float | None = None,
+        updates: float | None = None,
+        validation_data: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        verbose: int | str = 1,
+        logdir: PathLike | None = None,
+    ) -> Any:
+        """Trains for `steps` more frames in an environment, or `updates` more on a dataset.
+
+        Args:
+            source: As for the constructor; by default the config's task or dataset. Give a list of
+                a dataset and an environment to train on the first and then fine-tune in the second.
+            validation_data: An environment to evaluate in, or a dataset for the held-out error.
+                By default, a fresh copy of a source that is a name or a function.
+            callbacks: Keras's. An epoch is an evaluation period and a batch is an update.
+            logdir: A run directory to write, which a new agent resumes if it is not empty.
+
+        Returns:
+            A `keras.callbacks.History`.
+        """
+        config, trainer = self.config, self._trainer
+        envs, data = sort_source(source)
+        if source is None:
+            data = list(config.dataset)
+            envs = list(config.task) if config.online or not data else []
+        if not envs and not data:
+            raise UsageError("fit needs an environment, a task name or a dataset.")
+        if (steps is not None and not envs) or (updates is not None and not data):
+            raise UsageError("Give steps with an environment, and updates with a dataset.")
+        steps = read_count("steps", config.steps if steps is None else steps) * bool(envs)
+        updates = read_count("updates", config.updates if updates is None else updates) * bool(data)
+        has_data = bool(data or trainer.progress.offline_updates)
+        require_learnable(config, collects=bool(envs), has_data=has_data)
+
+        judges, held_out = sort_source(validation_data)
+        if any(judge is env and hasattr(env, "unwrapped") for judge in judges for env in envs):
+            raise UsageError("validation_data is the training environment. Make a second one.")
+        if validation_data is None and config.eval_eps:
+            judges = [env for env in envs or config.task if isinstance(env, str) or callable(env)]
+        with open_sources(
+            config,
+            collect=envs,
+            evaluate=judges,
+            data=data,
+            held_out=held_out,
+            tasks=self._assembly.tasks,
+        ) as sources:
+            run = None
+            if logdir := logdir or config.logdir:
+                run = sources.enter_context(
+                    trainer.open_run(Path(logdir).expanduser(), self._presets)
+                )
+            progress = trainer.progress
+            epochs = math.ceil((progress.step + steps + updates) / config.eval_every)
+            epochs -= progress.step // config.eval_every
+            keras = KerasCallbacks(self, callbacks or (), epochs, int(bool(verbose)))
+            keras.begin_training()
+            totals = (progress.offline_updates + updates, progress.frames + steps)
+            received = trainer.train(
+                sources, *totals, run=run, listeners=[keras], show_bar=bool(verbose)
+            )
+            keras.end_training()
+        self.history = keras.history
+        if received:
+            signal.raise_signal(received)  # Everything is saved, so it can now take its course.
+        return self.history
+
+    def evaluate(
+        self, source: Any = None, episodes: int = 10, seed: int = 0, *, task: str | None = None
+    ) -> dict[str, Any]:
+        """Returns `mean_return`, `std_return`, `episodes` and `returns`.
+
+        Episode i is reset with `seed` + i. `source` defaults to the agent's named task.
+        """
+        index = find_task(
+            self._assembly.tasks, task or (source if isinstance(source, str) else None)
+        )
+        if source is None and not self.config.task:
+            raise UsageError("This agent has no named task. Give the environment to evaluate in.")
+        if sort_source(source)[1]:
+            raise UsageError("evaluate needs an environment or a task name, not a dataset.")
+        source = self.config.task[index] if source is None else source
+        own = self._assembly.tasks[index : index + 1]
+        with open_sources(self.config, evaluate=[source], tasks=own) as sources:
+            policy = self._assembly.policy("evaluate", index)
+            counts = read_count("episodes", episodes), read_count("seed", seed)
+            return evaluate(policy, sources.evaluation[0], *counts)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Array | None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        *,
+        previous_action: Any = None,
+        task: str | None = None,
+    ) -> tuple[Any, Array]:
+        """The action for one observation or a batch, and the state to pass next time.
+
+        Args:
+            state: None begins an episode.
+            episode_start: True, for all rows or for each, also begins one.
+            deterministic: Equal inputs give equal outputs. If false, actions are freshly sampled.
+            previous_action: What was really executed, if not what `predict` last returned.
+        """
+        index = find_task(self._assembly.tasks, task)
+        policy = self._assembly.policy("evaluate" if deterministic else "sample", index)
+        rng = None if deterministic else self._rng
+        return predictions.predict(policy, observation, state, episode_start, previous_action, rng)
+
+    def imagine(
+        self, observations: Any, actions: Any, future_actions: Any, *, seed: int = 0
+    ) -> dict[str, Any]:
+        """Predicts what `future_actions` lead to. Each argument may have a batch axis in front.
+
+        Args:
+            observations: [T, ...], what has been seen.
+            actions: [T - 1, ...], those taken between them.
+            future_actions: [H, ...], starting at the last observation.
+
+        Returns:
+            `observations` [H, ...] and `rewards` [H] in the environment's units, and
+            `continuation` [H], the chance that the task goes on at each step.
+        """
+        dreams = self._dreams("imagine")
+        return predictions.imagine(dreams, observations, actions, future_actions, seed)
+
+    def as_env(self) -> gymnasium.Env:
+        """The world model as an environment, whose episodes begin at real first observations."""
+        return DreamEnv(self._dreams("as_env"), self._trainer.starts)
+
+    def save(self, path: PathLike, overwrite: bool = True) -> None:
+        """Writes a folder for `tfwm.load`, with everything but the replay."""
+        save_agent(_target(path, overwrite), self._trainer.checkpoint())
+
+    def export(
+        self,
+        path: PathLike,
+        format: Literal["savedmodel", "litert"] = "savedmodel",
+        *,
+        task: str | None = None,
+    ) -> None:
+        """Writes the evaluation policy in float32, after checking it against the agent."""
+        writers = {"savedmodel": export_saved_model, "litert": export_litert}
+        write = writers[choose(format, writers, "format")]
+        write(self._assembly, Path(path).expanduser(), find_task(self._assembly.tasks, task))
+
+    def get_weights(self) -> list[Array]:
+        """Every variable, with targets, optimisers and normalisers, in a stable order."""
+        return list(self._assembly.get_weights().values())
+
+    def set_weights(self, weights: Sequence[Array]) -> None:
+        names = sorted(self._assembly.scope.variables)
+        if len(weights) != len(names):
+            raise UsageError(f"The agent has {len(names)} weights, but {len(weights)} were given.")
+        self._assembly.set_weights(dict(zip(names, weights, strict=True)), "the list")
+
+    def save_weights(self, path: PathLike, overwrite: bool = True) -> None:
+        write_weights(_target(path, overwrite), self._assembly.get_weights())
+
+    def load_weights(self, path: PathLike) -> None:
+        self._assembly.set_weights(read_weights(Path(path).expanduser()), os.fspath(path))
+
+    def _dreams(self, purpose: str) -> Dreams:
+        if self._assembly.dreams is None:
+            lacks = "world model" if self.config.method in OFFLINE_METHODS else "decoder"
+            raise UsageError(
+                f"{purpose} needs a world model with a decoder, and this agent has no {lacks}. "
+                "Train the default recipe, dreamer_v1, dreamer_v2 or dreamer_v3."
+            )
+        return self._assembly.dreams
+
+
+def load(
+    path: PathLike, checkpoint: Literal["latest", "best"] = "latest", **settings: Any
+) -> Agent:
+    """Opens a saved agent or a run directory.
+
+    Args:
+        **settings: Config keys to change, such as `behavior="mppi"` or `precision="float32"`.
+    """
+    agent = Agent.__new__(Agent)
+    agent._adopt(Trainer.load(read_agent(path, checkpoint), settings))
+    return agent
+
+
+def _target(path: PathLike, overwrite: bool) -> Path:
+    target = Path(path).expanduser()
+    if target.exists() and not overwrite:
+        raise UsageError(f"{target} exists. Choose another path, or pass overwrite=True.")
+    return target

@@ -1,0 +1,62 @@
+"""A learned world model as a Gymnasium environment."""
+
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+
+from tfwm.agents.dreams import Dreams
+from tfwm.api.inputs import read_action, read_observation
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Array, Rows, index_rows
+from tfwm.envs.frames import observed_frame
+from tfwm.envs.spaces import to_gymnasium
+
+
+class DreamEnv(gymnasium.Env):
+    """Episodes begin at one of the real `starts` [N, ...], or at `options["observation"]`.
+
+    They terminate with the chance that the model predicts, and are truncated at the task's limit.
+    """
+
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 25}  # type: ignore[misc]
+
+    def __init__(self, dreams: Dreams, starts: Rows) -> None:
+        self._dreams, self._starts, self._spaces = dreams, starts, dreams.codec.spaces
+        self.observation_space = to_gymnasium(self._spaces.observation)
+        self.action_space = to_gymnasium(self._spaces.action)
+        self.render_mode = "rgb_array" if self._spaces.has_images else None
+        self._state: Any = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if options and "observation" in options:
+            self._row = read_observation(self._spaces, options["observation"])[0]
+        elif self._starts:
+            count = len(next(iter(self._starts.values())))
+            self._row = index_rows(self._starts, self.np_random.integers(count))
+        else:
+            raise UsageError(
+                "This agent has seen no episode start. Fit it first, or call "
+                'reset(options={"observation": ...}).'
+            )
+        first = {**self._row, "action": np.zeros(self._spaces.action_size, np.float32)}
+        self._state, _ = self._dreams.observe(None, index_rows(first, None), self.np_random)
+        self._steps = 0
+        return self._spaces.nest_observation(self._row), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("Call reset before step.")
+        raw = read_action(self._spaces, action, "action", ())
+        self._state, rows = self._dreams.step(self._state, raw[None], self.np_random)
+        self._row, self._steps = index_rows(rows, 0), self._steps + 1
+        terminated = bool(self.np_random.random() > self._row["continuation"])
+        truncated = self._steps == self._spaces.episode_length
+        observation = self._spaces.nest_observation(self._row)
+        return observation, float(self._row["reward"]), terminated, truncated, {}
+
+    def render(self) -> Array | None:  # type: ignore[override]
+        return observed_frame(self._spaces, self._row)

@@ -1,0 +1,58 @@
+"""Checks what users pass to an agent, and turns it into rows."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfwm.core.config.fields import Natural, coerce
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Array, Rows
+from tfwm.core.spaces import Spaces
+from tfwm.data.dataset import Dataset
+
+
+def sort_source(source: Any) -> tuple[list[Any], list[Any]]:
+    """The environments and the datasets in `source`, which is one of them or a list."""
+    items = list(source) if isinstance(source, list | tuple) else [] if source is None else [source]
+
+    def is_data(item: Any) -> bool:
+        is_path = isinstance(item, str) and Path(item).expanduser().exists()
+        return is_path or isinstance(item, Dataset | os.PathLike)
+
+    return [item for item in items if not is_data(item)], list(filter(is_data, items))
+
+
+def read_count(name: str, value: Any) -> int:
+    return coerce(name, value, Natural)
+
+
+def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int, ...]]:
+    """Its columns, and the leading axes that they share."""
+    rows = spaces.flatten_observation(observation)
+    leading = set()
+    for key, leaf in spaces.observations.items():
+        leading.add(rows[key].shape[: rows[key].ndim - len(leaf.shape)])
+        _require_finite(rows[key], f"observation {leaf.label}".strip())
+    if len(leading) > 1:
+        raise UsageError(
+            f"The observation's fields have different batch shapes: {sorted(leading)}."
+        )
+    return rows, leading.pop()
+
+
+def read_action(spaces: Spaces, action: Any, name: str, leading: tuple[int, ...] | None) -> Array:
+    """Raw and flat, with the `leading` axes if those are given."""
+    flat = spaces.flatten_action(action)
+    if leading is not None and flat.shape[:-1] != leading:
+        raise UsageError(
+            f"{name} has the leading shape {list(flat.shape[:-1])}; expected {list(leading)}."
+        )
+    _require_finite(flat, name)
+    return flat
+
+
+def _require_finite(values: Array, name: str) -> None:
+    if not np.isfinite(values).all():
+        raise UsageError(f"The {name} holds NaN or infinity. Replace those values first.")

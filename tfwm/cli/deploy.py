@@ -1,0 +1,74 @@
+"""`tfwm eval` and `tfwm export`: the commands that use a trained agent."""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from tfwm.agents.pairing import check_behaviors
+from tfwm.core.config.keys import override
+from tfwm.core.errors import UsageError, choose
+from tfwm.core.tasks import find_task
+from tfwm.run.checkpoints import Checkpoint, read_agent
+from tfwm.run.sources import open_sources
+from tfwm.run.videos import Camera, require_writable, write_video
+
+log = logging.getLogger("tfwm")
+
+
+def evaluate(args: argparse.Namespace) -> int:
+    checkpoint, changes = _read(args)
+    config, video = checkpoint.config, args.video and Path(args.video).expanduser()
+    if video:
+        require_writable(video)
+    names = [args.task] if args.task else config.task
+    if not names:
+        raise UsageError(f"{args.run} names no task to evaluate in. Give one with --task.")
+    indices = [find_task(checkpoint.tasks, name) for name in names]
+    tasks = [checkpoint.tasks[index] for index in indices]
+    with open_sources(config, evaluate=names, tasks=tasks) as sources:
+        from tfwm.run import evaluation
+        from tfwm.run.trainer import Trainer
+
+        assembly = Trainer.load(checkpoint, changes).assembly
+        results, frames = {}, []
+        for name, index, group in zip(names, indices, sources.evaluation, strict=True):
+            camera = Camera(group, on=bool(video) and not frames)
+            policy = assembly.policy("evaluate", index)
+            results[name] = evaluation.evaluate(policy, group, args.episodes, args.seed, camera)
+            frames += camera.frames
+    if args.json:
+        pooled = evaluation.score([x for result in results.values() for x in result["returns"]])
+        print(json.dumps(pooled | ({"tasks": results} if len(results) > 1 else {})))
+    else:
+        for name, result in results.items():
+            score = f"{result['mean_return']:.2f} ± {result['std_return']:.2f}"
+            print(f"{name}: mean return {score} over {result['episodes']} episodes")
+    if video and not frames:
+        raise UsageError(
+            f"{names[0]} cannot render, so there is no video. Give it a render method."
+        )
+    if video:
+        write_video(video, frames)
+        log.info("Wrote %s", video)
+    return 0
+
+
+def export(args: argparse.Namespace) -> int:
+    checkpoint, changes = _read(args)
+    format = choose(args.format, ("savedmodel", "litert"), "format")
+    find_task(checkpoint.tasks, args.task)
+
+    from tfwm.api import load
+
+    load(args.run, args.checkpoint, **changes).export(args.out, format, task=args.task)  # type: ignore[arg-type]
+    log.info("Wrote %s, and checked it against the agent.", args.out)
+    return 0
+
+
+def _read(args: argparse.Namespace) -> tuple[Checkpoint, dict[str, Any]]:
+    checkpoint = read_agent(args.run, args.checkpoint)
+    changes = {"behavior": args.behavior} if args.behavior else {}
+    check_behaviors(override(checkpoint.config, changes))
+    return checkpoint, changes
