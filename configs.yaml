@@ -14,7 +14,7 @@ defaults:
   steps: 100000             # simulator frames in all, action repeat included
   prefill: 1000             # random frames before learning; auto is five episodes
   pretrain: 200             # updates right after the prefill; auto is one per prefill decision
-  train_every: 3            # decisions per update; 0.5 is two updates per decision
+  train_every: 4            # decisions per update; 0.5 is two updates per decision
   replay_capacity: 1000000  # rows, one per decision
   batch_size: 16
   batch_length: 32
@@ -95,8 +95,8 @@ defaults:
     lr: 1e-3
 
   actor_critic:
-    horizon: 15
-    starts: 256             # states of a batch that imagination starts from; 0 is all
+    horizon: 12
+    starts: 128             # states of a batch that imagination starts from; 0 is all
     return_lambda: 0.95
     gradient: auto          # dynamics for continuous actions, else reinforce; both mixes them
     distribution: truncated_normal

@@ -21,6 +21,7 @@ from tfwm.data.replay import Replay
 from tfwm.nn.contracts import Batch, Learner, Mode
 from tfwm.nn.execution import Execution
 from tfwm.nn.hardware import choose_execution
+from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
@@ -88,6 +89,10 @@ class Assembly:
                 action_noise=action_noise,
             )
         return self._policies[key]
+
+    @functools.cached_property
+    def optimizers(self) -> list[Optimizer]:
+        return [part for part in self.learner.submodules if isinstance(part, Optimizer)]
 
     @functools.cached_property
     def dreams(self) -> Dreams | None:

@@ -81,8 +81,8 @@ class Agent:
 
     @property
     def optimizer(self) -> Any:
-        """The main optimiser. Callbacks read and assign its `learning_rate`."""
-        return self._assembly.learner.optimizer
+        """That of the largest network. Callbacks read and assign its `learning_rate`."""
+        return max(self._assembly.optimizers, key=lambda optimizer: sum(optimizer.sizes))
 
     @property
     def _assembly(self) -> Assembly:

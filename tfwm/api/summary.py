@@ -6,13 +6,11 @@ from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import module_of
 from tfwm.envs.summary import summarize
 from tfwm.nn.hardware import describe
-from tfwm.nn.optimizer import Optimizer
 
 
 def trained_parameters(assembly: Assembly) -> dict[str, int]:
     """Counts by module, of the weights that an optimiser trains: so without slow copies."""
-    optimizers = [part for part in assembly.learner.submodules if isinstance(part, Optimizer)]
-    trained = {id(weight) for optimizer in optimizers for weight in optimizer.weights}
+    trained = {id(weight) for optimizer in assembly.optimizers for weight in optimizer.weights}
     counts: dict[str, int] = collections.Counter()
     for name, variable in assembly.scope.variables.items():
         if id(variable) in trained:

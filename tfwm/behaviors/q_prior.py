@@ -12,16 +12,15 @@ from tfwm.core.config.schema import Config, TDMPC2Config
 from tfwm.nn.actions import perturb
 from tfwm.nn.contracts import Batch, Experience, Feedback, Guide, Metrics, Shapes, State, WorldModel
 from tfwm.nn.distributions import TanhNormal, TwoHot, draw, one_hot
-from tfwm.nn.layers import MLP, Hidden, Style, blend, copy_weights
+from tfwm.nn.layers import MLP, Hidden, blend, copy_weights
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.nn.tdmpc2_layers import BINS, LIMIT, STYLE
 from tfwm.ops.nests import detach, each, merge_axes, split_axis, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.planning import fading_mean, random_pair, reachable
 
-_STYLE = Style("mish", "layer", "small", norm_epsilon=1e-5)
-_BINS, _LIMIT = 101, 10.0
 _MIN_LOG_STD, _MAX_LOG_STD = -10.0, 2.0
 _PRIOR_EPSILON = 1e-5
 
@@ -33,8 +32,8 @@ class QEnsemble(tf.Module):
         super().__init__()
         self.config = config
         units, members = config.units, config.critics
-        self.first = Hidden(scope / "first", inputs, units, _STYLE, members=members)
-        self.rest = MLP(scope, units, [units], _BINS, _STYLE, gain=0.0, members=members)
+        self.first = Hidden(scope / "first", inputs, units, STYLE, members=members)
+        self.rest = MLP(scope, units, [units], BINS, STYLE, gain=0.0, members=members)
 
     def __call__(
         self, features: tf.Tensor, action: tf.Tensor, dropout: Noise | None = None
@@ -44,7 +43,7 @@ class QEnsemble(tf.Module):
         if dropout is not None and config.dropout:
             kept = swap_axes(dropout.expand(config.critics)).uniform(config.units) > config.dropout
             x *= tf.cast(kept, x.dtype) / (1 - config.dropout)
-        return TwoHot(self.rest(first.activation(first.norm(x))), _LIMIT)
+        return TwoHot(self.rest(first.activation(first.norm(x))), LIMIT)
 
     def pair(
         self, features: tf.Tensor, action: tf.Tensor, noise: Noise, *, dropout: bool = False
@@ -104,7 +103,7 @@ class QPrior(Guide):
         self.target = QEnsemble(scope / "target", own, inputs)
         copy_weights(self.target, self.q)
         outputs = model.shapes.action + model.shapes.continuous
-        self.prior = MLP(scope / "prior", model.feature_size, [own.units] * 2, outputs, _STYLE)
+        self.prior = MLP(scope / "prior", model.feature_size, [own.units] * 2, outputs, STYLE)
         self.spread = Spread(scope / "value_spread", floor_first=True)
         self.q_optimizer = Optimizer(scope / "q", [self.q], own.lr, config.optimizer)
         gentler = dataclasses.replace(config.optimizer, epsilon=_PRIOR_EPSILON)

@@ -35,7 +35,7 @@ def _value(key: str, values: list[str]) -> Any:
     hint = key_types().get(key)
     if hint == Names:
         return values
-    if hint is not None and len(values) > 1:
+    if hint not in (None, Arguments) and len(values) > 1:
         raise UsageError(f"--{key} takes one value, but was given: {' '.join(values)}.")
     if not values:
         if hint is not None and hint is not bool and key != "jit":

@@ -39,7 +39,7 @@ class ImageDecoder(tf.Module):
             "strided": [
                 (2 * d, 4, "transpose"),
                 (2 * d, 4, "transpose"),
-                (channels, 2, "subpixel"),
+                (channels, 1, "subpixel"),
             ],
             "unpadded": [
                 (outputs, kernel, "transpose")

@@ -10,18 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import Config
-from tfwm.models.tdmpc2_networks import STYLE, LatentEncoder, LatentMLP
+from tfwm.models.tdmpc2_networks import LatentEncoder, LatentMLP
 from tfwm.nn.contracts import Batch, Experience, Metrics, Observation, Shapes, WorldModel
 from tfwm.nn.convolutions import random_shift
 from tfwm.nn.distributions import TwoHot
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import MLP
 from tfwm.nn.scope import Scope
+from tfwm.nn.tdmpc2_layers import BINS, LIMIT, STYLE
 from tfwm.ops.nests import detach, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
 from tfwm.ops.planning import fading_mean, reachable
-
-_BINS, _LIMIT = 101, 10.0
 
 
 class TaskLatent(NamedTuple):
@@ -43,7 +42,7 @@ class LatentModel(WorldModel):
         widths, inputs = [own.units] * 2, size + shapes.action
         self.encoder = LatentEncoder(scope / "encoder", own, shapes, task_units)
         self.dynamics = LatentMLP(scope / "dynamics", inputs, widths, own.latent)
-        self.reward = MLP(scope / "reward", inputs, widths, _BINS, STYLE, gain=0.0)
+        self.reward = MLP(scope / "reward", inputs, widths, BINS, STYLE, gain=0.0)
         self.termination = self.embeddings = None
         if own.termination_scale:
             self.termination = ScalarHead(scope / "termination", size, widths, "bernoulli", STYLE)
@@ -143,7 +142,7 @@ class LatentModel(WorldModel):
         return split_axis(self.encode(observation), size, length)
 
     def _reward(self, features: tf.Tensor, action: tf.Tensor) -> TwoHot:
-        return TwoHot(self.reward(tf.concat([features, action], -1)), _LIMIT)
+        return TwoHot(self.reward(tf.concat([features, action], -1)), LIMIT)
 
     def _with_task(self, x: tf.Tensor, task: tf.Tensor) -> tf.Tensor:
         return x if self.embeddings is None else tf.concat([x, task @ self.embeddings], -1)

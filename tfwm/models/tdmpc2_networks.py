@@ -10,9 +10,8 @@ from tfwm.nn.contracts import Observation, Shapes
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.layers import MLP, Normalization, Style
 from tfwm.nn.scope import Scope
+from tfwm.nn.tdmpc2_layers import STYLE
 from tfwm.ops.planning import simnorm
-
-STYLE = Style("mish", "layer", "small", norm_epsilon=1e-5)
 
 _KERNELS_AND_STRIDES = ((7, 2), (5, 2), (3, 2), (3, 1))
 _CHANNELS, _PUBLISHED_SIDE = 32, 64

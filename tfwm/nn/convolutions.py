@@ -18,7 +18,7 @@ class Conv(tf.Module):
     Args:
         resample: Down by `stride`, or by max-`pool` after a full-resolution convolution. Up by a
             `transpose`d convolution, by `nearest`-neighbour before the convolution, or by
-            `subpixel`: a 2x2 convolution whose channels become overlapping patches.
+            `subpixel`: a convolution whose channels are spread over a patch of pixels.
         linear: Leaves out the norm and the activation.
     """
 
@@ -65,9 +65,7 @@ class Conv(tf.Module):
         if self.resample == "nearest":
             return tf.nn.depth_to_space(tf.nn.conv2d(x, fold_upsampling(kernel), 1, "SAME"), 2)
         if self.resample == "subpixel":
-            patches = tf.nn.conv2d(x, kernel, 1, [[0, 0], [1, 1], [1, 1], [0, 0]])
-            edge = factor // 2
-            return tf.nn.depth_to_space(patches, factor)[:, edge:-edge, edge:-edge]
+            return tf.nn.depth_to_space(tf.nn.conv2d(x, kernel, 1, "SAME"), factor)
         side = x.shape[1] * factor + (kernel.shape[0] - factor) * (self.padding == "VALID")
         shape = [tf.shape(x)[0], side, side, kernel.shape[2]]
         return tf.nn.conv2d_transpose(x, kernel, shape, factor, self.padding)

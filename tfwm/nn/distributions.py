@@ -184,7 +184,7 @@ def draw(distribution: tfd.Distribution, noise: Noise) -> tf.Tensor:
     raise NotImplementedError(type(distribution))
 
 
-@draw.register(tfd.Independent)
+@draw.register(tfd.Independent.__base__)  # What TFP returns for distributions that are not its own.
 def _draw_independent(distribution: tfd.Independent, noise: Noise) -> tf.Tensor:
     return draw(distribution.distribution, noise)
 

@@ -24,7 +24,7 @@ class Collector:
     def step(self, policy: Policy | None) -> tuple[int, int]:
         """Adds a row for each environment, and returns the frames and decisions that it took.
 
-        With no `policy`, actions are uniformly random. An ended episode is reset in place of a step.
+        With no `policy`, actions are uniformly random. An ended episode is reset, not stepped.
         """
         size = len(self.group)
         ended = self._rows["is_last"] if self._rows else np.ones(size, bool)

@@ -45,7 +45,7 @@ class RunDirectory:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise UsageError(
-                    f"Another process is training in {self.path}. Stop it, or choose another logdir."
+                    f"Another process is training in {self.path}. Stop it, or use another logdir."
                 ) from None
         return self
 

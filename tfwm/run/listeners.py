@@ -33,7 +33,7 @@ class Listener:
 
 
 class ProgressBar(Listener):
-    """Steps, speed, time left and the latest returns. Into a file, it writes a line now and then."""
+    """Steps, speed, time left and the latest returns. Into a file, it writes now and then."""
 
     def __init__(self, start: int, total: int, unit: str) -> None:
         interactive = sys.stderr.isatty() or "ipykernel" in sys.modules

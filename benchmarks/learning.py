@@ -1,0 +1,114 @@
+"""Trains named suites over seeds and prints a table. Interrupt it at will: it resumes.
+
+    python benchmarks/learning.py pendulum cartpole
+    python benchmarks/learning.py walker_walk --seeds 0 --published curves.csv
+
+Each suite leaves SUITE.png under --logdir. `--published` adds points from a CSV file with the
+columns method, input, task, frames and mean_return.
+"""
+
+import argparse
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from tfwm.run.metrics import read_metrics
+
+HERE = Path(__file__).parent
+TDMPC2 = "--configs tdmpc2 size1m laptop"
+PROPRIO, VISION = "--configs dmc_proprio --task dmc_", "--configs dmc_vision --task dmc_"
+
+
+class Suite(NamedTuple):
+    flags: str
+    seeds: int = 3
+    episodes: int = 10
+    reward_unit: float = 1.0  # Returns are divided by it, to compare with the unscaled task.
+
+
+SUITES = {
+    "pendulum": Suite("--task gym_Pendulum-v1 --steps 5000", episodes=50),
+    "cartpole": Suite("--task gym_CartPole-v1 --steps 15000"),
+    "rescaled": Suite("--task pendulums.py:rescaled --steps 6000", 1, 50, reward_unit=1e-3),
+    "no_velocity": Suite("--task pendulums.py:no_velocity --steps 12000", 1, 50),
+    "tdmpc2_pendulum": Suite(f"{TDMPC2} --task gym_Pendulum-v1 --steps 5000", episodes=20),
+    "tdmpc2_cartpole": Suite(f"{TDMPC2} --task gym_CartPole-v1 --steps 15000", 1),
+    "tdmpc2_swingup": Suite(f"{TDMPC2} dmc_proprio --task dmc_cartpole_swingup --steps 60000", 1),
+    "cartpole_swingup": Suite(f"{PROPRIO}cartpole_swingup --steps 50000"),
+    "cup_catch": Suite(f"{PROPRIO}cup_catch --steps 100000", 2),
+    "walker_walk": Suite(f"{PROPRIO}walker_walk --steps 100000", 2),
+    "vision_cartpole_balance": Suite(f"{VISION}cartpole_balance --steps 50000", 2),
+    "vision_walker_walk": Suite(f"{VISION}walker_walk --steps 100000", 1),
+}
+
+
+def tfwm(*words: object) -> str:
+    command = [sys.executable, "-m", "tfwm", *map(str, words)]
+    return subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def measure(suite: Suite, seed: int, run: Path) -> dict[str, Any]:
+    """The score of the last checkpoint, and the minutes of the command that finished training."""
+    result = run / "result.json"
+    if not result.exists():
+        before = os.times()
+        tfwm("train", *suite.flags.split(), "--seed", seed, "--logdir", run)
+        after = os.times()
+        score = json.loads(tfwm("eval", run, "--episodes", suite.episodes, "--json"))
+        cpu = sum(after[2:4]) - sum(before[2:4])
+        times = {"minutes": (after.elapsed - before.elapsed) / 60, "cpu_minutes": cpu / 60}
+        result.write_text(json.dumps(score | times))
+    return json.loads(result.read_text())
+
+
+def draw(name: str, runs: list[Path], published: Path | None) -> None:
+    figure = Figure((6, 3.6), layout="tight")
+    axes = figure.add_subplot(title=name, xlabel="frames", ylabel="return")
+    for index, run in enumerate(runs):
+        points = [
+            (r["frames"], r["train_return"]) for r in read_metrics(run) if "train_return" in r
+        ]
+        axes.plot(*zip(*points, strict=True), "C0", alpha=0.7, label=None if index else "tfwm")
+    rows = csv.DictReader(published.read_text().splitlines()) if published else []
+    wanted = ("vision" if name.startswith("vision_") else "proprio", name.removeprefix("vision_"))
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for row in rows:
+        if (row["input"], row["task"]) == wanted and float(row["frames"]) <= axes.get_xlim()[1]:
+            point = (float(row["frames"]), float(row["mean_return"]))
+            curves.setdefault(row["method"], []).append(point)
+    for index, (method, points) in enumerate(curves.items(), start=1):
+        axes.plot(*zip(*points, strict=True), f"C{index}o--", label=method)
+    axes.legend()
+    figure.savefig(runs[0].parent / f"{name}.png", dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--logdir", type=Path, default=Path("logdir/benchmarks"))
+    parser.add_argument("--published", type=Path)
+    args = parser.parse_args()
+    print("| suite | seed | return | minutes | CPU minutes |\n|---|---|---|---|---|")
+    for name in args.suites:
+        suite = SUITES[name]
+        runs = {s: args.logdir.resolve() / f"{name}-{s}" for s in args.seeds or range(suite.seeds)}
+        for seed, run in runs.items():
+            result = measure(suite, seed, run)
+            score = result["mean_return"] / suite.reward_unit
+            print(
+                f"| {name} | {seed} | {score:.0f} | {result['minutes']:.1f} | {result['cpu_minutes']:.1f} |"
+            )
+        draw(name, list(runs.values()), args.published)
+
+
+if __name__ == "__main__":
+    main()

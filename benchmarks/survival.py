@@ -1,0 +1,80 @@
+"""What a long run survives.
+
+python benchmarks/survival.py kills     SIGKILL at 30 random moments, many of them inside a save
+python benchmarks/survival.py levels    memory and disk over 20 times the replay's capacity
+"""
+
+import argparse
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+import tfwm
+from tfwm.run.checkpoints import list_checkpoints, read_agent
+from tfwm.run.metrics import read_metrics
+
+PERIOD = 0.5  # Seconds between checkpoints.
+
+
+def start(run: Path, flags: str) -> subprocess.Popen:
+    words = ["train", "--configs", "debug", "--logdir", str(run), *flags.split()]
+    return subprocess.Popen([sys.executable, "-m", "tfwm", *words], stderr=subprocess.DEVNULL)
+
+
+def kills(run: Path, count: int = 30) -> None:
+    flags = f"--task gym_CartPole-v1 --save_every {PERIOD} --eval_every 500 --eval_eps 1"
+    rng, saved, in_saves, most_lost = random.Random(0), None, 0, 0.0
+    for kill in range(count):
+        before, process = list_checkpoints(run)[-1:], start(run, f"{flags} --steps 1e7")
+        if kill % 5 == 4:  # While starting or resuming.
+            time.sleep(rng.uniform(1, 8))
+        else:
+            while list_checkpoints(run)[-1:] == before and process.poll() is None:
+                time.sleep(0.02)
+            time.sleep(rng.uniform(0, 2 * PERIOD))
+            while kill % 2 and not any(run.glob("*/.*.partial")) and process.poll() is None:
+                time.sleep(0.0005)
+        assert process.poll() is None, "The run did not resume."
+        process.kill()
+        process.wait()
+        in_saves += any(run.glob("*/.*.partial"))
+        progress = read_agent(run).progress
+        assert saved is None or progress.step >= saved.step
+        saved = progress
+        logged = [record["seconds"] for record in read_metrics(run)]
+        most_lost = max(most_lost, max(logged, default=0) - saved.seconds)
+    steps = saved.step + 1000
+    assert start(run, f"{flags} --steps {steps}").wait() == 0
+    logged = [record["step"] for record in read_metrics(run)]
+    assert logged == sorted(set(logged)) and logged[-1] == steps == tfwm.load_dataset(run).steps
+    print(f"{count} kills, {in_saves} of which left a half-written file. Finished at step {steps}.")
+    print(f"Most logged training lost to a kill: {most_lost:.2f} s, saving every {PERIOD} s.")
+
+
+def levels(run: Path, capacity: int = 3000) -> None:
+    flags = f"--task gym_CartPole-v1 --replay_capacity {capacity} --steps {20 * capacity}"
+    process = start(run, f"{flags} --save_every {PERIOD} --eval_every {capacity} --train_every 50")
+    print("| capacities collected | resident MB | replay and checkpoints, kB |\n|---|---|---|")
+    marks = [2, 5, 10, 15, 19]
+    while marks and process.poll() is None:
+        time.sleep(0.2)
+        if (records := read_metrics(run)) and records[-1]["step"] >= marks[0] * capacity:
+            process.send_signal(signal.SIGSTOP)  # So that no file vanishes while counted.
+            resident = psutil.Process(process.pid).memory_info().rss
+            disk = sum(path.stat().st_size for path in run.glob("*/*.npz"))
+            process.send_signal(signal.SIGCONT)
+            print(f"| {marks.pop(0)} | {resident / 1e6:.0f} | {disk / 1e3:.0f} |")
+    assert process.wait() == 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=["kills", "levels"])
+    with tempfile.TemporaryDirectory() as folder:
+        {"kills": kills, "levels": levels}[parser.parse_args().check](Path(folder, "run"))

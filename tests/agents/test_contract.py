@@ -1,0 +1,71 @@
+"""What every behaviour owes the rest of the toolkit. A new one is covered once it is registered."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.helpers import named_weights, random_replay, same_weights, tiny_agent, train_on
+from tests.toy_envs import Toy
+from tfwm.agents.registry import EXPLORERS, TASK_BEHAVIORS
+
+BEHAVIORS = sorted({*TASK_BEHAVIORS, *EXPLORERS} - {"greedy"})
+CASES = [
+    *itertools.product(BEHAVIORS, ["vector", "image"], ["continuous", "discrete"]),
+    ("actor_critic", "both", "mixed"),
+]
+
+
+@pytest.mark.parametrize(("behavior", "observation", "action"), CASES)
+def test_behavior_contract(behavior, observation, action):
+    env = Toy(observation, action)
+    key = "behavior" if behavior in TASK_BEHAVIORS else "expl_behavior"
+    agent = tiny_agent(env, **{key: behavior})
+    before = named_weights(agent)
+    history = agent.fit(env, steps=100, verbose=0).history  # Toy refuses any illegal action.
+
+    # It learns: the counts follow the formula, and all that an optimiser owns has moved.
+    assembly, after = agent._assembly, named_weights(agent)
+    assert history["updates"] == [2 + (100 - 60) // 10]
+    assert np.isfinite(list(history.values())).all()
+    assert not any(values[-1] for name, values in history.items() if name.endswith("skipped"))
+    trained = [w.name.removesuffix(":0") for o in assembly.optimizers for w in o.weights]
+    assert [name for name in trained if np.array_equal(before[name], after[name])] == []
+    assert any(name.startswith("task/") for name in trained) == (behavior != "random")
+    assert any(name.startswith("explore/") for name in trained) == (key == "expl_behavior")
+
+    # It acts as a pure function of each row, and a reset forgets all but the random stream.
+    policy = assembly.policy("explore" if key == "expl_behavior" else "sample")
+    rows = {k: v[:, 0] for k, v in random_replay(env, 30).sample(3, 1, rng(0)).items()}
+    fresh, first = policy.reseed(policy.initial(3), rng(1)), np.ones(3, bool)
+    expected, used = policy(rows, fresh, first)
+    used[:, :2] = fresh[:, :2]
+    np.testing.assert_array_equal(policy(rows, used, first)[0], expected)
+    alone = policy({k: v[1:2] for k, v in rows.items()}, fresh[1:2], first[:1])[0]
+    np.testing.assert_allclose(alone, expected[1:2], atol=1e-4)
+    assert same_weights(agent.get_weights(), after.values())
+
+    assert assembly.compiled_update.experimental_get_tracing_count() == 1
+    assert policy.compiled.experimental_get_tracing_count() == 1
+
+
+@pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize(
+    ("observation", "jit"),
+    [("both", False), pytest.param("both", "auto", marks=pytest.mark.slow)],
+)
+def test_mixed_precision_follows_float32(precision, observation, jit):
+    env = Toy(observation)
+    replay, results = random_replay(env), {}
+    for name in ("float32", precision):
+        agent = tiny_agent(env, "plan2explore", precision=name, jit=name != "float32" and jit)
+        results[name] = train_on(agent, replay, 100)
+    assert all(weight.dtype in (np.float32, np.int32) for weight in agent.get_weights())
+    assert agent._assembly.learner.model.rssm.posterior(np.ones((1, 16))).dtype.name in precision
+    assert results[precision]["model/skipped"] < 20
+    np.testing.assert_allclose(*(r["model/loss"] for r in results.values()), rtol=0.25)
+    assert env.action_space.contains(agent.predict(env.reset(seed=0)[0])[0])
+
+
+def rng(seed):
+    return np.random.default_rng(seed)

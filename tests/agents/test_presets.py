@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import tfwm
+from tests.helpers import random_replay, tiny_agent, train_on
+from tests.toy_envs import Base, Toy, pixels, unit_box
+from tfwm.api.summary import trained_parameters
+
+
+@pytest.mark.parametrize(
+    ("size", "observation", "expected"),
+    [
+        ("size1m", Box(-1, 1, (24,)), 640_867),
+        ("size1m", pixels(64, 64, 3), 686_846),
+        ("size12m", Box(-1, 1, (24,)), 9_738_019),
+    ],
+)
+def test_dreamer_v3_has_the_published_parameter_count(size, observation, expected):
+    agent = tfwm.Agent(Base(observation, unit_box(6)), ["dreamer_v3", size])
+    assert sum(trained_parameters(agent._assembly).values()) == expected
+
+
+@pytest.mark.parametrize("method", ["dreamer_v1", "dreamer_v2", "dreamer_v3", "r2dreamer"])
+def test_each_published_recipe_lowers_its_loss_and_acts(method):
+    env = Toy("both")
+    agent = tiny_agent(env, method, world_model={"lr": 3e-3}, optimizer={"warmup": 0})
+    replay = random_replay(env)
+    first, last = train_on(agent, replay, 1), train_on(agent, replay, 40)
+    assert last["model/loss"] < 0.9 * first["model/loss"]
+    assert np.isfinite(list(last.values())).all()
+    assert env.action_space.contains(agent.predict(env.reset(seed=0)[0])[0])
+
+
+@pytest.mark.parametrize(
+    ("presets", "settings", "message"),
+    [
+        (["tdmpc2", "plan2explore"], {}, "RSSM's latents"),
+        (["idql", "mppi"], {}, "needs a world model"),
+        (["model_loss"], {"model_loss.target": "image"}, "a loss that this model lacks"),
+        (["plan2explore"], {"plan2explore.offset": 6}, "below batch_length"),
+        ([], {"behavior": "mpi"}, "Did you mean 'mppi'"),
+    ],
+)
+def test_pairings_that_cannot_work_are_refused(presets, settings, message):
+    with pytest.raises(tfwm.UsageError, match=message):
+        tiny_agent(Toy(), *presets, **settings)
+
+
+def test_only_tdmpc2_takes_several_tasks():
+    with pytest.raises(tfwm.UsageError, match="Only tdmpc2"):
+        tiny_agent(["gym_Pendulum-v1", "gym_MountainCarContinuous-v0"])

@@ -1,0 +1,155 @@
+"""Users' environments, as they are, through training and acting."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfwm
+from tests.helpers import TOYS, cli, random_replay, same_weights, tiny_agent, train_words
+from tests.toy_envs import (
+    InPlace,
+    MixedObservations,
+    OldStep,
+    Toy,
+    UnusualAction,
+    UnusualImage,
+    WrongShape,
+    unusual_action_spaces,
+)
+from tfwm.agents.actions import ActionCodec
+from tfwm.ops.nests import each
+
+SLOW = pytest.mark.slow
+
+
+def test_an_instance_a_factory_and_an_import_path_train_alike():
+    results = []
+    for source, settings in [
+        (Toy(length=7), {}),
+        (lambda: Toy(length=7), {}),
+        (f"{TOYS}:Toy", {"task_args": {"length": 7}}),
+    ]:
+        agent = tiny_agent(source, **settings)
+        assert agent.fit(source, steps=70, verbose=0).history["train_length"] == [7]
+        results.append(agent.get_weights())
+    assert same_weights(results[0], results[1]) and same_weights(results[0], results[2])
+
+
+def test_training_announces_its_encoders_and_resizing(tmp_path, capsys):
+    assert cli(*train_words(tmp_path, "--steps", 0, task=f"{TOYS}:UnusualImage")) == 0
+    assert "CNN, resized from 50x70 to 64x64" in capsys.readouterr().err
+
+
+def test_mixed_observations_are_treated_alike_everywhere(tmp_path):
+    env = MixedObservations()
+    with pytest.raises(tfwm.UsageError, match="note"):
+        tiny_agent(env)
+    agent = tiny_agent(env, **{"observation.exclude": ["note"]})
+    assert agent.fit(env, steps=70, verbose=0).history["train_return"] == [20]
+    observation = env.reset(seed=0)[0]
+    action, _ = agent.predict(observation)
+    np.testing.assert_array_equal(action, agent.predict(dict(reversed(observation.items())))[0])
+    assert agent.evaluate(MixedObservations(reverse=True), 1)["mean_return"] == 20
+
+    agent.export(tmp_path / "export")
+    serve = tf.saved_model.load(tmp_path / "export").signatures["serving_default"]
+    inputs = {
+        k: v[None]
+        for k, v in agent._assembly.tasks[0].spaces.flatten_observation(observation).items()
+    }
+    assert {"obs_reward", "obs_arm_grip", "obs_cameras_wrist"} <= inputs.keys()
+    state = np.zeros([1, serve.structured_outputs["state"].shape[1]], np.float32)
+    served = serve(**inputs, state=state, is_first=np.array([True]))
+    np.testing.assert_allclose(served["action"][0], action, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["grey", "depth", *(pytest.param(k, marks=SLOW) for k in ("large", "channels_first", "flags"))],
+)
+def test_unusual_images_train_and_come_back_in_their_own_shape(kind):
+    env = UnusualImage(kind)
+    agent = tiny_agent(env)
+    assert np.isfinite(agent.fit(env, steps=70, verbose=0).history["loss"]).all()
+    future = agent.imagine(env.reset(seed=0)[0][None], None, np.zeros((2, 1)))["observations"]
+    assert (future.shape[1:], future.dtype) == (
+        env.observation_space.shape,
+        env.observation_space.dtype,
+    )
+
+
+@pytest.mark.parametrize(
+    "env", [MixedObservations(text=False), UnusualImage("depth"), UnusualImage("channels_first")]
+)
+def test_decoding_undoes_encoding(env):
+    size = max(getattr(env.observation_space, "shape", None) or [16])
+    codec = tiny_agent(env, **{"observation.image_size": size})._assembly.codecs[0].observations
+    rows = random_replay(env, 30).read(0, 30)
+    columns = {key: tf.constant(rows[key][:, 0]) for key in (*codec.images, *codec.vectors)}
+    codec.update(columns)
+    encoded = codec.encode(columns)
+    assert max(np.abs(part).max() for part in encoded.values()) < 3
+    for key, decoded in codec.decode(encoded).items():
+        if key != "obs_cameras_wrist":  # It is resized, which loses detail.
+            np.testing.assert_allclose(decoded, columns[key], atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", unusual_action_spaces())
+def test_every_action_is_legal_and_the_whole_range_is_reachable(kind):
+    env = UnusualAction(kind)
+    agent = tiny_agent(env, behavior="random", prefill=100, pretrain=0, train_every=1e6)
+    agent.fit(env, steps=600, verbose=0)  # The environment refuses illegal actions.
+    spaces = agent._assembly.tasks[0].spaces
+    codec, taken = ActionCodec(spaces), np.array([spaces.flatten_action(a) for a in env.actions])
+    slack = 0.08 * (codec.high - codec.low)
+    for part in (taken[:100], taken[100:]):  # The prefill, then the policy.
+        assert (part.min(0) <= codec.low + slack).all() and (
+            part.max(0) >= codec.high - slack
+        ).all()
+    encoded = codec.encode(tf.constant(taken))
+    np.testing.assert_allclose(codec.decode(encoded), taken, atol=1e-4)
+
+
+@SLOW
+@pytest.mark.parametrize("method", [[], ["mppi"], ["tdmpc2"]])
+@pytest.mark.parametrize("kind", ["multi_discrete", "dict", "equal"])
+def test_learners_train_on_unusual_actions(method, kind):
+    env = UnusualAction(kind)
+    history = tiny_agent(env, *method).fit(env, steps=90, verbose=0).history
+    assert np.isfinite(history["loss"]).all() and len(env.actions) == 90
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (WrongShape(), r"\[8\].*\[7\]"),
+        (OldStep(), "4"),
+        (UnusualAction("infinite"), "(?i)infinite|finite"),
+    ],
+)
+def test_a_broken_contract_fails_at_once(env, message):
+    with pytest.raises(tfwm.UsageError, match=message):
+        tiny_agent(env).fit(env, steps=2, verbose=0)
+
+
+def test_an_observation_overwritten_in_place_leaves_history_intact():
+    np.testing.assert_array_equal(random_replay(InPlace(), 5).read(0, 5)["obs"][:, 0, 0], range(5))
+
+
+def test_history_repeats_the_first_observation_of_an_episode():
+    env = InPlace(length=4)
+    settings = {"offline.history": 3, "observation.normalize": "none", "batch_size": 64}
+    assembly = tiny_agent(env, "diffusion_bc", **settings)._assembly
+    rows = each(tf.constant, assembly.sample([[random_replay(env, 20)]], np.random.default_rng(0)))
+    trained_on = {
+        tuple(row) for row in assembly._encode(rows)[0].observation["vector"][:, 0, ::3].numpy()
+    }
+    expected = [(0, 0, 0), (0, 0, 1), (0, 1, 2), (1, 2, 3), (2, 3, 4)]
+    assert trained_on == set(expected)
+
+    policy = assembly.policy("evaluate")
+    state = policy.initial(1) + 9
+    for time, stack in enumerate(expected):
+        observation = {"obs": np.full((1, 3), time, np.float32)}
+        state = policy(observation, state, np.array([time == 0]))[1]
+        assert tuple(state[0, [3, 6]]) == stack[1:]

@@ -1,0 +1,83 @@
+"""Tiny agents, data and command lines for the tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import tfwm
+from tfwm.cli.main import main
+from tfwm.data.replay import Replay
+from tfwm.envs.group import open_group
+from tfwm.envs.options import EnvOptions
+from tfwm.run.collector import Collector
+
+ROOT = Path(__file__).parents[1]
+TOYS = ROOT / "tests" / "toy_envs.py"
+TOY = f"{TOYS}:Toy"
+
+
+def tiny_agent(source, *presets, **settings):
+    size = 64 if {"dreamer_v1", "dreamer_v2"} & set(presets) else 16
+    defaults = {"precision": "float32", "observation.image_size": size, "eval_eps": 0}
+    return tfwm.Agent(source, [*presets, "debug"], **{**defaults, **settings})
+
+
+def random_replay(env, rows=200, seed=0):
+    with open_group(env, EnvOptions()) as group:
+        replay = Replay(group.spaces, rows, 1)
+        collector = Collector(group, replay, np.random.default_rng(seed))
+        for _ in range(rows):
+            collector.step(None)
+    return replay
+
+
+def train_on(agent, replay, updates):
+    """Updates on a fixed replay. Returns the last metrics."""
+    assembly, rng = agent._assembly, np.random.default_rng(0)
+    for _ in range(updates):
+        metrics = assembly.update(assembly.sample([[replay]], rng))
+    return metrics
+
+
+def toy_dataset(steps=200, rewards=True):
+    """Fits `Toy()`."""
+    rng = np.random.default_rng(0)
+    return tfwm.Dataset.from_arrays(
+        rng.uniform(-1, 1, (steps, 3)).astype(np.float32),
+        rng.uniform(-1, 1, (steps, 2)).astype(np.float32),
+        rng.uniform(0, 1, steps) if rewards else None,
+        timeouts=np.arange(1, steps + 1) % 20 == 0,
+    )
+
+
+def named_weights(agent):
+    return agent._assembly.get_weights()
+
+
+def same_weights(first, second):
+    return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def train_words(logdir, *words, task=TOY):
+    common = ["--configs", "debug", "--precision", "float32", "--task", task, "--logdir", logdir]
+    return [str(word) for word in ("train", *common, *words)]
+
+
+def cli(*words):
+    """Runs a command in this process, and returns its exit status."""
+    return main([str(word) for word in words])
+
+
+def python(*words, **options):
+    """Runs Python in a new process, and returns what it printed."""
+    command = [sys.executable, *map(str, words)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

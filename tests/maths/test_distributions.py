@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfwm.nn.contracts import Shapes
+from tfwm.nn.distributions import Symlog, TanhNormal, TruncatedNormal, TwoHot, draw, one_hot, tfd
+from tfwm.nn.heads import ActionHead, ScalarHead
+from tfwm.nn.layers import Style
+from tfwm.nn.scope import Scope
+from tfwm.ops.noise import Noise
+
+COUNT = 40_000
+NOISE = Noise.from_seed(0).expand(COUNT)
+STYLE = Style("silu", "layer", "glorot")
+
+
+@pytest.mark.parametrize(
+    ("value", "index", "weights"),
+    [
+        (1, 131, [0.617329, 0.382671]),
+        (-3.5, 117, [0.531368, 0.468632]),
+        (100, 156, [0.7105, 0.2895]),
+    ],
+)
+def test_raw_two_hot_interpolates_in_raw_units(value, index, weights):
+    encoded = TwoHot(tf.zeros([255]), 20, raw=True).encode(tf.constant(float(value)))
+    np.testing.assert_allclose(encoded[index : index + 2], weights, atol=1e-4)
+
+
+@pytest.mark.parametrize(("bins", "limit", "raw"), [(255, 20, True), (63, 9, False)])
+def test_two_hot_starts_at_zero_and_decodes_what_it_encodes(bins, limit, raw):
+    values = tf.constant([-700.0, -1, 0, 0.01, 3.3, 2000])
+    blank = TwoHot(tf.zeros([6, bins]), limit, raw=raw)
+    np.testing.assert_allclose(blank.mean(), 0, atol=1e-6)
+    np.testing.assert_allclose(blank.log_prob(values), -np.log(bins), rtol=1e-5)
+    fitted = TwoHot(tf.math.log(blank.encode(values)), limit, raw=raw)
+    np.testing.assert_allclose(fitted.mean(), values, rtol=1e-4, atol=1e-5)
+    assert blank.encode(tf.constant(1e30))[-1] == 1
+
+
+def test_symlog_head_works_in_symlog_units():
+    head = Symlog(tf.constant([np.log(101)], tf.float32))
+    np.testing.assert_allclose(head.mean(), [100], rtol=1e-5)
+    np.testing.assert_allclose(head.log_prob([100.0]), [-0.918939], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("loc", "scale"), [(0.0, 2.1), (0.9, 0.1), (-1.0, 0.5)])
+def test_truncated_normal_agrees_with_tfps(loc, scale):
+    arguments = (tf.fill([COUNT], loc), tf.fill([COUNT], scale), -1.0, 1.0)
+    ours, reference = TruncatedNormal(*arguments), tfd.TruncatedNormal(loc, scale, -1.0, 1.0)
+    samples = draw(ours, NOISE).numpy()
+    assert np.abs(samples).max() < 1
+    expected = [reference.mean(), reference.stddev()]
+    np.testing.assert_allclose([samples.mean(), samples.std()], expected, atol=0.01)
+    np.testing.assert_allclose(ours.entropy()[0], reference.entropy(), atol=1e-4)
+
+
+def test_tanh_normal_is_a_density_with_the_entropy_it_reports():
+    ours = TanhNormal(tf.fill([COUNT], 0.5), tf.fill([COUNT], 0.8))
+    grid = tf.linspace(-1.0, 1.0, COUNT)
+    np.testing.assert_allclose(np.exp(ours.log_prob(grid)).mean() * 2, 1, atol=1e-3)
+    sampled = -np.mean(ours.log_prob(draw(ours, NOISE)))
+    np.testing.assert_allclose(ours.entropy()[0], sampled, atol=0.01)
+
+
+@pytest.mark.parametrize("sample", [lambda d: draw(d, NOISE), lambda d: d.sample(seed=[0, 1])])
+def test_one_hot_samples_follow_the_mixture_and_pass_its_gradient(sample):
+    logits = tf.Variable(np.log([0.7, 0.2, 0.1]), dtype=tf.float32)
+    with tf.GradientTape() as tape:
+        samples = sample(one_hot(tf.tile(logits[None], [COUNT, 1]), 0.3))
+        first = tf.reduce_mean(samples[:, 0])
+    assert set(np.unique(samples)) == {0, 1}
+    np.testing.assert_allclose(np.mean(samples, 0), [0.59, 0.24, 0.17], atol=0.01)
+    expected = 0.7 * np.array([0.21, -0.14, -0.07])
+    np.testing.assert_allclose(tape.gradient(first, logits), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["truncated_normal", "normal", "tanh_normal"])
+def test_a_mixed_action_is_one_tfp_distribution(kind):
+    shapes = Shapes(0, None, 2, (3, 4), (0.9,))
+    policy = ActionHead(Scope(), 5, [8], shapes, kind, 0.01, STYLE)(tf.ones([6, 5]))
+    assert isinstance(policy, tfd.Distribution)
+    assert (policy.batch_shape, policy.event_shape) == ([6], [9])
+    for action in (policy.mode(), policy.sample(seed=[0, 1]), draw(policy, Noise(tf.range(6)))):
+        np.testing.assert_array_equal(np.add.reduceat(action, [2, 5], 1), 1)
+        assert np.isfinite(policy.log_prob(action)).all()
+    continuous = policy.parts[0].entropy()
+    np.testing.assert_allclose(policy.entropy() - continuous, np.log(12), atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["normal", "symlog", "twohot", "raw_twohot", "bernoulli"])
+def test_scalar_heads_are_tfp_distributions(kind):
+    head = ScalarHead(Scope(), 5, [8], kind, STYLE)(tf.ones([2, 6, 5]))
+    assert isinstance(head, tfd.Distribution)
+    assert head.mean().shape == head.log_prob(head.sample(seed=[0, 1])).shape == [2, 6]

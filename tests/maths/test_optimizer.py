@@ -1,0 +1,82 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfwm.core.config.schema import OptimizerConfig
+from tfwm.nn.execution import Execution
+from tfwm.nn.normalizers import Magnitude, Moments, RewardScale, Spread
+from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.scope import Scope
+
+
+def make(kind="adam", clip=0, adaptive_clip=0, shrink=0, warmup=0, dtype=tf.float32):
+    scope, module = Scope(execution=Execution(dtype)), tf.Module()
+    module.weight = scope.variable("weight", [3.0, 4.0])
+    config = OptimizerConfig(kind, 1e-20, clip, adaptive_clip, shrink, warmup)
+    optimizer = Optimizer(scope / "test", [module], 0.1, config)
+
+    def step(*gradient):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(module.weight * gradient)
+        return optimizer.step(tape, loss), module.weight.numpy()
+
+    return optimizer, step
+
+
+def test_laprop_with_adaptive_clipping_matches_worked_values():
+    _, step = make("laprop", adaptive_clip=0.3)
+    np.testing.assert_allclose(step(6, 8)[1], [2.9, 3.9], atol=1e-5)
+    np.testing.assert_allclose(step(0.3, -0.4)[1], [2.829089, 3.876174], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float16])
+def test_clipped_adam_equals_keras(dtype):
+    _, step = make(clip=1, dtype=dtype)
+    weight = keras.Variable([3.0, 4.0])
+    reference = keras.optimizers.Adam(0.1, epsilon=1e-20, global_clipnorm=1)
+    for gradient in np.random.default_rng(0).normal(size=(10, 2)).astype(np.float32):
+        reference.apply([tf.constant(gradient)], [weight])
+        np.testing.assert_allclose(step(*gradient)[1], weight.numpy(), atol=1e-4)
+
+
+def test_shrinking_ignores_the_rate_and_warm_up_scales_it():
+    np.testing.assert_allclose(make(shrink=0.5)[1](0, 0)[1], [1.5, 2])
+    np.testing.assert_allclose(make(warmup=10)[1](1, -1)[1], [2.99, 4.01], atol=1e-5)
+
+
+def test_a_non_finite_step_is_skipped_counted_and_halves_the_loss_scale():
+    optimizer, step = make(shrink=0.5, dtype=tf.float16)
+    metrics, weight = step(np.inf, 1)
+    np.testing.assert_array_equal(weight, [3, 4])
+    assert (metrics["test/skipped"], metrics["test/failing"]) == (1, 1)
+    assert optimizer.loss_scale == 2**14
+    metrics, weight = step(1, 1)
+    np.testing.assert_allclose(weight, [1.4, 1.9], atol=1e-5)
+    assert (metrics["test/skipped"], metrics["test/failing"]) == (1, 0)
+
+
+def test_moments_pool_all_batches_and_ignore_nan():
+    batches = np.random.default_rng(0).normal([5e3, 0], [1e3, 1e-3], (6, 50, 2)).astype(np.float32)
+    batches += np.arange(6, dtype=np.float32)[:, None, None] * [500, 1e-3]
+    moments = Moments(Scope(), 2)
+    for batch in [*batches, np.full((50, 2), np.nan, np.float32)]:
+        moments.update(tf.constant(batch))
+    np.testing.assert_allclose(moments.mean, batches.mean((0, 1)), rtol=1e-4)
+    np.testing.assert_allclose(moments.std, batches.std((0, 1)), rtol=1e-4)
+
+
+def test_reward_scale_is_the_mean_size_of_non_zero_rewards():
+    scale = RewardScale(Scope())
+    scale.update(tf.zeros([4]))
+    assert scale.value == 1
+    scale.update(tf.constant([0.0, 0, 0, 6]))
+    scale.update(tf.constant([0.0, -1, 2, 0]))
+    np.testing.assert_allclose(scale.value, 3)
+
+
+def test_magnitude_and_spread_follow_their_recurrences():
+    np.testing.assert_allclose(Magnitude(Scope(), 0.5)(tf.constant([-2.0, 4])), [-1, 2])
+    np.testing.assert_allclose(Magnitude(Scope(), 1)(tf.constant([-2.0, 4])), [-2, 4])
+    spread, values = Spread(Scope()), tf.range(101.0)
+    np.testing.assert_allclose([spread(values), spread(values)], [1, 1.791], rtol=1e-5)

@@ -1,0 +1,135 @@
+"""Each speed trick against the plain computation that it replaces."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfwm.core.config.loading import load_config
+from tfwm.models.cells import GRU, BlockGRU
+from tfwm.models.rssm import RSSM
+from tfwm.nn.convolutions import Conv, random_shift
+from tfwm.nn.execution import Execution
+from tfwm.nn.layers import MLP, Style
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import clear
+from tfwm.ops.noise import Noise
+
+STYLE = Style("silu", "rms", "lecun", 1e-4)
+SIZES = load_config(["debug"]).rssm
+PARTS = Execution(jit=True)
+
+
+def normal(*shape):
+    return tf.constant(np.random.default_rng(shape).normal(size=shape), tf.float32)
+
+
+def value_and_gradients(function, sources):
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        value = function()
+        loss = tf.reduce_sum(value * normal(*value.shape))
+    return [value, *map(tf.convert_to_tensor, tape.gradient(loss, sources, None, "zero"))]
+
+
+def assert_equivalent(fast, plain, sources):
+    actual = tf.function(lambda: value_and_gradients(fast, sources), autograph=False)()
+    for ours, expected in zip(actual, value_and_gradients(plain, sources), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("cell", "classes", "execution"),
+    [("gru", 0, Execution()), ("norm_gru", 4, PARTS), ("block_gru", 4, Execution())],
+)
+def test_the_filter_has_the_values_and_gradients_of_a_plain_loop(cell, classes, execution):
+    config = dataclasses.replace(SIZES, cell=cell, classes=classes)
+    rssm = RSSM(Scope(execution=execution), config, 2, 3, STYLE)
+    action, embed = normal(4, 5, 2), normal(4, 5, 3)
+    is_first, noise = normal(4, 5) > 0.8, Noise(tf.range(4)).expand(5)
+
+    def fast():
+        states, posterior = rssm.observe_sequence(action, embed, is_first, noise)
+        return tf.concat([*states, posterior], -1)
+
+    def plain():
+        state, steps = rssm.initial(4), []
+        for t in range(5):
+            state, previous = clear(is_first[:, t], (state, action[:, t]))
+            state = rssm.observe(state, previous, embed[:, t], Noise(noise.keys[:, t]))
+            posterior = rssm.posterior(rssm.belief(state.deter, rssm.evidence(embed[:, t])))
+            steps.append(tf.concat([*state, posterior], -1))
+        return tf.stack(steps, 1)
+
+    assert_equivalent(fast, plain, [action, embed, *rssm.trainable_variables])
+
+
+def test_the_block_gru_equals_eight_separate_blocks():
+    cell = BlockGRU(Scope(), SIZES, 5, 2, STYLE)
+    deter, stoch, action = normal(3, 16), normal(3, 5), normal(3, 2)
+
+    def plain():
+        x = tf.concat([cell.deter(deter), cell.stoch(stoch), cell.action(action)], -1)
+        blocks = []
+        for k, own in enumerate(tf.split(deter, 8, -1)):
+            kernel = tf.concat([cell.own.kernel[k], cell.shared.kernel[:, 2 * k : 2 * k + 2]], 0)
+            blocks.append(tf.concat([own, x], -1) @ kernel + cell.own.bias[k])
+        blocks = tf.split(tf.nn.silu(cell.norm(tf.concat(blocks, -1))), 8, -1)
+        gates = [y @ cell.gates.kernel[k] + cell.gates.bias[k] for k, y in enumerate(blocks)]
+        r, c, u = (tf.concat([g[:, 2 * i : 2 * i + 2] for g in gates], -1) for i in range(3))
+        u = tf.sigmoid(u - 1)
+        return u * tf.tanh(tf.sigmoid(r) * c) + (1 - u) * deter
+
+    assert_equivalent(
+        lambda: cell(deter, stoch, cell.embed(action)), plain, [deter, *cell.trainable_variables]
+    )
+
+
+def test_the_plain_gru_is_kerass():
+    cell = GRU(Scope(), dataclasses.replace(SIZES, cell="gru"), 5, 2, STYLE)
+    deter, stoch, embedded = normal(3, 16), normal(3, 5), cell.embed(normal(3, 2))
+    reference = keras.layers.GRUCell(16)
+    reference.build((3, 16))
+    reference.set_weights([cell.gates.kernel, cell.recurrent.kernel, np.zeros((2, 48))])
+    expected = reference(cell.input(stoch, embedded), [deter])[0]
+    np.testing.assert_allclose(cell(deter, stoch, embedded), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("resample", ["nearest", "pool"])
+def test_resampling_convolutions_equal_their_definitions(resample):
+    conv, x = Conv(Scope(execution=PARTS), 3, 4, 5, STYLE, resample), normal(2, 6, 6, 3)
+
+    def plain():
+        if resample == "nearest":
+            y = tf.nn.conv2d(tf.repeat(tf.repeat(x, 2, 1), 2, 2), conv.kernel, 1, "SAME")
+        else:
+            y = tf.nn.max_pool2d(tf.nn.conv2d(x, conv.kernel, 1, "SAME"), 2, 2, "VALID")
+        return tf.nn.silu(conv.norm(y + conv.bias))
+
+    assert_equivalent(lambda: conv(x), plain, [x, *conv.trainable_variables])
+
+
+def test_a_batched_ensemble_equals_its_independent_members():
+    ensemble, x = MLP(Scope(), 3, [8], 2, STYLE, members=4), normal(5, 3)
+    outputs, single = ensemble(x).numpy(), MLP(Scope(), 3, [8], 2, STYLE)
+    for member in range(4):
+        for one, stacked in zip(single.variables, ensemble.variables, strict=True):
+            one.assign(tf.reshape(stacked[member], one.shape))
+        np.testing.assert_allclose(outputs[member], single(x), atol=1e-5)
+    assert outputs.std(0).min() > 0.01
+
+
+def test_a_random_shift_is_a_crop_of_the_edge_padded_image():
+    images = normal(40, 8, 8, 2)
+    padded = np.pad(images, [(0, 0), (3, 3), (3, 3), (0, 0)], "edge")
+    offsets = set()
+    for source, moved in zip(padded, random_shift(images, Noise(tf.range(40))), strict=True):
+        (match,) = [
+            (y, x)
+            for y, x in np.ndindex(7, 7)
+            if np.array_equal(source[y : y + 8, x : x + 8], moved)
+        ]
+        offsets.add(match)
+    assert len(offsets) > 20

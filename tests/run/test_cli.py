@@ -1,0 +1,129 @@
+import json
+import shutil
+import sys
+
+import imageio.v3 as imageio
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, TOY, TOYS, cli, metrics_of, python, train_words
+from tfwm.cli.plot import align, group_runs
+from tfwm.core.config.loading import load_config
+
+DRAWN = f"{TOYS}:Drawn"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cli") / "run"
+    images = ("--observation.inputs", "both", "--observation.image_size", 16)
+    words = train_words(path, *images, "--task_args.render_mode", "rgb_array", task=DRAWN)
+    assert cli(*words) == 0
+    return path
+
+
+@pytest.mark.parametrize(
+    ("line", "nearest"),
+    [
+        ("train --configs dmc_vison", "'dmc_vision'"),
+        ("train --task gym_Pendulum-v1 --stpes 10", "'steps'"),
+        ("train --task dmc_walker_wlak", "dmc_walker_walk"),
+        ("train --task gym_Pendulm-v1", "Pendulum-v1"),
+        ("train --task gym_Pendulum-v1 --expl_behavior plan2explor", "'plan2explore'"),
+        ("train --configs tdmpc2 plan2explore --task gym_Pendulum-v1", "RSSM"),
+        ("train --configs idql --task gym_Pendulum-v1", "dataset"),
+        ("train --task gym_Pendulum-v1 --init_from nowhere", "does not exist"),
+        ("train", "--task"),
+        ("trian", "'train'"),
+        ("eval run --episode 3", "'--episodes'"),
+        ("eval nowhere", "does not exist"),
+        ("export nowhere out", "does not exist"),
+        ("plot nowhere", "not a run directory"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_writes_nothing(
+    line, nearest, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    assert cli(*line.split()) == 2
+    output = capsys.readouterr()
+    assert nearest in output.err and len(output.err.splitlines()) == 1 and not output.out
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_and_mistakes_never_wait_for_tensorflow():
+    script = """if True:
+        import contextlib, sys
+        from tfwm.cli.main import main
+        with contextlib.suppress(SystemExit):
+            main(["train", "--help"])
+        assert "numpy" not in sys.modules
+        for line in ("train --task dmc_walker_wlak", "eval nowhere", "configs", "plot nowhere"):
+            main(line.split())
+        assert "tensorflow" not in sys.modules
+    """
+    assert "--configs dmc_vision plan2explore" in python("-c", script, cwd=ROOT)
+
+
+def test_a_missing_extra_is_named_with_its_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "crafter", None)
+    assert cli("train", "--configs", "crafter") == 2
+    assert 'pip install ".[crafter]"' in capsys.readouterr().err
+
+
+def test_configs_prints_a_file_that_gives_the_same_config(tmp_path, capsys):
+    assert cli("configs", "dmc_proprio", "tdmpc2") == 0
+    (tmp_path / "resolved.yaml").write_text(capsys.readouterr().out)
+    assert load_config([str(tmp_path / "resolved.yaml")]) == load_config(["dmc_proprio", "tdmpc2"])
+
+
+def test_the_default_logdir_is_named_after_task_presets_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert (
+        cli("train", "--configs", "Random", "debug", "--task", TOY, "--seed", 3, "--steps", 0) == 0
+    )
+    assert (tmp_path / "logdir" / "toy_envs_Toy-debug-random-seed3" / "config.yaml").exists()
+
+
+def test_a_pixel_run_films_its_policy_and_its_predictions(run):
+    policy = imageio.imread(run / "videos" / "policy-000000200.gif", index=None)
+    assert policy.shape[1:] == (16, 16, 3)
+    truth, model, error = np.split(
+        imageio.imread(run / "videos" / "open_loop-000000200.gif", index=None).astype(int), 3, 1
+    )
+    assert truth.shape == (25, 16, 6 * 16, 3)
+    assert np.abs((model - truth + 255) // 2 - error).mean() < 4  # A GIF has 256 colours.
+
+
+def test_a_failing_video_warns_once_and_training_goes_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("imageio.v3.imwrite", lambda *_, **__: 1 / 0)
+    options = ("--task_args.observation", "image", "--observation.image_size", 16)
+    assert cli(*train_words(tmp_path, *options)) == 0
+    assert capsys.readouterr().err.count("without videos") == 1
+    assert metrics_of(tmp_path)[-1]["step"] == 200
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.gif", []), ("b.mp4", ["--behavior", "mppi"])])
+def test_eval_prints_one_json_object_and_a_video(run, tmp_path, capsys, name, options):
+    words = ["eval", run, "--episodes", 3, "--json", "--video", tmp_path / name, *options]
+    assert cli(*words, "--checkpoint", "best") == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result.keys() == {"mean_return", "std_return", "episodes", "returns"}
+    assert result["mean_return"] == np.mean(result["returns"]) and len(result["returns"]) == 3
+    assert imageio.imread(tmp_path / name, index=None).shape[1:] == (16, 16, 3)
+
+
+def test_eval_refuses_a_task_that_does_not_fit(run, capsys):
+    assert cli("eval", run, "--task", "gym_Pendulum-v1") == 2
+    assert "Pendulum" in capsys.readouterr().err
+
+
+def test_plot_groups_seeds_and_keeps_names_as_text(run, tmp_path):
+    twin, other = (shutil.copytree(run, tmp_path / name) for name in ("twin", r"$\oops$"))
+    for path, old, new in [(twin, "seed: 0", "seed: 1"), (other, "prefill: 60", "prefill: 9")]:
+        (path / "config.yaml").write_text((path / "config.yaml").read_text().replace(old, new))
+    assert list(group_runs([run, twin, other]).values()) == [[run, twin], [other]]
+    assert cli("plot", run, twin, other, "--x", "minutes", "--out", tmp_path / "curve.png") == 0
+    assert imageio.imread(tmp_path / "curve.png").std() > 10
+    steps, values = align([np.array([[0, 2, 4], [0, 2, 4]]), np.array([[0, 3], [0, 6]])])
+    np.testing.assert_array_equal([steps, *values], [[0, 2, 3], [0, 2, 3], [0, 4, 6]])

@@ -1,0 +1,157 @@
+"""Runs that stop, die, move and come back."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import tfwm
+from tests.helpers import ROOT, TOYS, cli, metrics_of, named_weights, train_words
+from tfwm.run.checkpoints import list_checkpoints, read_agent
+from tfwm.run.cluster import Worker
+from tfwm.run.directory import RunDirectory
+
+OPTIONS = ("--expl_behavior", "plan2explore", "--eval_every", 100, "--save_every", 0.3)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trained") / "run"
+    assert cli(*train_words(path, *OPTIONS, "--steps", 300)) == 0
+    return path
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """Moved, to a path with a space and an accent."""
+    return shutil.copytree(trained, tmp_path / "déplacé ici")
+
+
+def assert_whole(run, steps):
+    logged = [record["step"] for record in metrics_of(run)]
+    assert logged == sorted(set(logged)) and logged[-1] == steps
+    assert tfwm.load_dataset(run).steps == steps
+    assert read_agent(run).progress.updates == 2 + (steps - 60) // 10
+
+
+def test_a_run_directory_holds_what_the_manual_says(trained):
+    names = {path.name.split(".tfevents")[0] for path in trained.glob("[!.]*")}
+    assert names == {"config.yaml", "metrics.jsonl", "checkpoints", "episodes", "events.out"}
+    last = metrics_of(trained)[-1]
+    expected = "step frames decisions updates seconds fps train_return eval_return model/kl"
+    expected += " model/vector_loss model/prior_entropy actor/entropy critic/grad_norm"
+    assert {*expected.split(), "explore/predictor/loss"} <= last.keys()
+    best = max(record["eval_return"] for record in metrics_of(trained))
+    assert read_agent(trained, "best").progress.best_return == best
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(trained)).Reload().Scalars("eval_return")
+    assert [event.step for event in events] == [100, 200, 300]
+
+
+def test_everything_comes_back_and_nothing_repeats(run):
+    before = read_agent(run)
+    restored = named_weights(tfwm.load(run))
+    assert restored.keys() == before.weights.keys()
+    assert all(np.array_equal(restored[name], before.weights[name]) for name in restored)
+
+    assert cli(*train_words(run, "--steps", 600)) == 0
+    assert_whole(run, 600)
+    after = read_agent(run)
+    assert after.weights["model/optimizer/iterations"] == after.progress.updates
+    assert after.weights["inputs/0/obs/batches"] == after.progress.updates
+    assert cli(*train_words(run, "--steps", 600)) == 0  # Nothing is left to do.
+    assert_whole(run, 600)
+
+
+def test_a_change_to_what_is_learned_is_refused_with_both_values(run, capsys):
+    config = (run / "config.yaml").read_text()
+    assert cli(*train_words(run, "--network.units", 24)) == 2
+    assert "network.units is 16 there and 24 here" in capsys.readouterr().err
+    assert (run / "config.yaml").read_text() == config
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, capsys):
+    newest = list_checkpoints(run)[-1]
+    content = bytearray(newest.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 4000] = bytes(4000)
+    newest.write_bytes(content)
+    assert cli(*train_words(run, "--steps", 400)) == 0
+    assert "Falling back to the one before" in capsys.readouterr().err
+    assert_whole(run, 400)
+
+
+def test_a_lost_replay_is_announced_and_refilled_before_learning(run, capsys):
+    shutil.rmtree(run / "episodes")
+    updates = read_agent(run).progress.updates
+    assert cli(*train_words(run, "--steps", 400, "--eval_every", 50)) == 0
+    assert "missing" in capsys.readouterr().err
+    by_step = {record["step"]: record["updates"] for record in metrics_of(run)}
+    assert by_step[350] == updates < by_step[400] <= updates + 5
+
+
+def test_a_second_process_is_refused(run, capsys):
+    with RunDirectory(run, Worker()):
+        assert cli(*train_words(run, "--steps", 400)) == 2
+    assert "Another process" in capsys.readouterr().err
+
+
+def test_a_full_disk_is_a_clear_error_that_leaves_the_checkpoint_whole(run, monkeypatch, capsys):
+    def full(file, *_, **__):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "savez", full)
+        assert cli(*train_words(run, "--steps", 400)) == 1
+    assert "No space left on device" in capsys.readouterr().err
+    assert read_agent(run).progress.step == 300
+    assert cli(*train_words(run, "--steps", 400)) == 0
+    assert_whole(run, 400)
+
+
+def test_a_dead_simulator_is_a_clear_error(tmp_path, capsys):
+    words = train_words(
+        tmp_path, "--envs", 2, "--task_args", "{fault: exit, at: 5}", task=f"{TOYS}:Faulty"
+    )
+    assert cli(*words) == 1
+    assert "worker" in capsys.readouterr().err.lower()
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_and_exits(run, number, status):
+    words = train_words(run, "--steps", 1e6, "--save_every", 1e6, "--eval_every", 1e6)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "tfwm", *words], cwd=ROOT, stderr=subprocess.PIPE
+    )
+    try:
+        while process.poll() is None and b'"step": 400' not in (run / "metrics.jsonl").read_bytes():
+            time.sleep(0.1)
+        process.send_signal(number)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert process.returncode == status
+    step = read_agent(run).progress.step
+    assert step >= 400 and tfwm.load_dataset(run).steps == step
+
+
+def test_disk_use_levels_off(tmp_path):
+    options = ("--replay_capacity", 100, "--train_every", 100, "--eval_eps", 0)
+    options += ("--time_limit", 13, "--save_every", 0.05)
+    assert cli(*train_words(tmp_path, *options, "--steps", 2000)) == 0
+    assert len(list_checkpoints(tmp_path)) == 3
+    assert 100 <= len(tfwm.load_dataset(tmp_path)) < 500
+
+
+def test_a_replay_that_cannot_fit_is_warned_of(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tfwm.run.trainer.Trainer.train", lambda *_, **__: None)
+    assert cli(*train_words(tmp_path, "--replay_capacity", 1e12, "--steps", 1e12)) == 0
+    assert "Lower replay_capacity" in capsys.readouterr().err
