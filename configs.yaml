@@ -212,6 +212,7 @@ defaults:
     lr: 1e-3
 
 recipe+pixels:
+  pretrain: 100
   train_every: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24}
@@ -251,7 +252,7 @@ model_loss: {expl_behavior: model_loss}
 random: {expl_behavior: random}
 mppi: {behavior: mppi}
 
-# Methods. The RSSM recipes set every key that they depend on, so tuning ours never moves them.
+# Methods. The RSSM recipes set their own networks and losses, so tuning ours never moves them.
 
 dreamer_v1:
   method: rssm
@@ -278,7 +279,7 @@ dreamer_v1:
     image_scale: 0.5
     vector_scale: 0.5
     reward_scale: 1
-    continue_scale: 0
+    continue_scale: 10
     dynamics_scale: 1
     representation_scale: 1
     free_nats: 3
@@ -301,6 +302,9 @@ dreamer_v1:
     replay_value_scale: 0
     actor_lr: 8e-5
     critic_lr: 8e-5
+
+dreamer_v1+dmc_vision: &v1_dmc {world_model: {continue_scale: 0}}
+dreamer_v1+dmc_proprio: *v1_dmc
 
 dreamer_v2:
   method: rssm
@@ -349,6 +353,7 @@ dreamer_v2+dmc_vision: &v2_dmc
 dreamer_v2+dmc_proprio: *v2_dmc
 dreamer_v2+atari:
   task_args: {grey: true, sticky: true, full_action_space: true}
+  steps: 200000000
   prefill: 200000
   train_every: 16
   discount: 0.999
@@ -452,6 +457,8 @@ tdmpc2:
     min_std: 0.05
     max_std: 2
 
+tdmpc2+atari: {prefill: 4000}
+
 diffusion_bc: {method: diffusion_bc, batch_size: 256}
 idql: {method: idql, batch_size: 256, prefill: 0, pretrain: 0, train_every: 1}
 ibc: {method: ibc, batch_size: 128}
@@ -483,8 +490,10 @@ tdmpc2+size317m: {tdmpc2: {encoder_units: 4096, units: 4096, latent: 1376, encod
 laptop: {}
 dreamer_v1+laptop: &dreamer_laptop {batch_size: 16, batch_length: 32, actor_critic: {starts: 256}}
 dreamer_v2+laptop: *dreamer_laptop
-dreamer_v3+laptop: &v3_laptop {<<: *dreamer_laptop, train_every: 4}
-r2dreamer+laptop: *v3_laptop
+dreamer_v3+laptop: *dreamer_laptop
+r2dreamer+laptop: *dreamer_laptop
+dreamer_v3+dmc_proprio+laptop: {train_every: 4}
+r2dreamer+dmc_proprio+laptop: {train_every: 4}
 tdmpc2+laptop:
   batch_size: 64
   eval_every: 20000
@@ -515,3 +524,4 @@ debug:
   diffusion: {levels: 3, ddim_steps: 2, units: 16, blocks: 1}
   idql: {samples: 4, units: 16, layers: 1}
   ibc: {units: 16, blocks: 1, counter_examples: 4, samples: 8, langevin_steps: 3}
+dreamer_v1+debug: {rssm: {classes: 0}}

@@ -50,9 +50,8 @@ def main() -> None:
             if status := tfwm(words):
                 raise SystemExit(status)
             flags = flags_reached(run)
-            print(
-                f"| {explorer} | {seed} | {args.steps} | {flags[0] if len(flags) else 'never'} | {len(flags)} |"
-            )
+            first = flags[0] if len(flags) else "never"
+            print(f"| {explorer} | {seed} | {args.steps} | {first} | {len(flags)} |")
 
 
 if __name__ == "__main__":

@@ -104,9 +104,8 @@ def main() -> None:
         for seed, run in runs.items():
             result = measure(suite, seed, run)
             score = result["mean_return"] / suite.reward_unit
-            print(
-                f"| {name} | {seed} | {score:.0f} | {result['minutes']:.1f} | {result['cpu_minutes']:.1f} |"
-            )
+            times = f"{result['minutes']:.1f} | {result['cpu_minutes']:.1f}"
+            print(f"| {name} | {seed} | {score:.0f} | {times} |")
         draw(name, list(runs.values()), args.published)
 
 

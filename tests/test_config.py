@@ -32,6 +32,7 @@ def test_every_section_of_configs_yaml_resolves():
     [
         ["dmc_proprio", "dreamer_v3", "size12m", "plan2explore"],
         ["atari", "dreamer_v2", "debug", "mppi"],
+        ["atari", "dreamer_v3", "laptop"],
         ["dmc_vision", "tdmpc2", "size1m", "laptop"],
     ],
 )
@@ -52,6 +53,13 @@ def test_later_wins_and_flags_win_over_all(tmp_path):
     assert load_config([str(file), "dmc_vision"]).action_repeat == 2
     assert load_config(["dmc_vision", str(file)]).action_repeat == 7
     assert from_flags(f"--action_repeat 3 --configs dmc_vision {file}").action_repeat == 3
+
+
+def test_a_file_beats_every_preset_before_it(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("rssm.deter: 64\nbatch_size: 8")
+    config = load_config(["size1m", str(file), "dreamer_v3"])
+    assert (config.rssm.deter, config.batch_size) == (64, 16)
 
 
 def test_every_key_is_a_flag():

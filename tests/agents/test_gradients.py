@@ -88,7 +88,7 @@ def test_only_dynamics_gradients_pass_through_the_model():
 
 def test_the_explorer_sees_the_task_reward_only_when_asked():
     for scale in (0, 1):
-        _, learner, batch, noise = setting("plan2explore", plan2explore={"extrinsic_scale": scale})
+        _, learner, _, noise = setting("plan2explore", plan2explore={"extrinsic_scale": scale})
         explorer, model = learner.behaviors["explore"], learner.model
         rollout = explorer.actor_critic.imagine(model.initial(4), noise)[0]
         paid = explorer.reward(rollout._replace(reward=rollout.reward + 100))

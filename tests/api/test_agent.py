@@ -89,7 +89,7 @@ print(agent.fit("tests/toy_envs.py:Toy", steps=100, verbose=0).history["frames"]
 """
     )
     actions, frames = python(tmp_path / "script.py", cwd=ROOT).splitlines()
-    assert actions == str(agent.predict(OBSERVATIONS)[0].tolist()) and frames == "200"
+    assert actions == str(agent.predict(OBSERVATIONS)[0].tolist()) and float(frames) == 200
 
 
 def test_acting_and_other_models_do_not_disturb_training():

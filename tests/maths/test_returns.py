@@ -33,6 +33,7 @@ def test_lambda_returns_equal_the_plain_recursion(length):
 def test_survival_multiplies_the_discounts_before_each_state():
     weights = survival(column(0.9, 0.9, 0.45))
     np.testing.assert_allclose(weights[:, 0], [1, 0.9, 0.81, 0.3645], rtol=1e-6)
+    np.testing.assert_array_equal(survival(tf.zeros([0, 2])), [[1, 1]])
 
 
 def test_symlog_and_its_inverse():

@@ -155,3 +155,16 @@ def test_a_replay_that_cannot_fit_is_warned_of(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("tfwm.run.trainer.Trainer.train", lambda *_, **__: None)
     assert cli(*train_words(tmp_path, "--replay_capacity", 1e12, "--steps", 1e12)) == 0
     assert "Lower replay_capacity" in capsys.readouterr().err
+
+
+def test_the_same_command_resumes_when_a_preset_overrules_its_file(tmp_path):
+    (tmp_path / "mine.yaml").write_text("batch_size: 8")
+    words = ["train", "--configs", tmp_path / "mine.yaml", *train_words(tmp_path / "run")[1:]]
+    assert cli(*words, "--steps", 0) == cli(*words, "--steps", 0) == 0
+
+
+def test_a_stretch_on_a_dataset_keeps_the_replay(run):
+    agent = tfwm.load(run, eval_eps=0)
+    agent.fit(tfwm.load_dataset(run), updates=1, logdir=run, verbose=0)
+    assert cli(*train_words(run, "--steps", 320)) == 0
+    assert tfwm.load_dataset(run).steps == 320

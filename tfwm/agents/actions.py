@@ -11,8 +11,8 @@ class ActionCodec:
 
     def __init__(self, spaces: Spaces) -> None:
         leaves = spaces.action
-        self.low = np.float32([value for leaf in leaves for value in leaf.low])
-        self.high = np.float32([value for leaf in leaves for value in leaf.high])
+        self.low = np.concatenate([leaf.low for leaf in leaves], dtype=np.float32)
+        self.high = np.concatenate([leaf.high for leaf in leaves], dtype=np.float32)
         is_choice = np.array([leaf.kind == "discrete" for leaf in leaves for _ in leaf.low])
         self._ranges, self._picks = np.flatnonzero(~is_choice), np.flatnonzero(is_choice)
         self.continuous = len(self._ranges)

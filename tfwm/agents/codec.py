@@ -47,7 +47,7 @@ class Codec(tf.Module):
         size, past = rows["reward"].shape[0], self.history - 1
         times = tf.constant(window.observed or list(range(window.length))) + past
         times = tf.tile(times[None], [size, 1])
-        frames = []
+        frames: list[Observation] = []
         for _ in range(self.history):
             if past or window.observed:
                 columns = {key: tf.gather(rows[key], times, batch_dims=1) for key in columns}

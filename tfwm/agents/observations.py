@@ -75,7 +75,7 @@ class ObservationCodec(tf.Module):
         if leaf.kind == "discrete":
             groups = tf.split(x, leaf.choices, -1)
             indices = tf.stack([tf.argmax(group, -1, tf.int32) for group in groups], -1)
-            return indices + np.int32(leaf.low)
+            return indices + np.array(leaf.low, np.int32)
         if key in self.moments:
             return self._restore(key, x)
         return symexp(x) if self.config.normalize == "symlog" else x

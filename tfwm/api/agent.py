@@ -66,7 +66,9 @@ class Agent:
         config = load_config(presets, settings, pixels=tasks[0].spaces.has_images)
         # A preset's default task is not this agent's, if it was given something else.
         named = [env for env in evaluated if isinstance(env, str)]
-        self._adopt(Trainer(dataclasses.replace(config, task=tuple(named)), tasks, None), presets)
+        paths = [os.fspath(path) for path in data if isinstance(path, str | os.PathLike)]
+        config = dataclasses.replace(config, task=tuple(named), dataset=tuple(paths))
+        self._adopt(Trainer(config, tasks, None), presets)
 
     def _adopt(self, trainer: Trainer, presets: Sequence[str] = ()) -> None:
         self._trainer, self._presets = trainer, presets

@@ -58,5 +58,5 @@ class DreamEnv(gymnasium.Env):
         observation = self._spaces.nest_observation(self._row)
         return observation, float(self._row["reward"]), terminated, truncated, {}
 
-    def render(self) -> Array | None:  # type: ignore[override]
+    def render(self) -> Array | None:
         return observed_frame(self._spaces, self._row)

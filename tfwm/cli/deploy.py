@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tfwm.agents.pairing import check_behaviors
+from tfwm.cli.startup import load_tensorflow
 from tfwm.core.config.keys import override
 from tfwm.core.errors import UsageError, choose
+from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
 from tfwm.run.checkpoints import Checkpoint, read_agent
 from tfwm.run.sources import open_sources
@@ -28,11 +30,13 @@ def evaluate(args: argparse.Namespace) -> int:
     indices = [find_task(checkpoint.tasks, name) for name in names]
     tasks = [checkpoint.tasks[index] for index in indices]
     with open_sources(config, evaluate=names, tasks=tasks) as sources:
+        load_tensorflow()
         from tfwm.run import evaluation
         from tfwm.run.trainer import Trainer
 
         assembly = Trainer.load(checkpoint, changes).assembly
-        results, frames = {}, []
+        results = {}
+        frames: list[Array] = []
         for name, index, group in zip(names, indices, sources.evaluation, strict=True):
             camera = Camera(group, on=bool(video) and not frames)
             policy = assembly.policy("evaluate", index)
@@ -60,6 +64,7 @@ def export(args: argparse.Namespace) -> int:
     format = choose(args.format, ("savedmodel", "litert"), "format")
     find_task(checkpoint.tasks, args.task)
 
+    load_tensorflow()
     from tfwm.api import load
 
     load(args.run, args.checkpoint, **changes).export(args.out, format, task=args.task)  # type: ignore[arg-type]

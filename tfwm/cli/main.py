@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -30,11 +29,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     log = logging.getLogger("tfwm")
     handler = logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    log.propagate = False  # Libraries add a root handler, which would repeat every line.
     # As with `python -m`, so that `module:Name` finds modules in the working directory.
     sys.path.append("")
     try:
@@ -46,6 +45,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(handler)
+        log.propagate = True
 
 
 def _run(words: list[str]) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tfwm.agents.pairing import check_behaviors, check_tasks
+from tfwm.cli.startup import load_tensorflow
 from tfwm.core.config.loading import load_config
 from tfwm.core.config.schema import Config
 from tfwm.envs.summary import replay_footprint, summarize
@@ -35,6 +36,7 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any]) -> int:
             read_agent(config.init_from)
         _introduce(config, sources)
 
+        load_tensorflow()
         from tfwm.nn.hardware import describe
         from tfwm.run.trainer import Trainer
 

@@ -14,7 +14,7 @@ from tfwm.agents.policy import Policy
 from tfwm.core.config.keys import override
 from tfwm.core.errors import RunError
 from tfwm.core.files import FORMAT_VERSION
-from tfwm.core.rows import Rows
+from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf
 from tfwm.nn.execution import Execution
 
@@ -99,10 +99,11 @@ def verify(policy: Policy, serve: Callable[[Rows], Rows], rows: int) -> None:
             )
 
 
-def _made_up(policy: Policy, key: str, rows: int, rng: np.random.Generator) -> Any:
+def _made_up(policy: Policy, key: str, rows: int, rng: np.random.Generator) -> Array:
     leaf = policy.codec.spaces.observations[key]
+    values: Array
     if leaf.kind == "discrete":
-        values = rng.integers(leaf.low, leaf.high, (rows, leaf.size), endpoint=True)
+        values = np.add(leaf.low, rng.integers(leaf.choices, size=(rows, leaf.size)))
     elif leaf.stored_dtype == "uint8":
         values = rng.integers(256, size=(rows, leaf.size))
     else:

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
+from tensorflow_probability import distributions as tfd
 
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import straight_through, symexp, symlog
-
-tfd = tfp.distributions
 
 _INSIDE = 1 - 1e-6
 

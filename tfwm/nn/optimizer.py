@@ -70,7 +70,8 @@ class Optimizer(tf.Module):
         count = len(self.weights)
         flat = tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients[:count]], 0)
         apply = self.execution.region(self._apply, pure=False)
-        norm = apply(*self.execution.mean((flat, loss)), scale)
+        flat, shared_loss = self.execution.mean((flat, loss))
+        norm = apply(flat, shared_loss, scale)
         metrics = {
             "loss": loss,
             "grad_norm": norm,

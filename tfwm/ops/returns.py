@@ -33,7 +33,7 @@ def lambda_returns(
 
 def survival(discount: tf.Tensor) -> tf.Tensor:
     """[T + 1, ...]: the weight of each state, given the `discount` [T, ...] of each move."""
-    weights = [tf.ones_like(discount[0])]
+    weights = [tf.ones(discount.shape[1:])]
     for step in tf.unstack(discount):
         weights.append(weights[-1] * step)
     return tf.stack(weights)

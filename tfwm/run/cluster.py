@@ -1,14 +1,15 @@
 """This process's place in a multi-worker job, from TF_CONFIG."""
 
+import dataclasses
 import json
 import os
-from typing import NamedTuple
 
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 
 
-class Worker(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Worker:
     index: int = 0
     count: int = 1
 

@@ -52,7 +52,7 @@ class Collector:
         if not np.isfinite(action).all():
             raise RunError(
                 "The policy chose an action that is not finite, so the run stops before the "
-                "environment sees it. Resume with precision float32, or lower the learning rates."
+                "environment sees it. Try precision float32 or, in a new logdir, lower rates."
             )
         return action
 

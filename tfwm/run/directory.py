@@ -36,6 +36,7 @@ class RunDirectory:
         self.path, self.worker = path, worker
         self.stores: list[ReplayStore] = []
         self.metrics: MetricsWriter | None = None
+        self.saved: tuple[int, int] | None = None  # The step and updates of our last checkpoint.
         self._lock = filelock.FileLock(path / f".worker-{worker.index}.lock", blocking=False)
 
     def __enter__(self) -> "RunDirectory":
@@ -76,9 +77,9 @@ class RunDirectory:
             if not len(replay):
                 self.stores[-1].restore(position)
 
-    def flush_replays(self) -> int:
-        """Returns the position that they have reached, which is the same for all."""
-        return max([store.flush() for store in self.stores], default=0)
+    def flush_replays(self, position: int) -> int:
+        """Returns the position that they all reach. With none open, it stays `position`."""
+        return max([store.flush() for store in self.stores], default=position)
 
     def save(self, checkpoint: Checkpoint, *, best: bool) -> None:
         if best:

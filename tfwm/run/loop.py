@@ -1,5 +1,6 @@
 """The one training loop: updates on a dataset, then collection interleaved with updates."""
 
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from tfwm.run.state import TrainingState
 LOG_EVERY = 200  # Steps.
 MOST_FAILURES = 50  # Non-finite updates in a row; float16's loss scale settles within 25.
 _SAMPLING, _COLLECTING = 0, 1  # Random streams.
+
+log = logging.getLogger("tfwm")
 
 
 class _Stop(Exception):
@@ -58,6 +61,8 @@ class Loop:
     def train(self, offline_updates: int, frames: int) -> None:
         """Runs until the counters reach these totals or a listener stops it, and saves."""
         progress = self.progress
+        if progress.frames < frames < self.prefill:
+            log.warning("Nothing is learned before frame %d, the end of the prefill.", self.prefill)
         try:
             while progress.offline_updates < offline_updates:
                 self._update(offline=True)
@@ -134,7 +139,7 @@ class Loop:
             raise RunError(
                 f"The last {MOST_FAILURES} updates of {worst.removesuffix('/failing')} were not "
                 "finite, so training stops; the last checkpoint is untouched. Look for huge "
-                "values in the data, try precision float32, or lower the learning rates."
+                "values in the data, or try precision float32 or, in a new logdir, lower rates."
             )
         self.reporter.add(metrics)
         for listener in self.listeners:
@@ -170,7 +175,9 @@ class Loop:
         progress = self.progress
         # A lone worker can give up a long evaluation at once; several must stop together.
         scores = self.reporter.score(self._poll if self.worker.count == 1 else lambda: None)
-        self.reporter.film_model(self._data()[0][-1])
+        data = self._data()
+        if all(data):
+            self.reporter.film_model(data[0][-1])
         progress.evaluated, self._in_period = progress.step, False
         self._log(scores)
         score = scores.get("eval_return", -math.inf)
@@ -178,8 +185,8 @@ class Loop:
         if self._total([best])[0]:
             progress.best_return = score if best else progress.best_return
             self._save(best=True)
-        if not self.assembly.metric_names:  # Still in the prefill.
-            self.assembly.trace_update(self.assembly.sample(self._data(), self._rng()))
+        if all(data) and not self.assembly.metric_names:  # Still in the prefill.
+            self.assembly.trace_update(self.assembly.sample(data, self._rng()))
         record = self.reporter.close_period(scores)
         for listener in self.listeners:
             listener.end_period(record)
@@ -214,10 +221,11 @@ class Loop:
             return
         progress.seconds = time.perf_counter() - self._started
         # The replay goes first, so that a checkpoint never points past what is on the disk.
-        progress.replay_position = self.run.flush_replays()
+        progress.replay_position = self.run.flush_replays(progress.replay_position)
         self._total([0])
         if self.worker.is_chief:
             self.run.save(self.state.checkpoint(), best=best)
+        self.run.saved = (progress.step, progress.updates)
         self._saved, self._saved_at = state, time.perf_counter()
 
     def _rng(self, *labels: int) -> np.random.Generator:

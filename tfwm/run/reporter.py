@@ -34,6 +34,8 @@ class Means:
 
     def add(self, record: Record) -> None:
         for name, value in record.items():
+            if not math.isfinite(value):  # From an update that was skipped.
+                continue
             keep = not name.endswith("/skipped")
             self._totals[name] = value + self._totals[name] if keep else value
             self._counts[name] = self._counts[name] * keep + 1

@@ -12,6 +12,7 @@ from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import dump, plain, read_mapping
 from tfwm.core.errors import UsageError
 from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
+from tfwm.run.checkpoints import list_checkpoints
 
 MAY_CHANGE = (
     *("steps", "updates", "online", "replay_capacity"),  # Budgets.
@@ -54,15 +55,17 @@ def read_settings(directory: Path) -> tuple[Settings, list[str]] | None:
 def resume_config(
     directory: Path, presets: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[Config, list[str]] | None:
-    """The stored config with what is now asked for, and its presets. None if there is no run."""
-    if (stored := read_settings(directory)) is None:
+    """The stored config with what is now asked for, and its presets.
+
+    None if there is no run, or one that never saved and so has nothing to lose.
+    """
+    if (stored := read_settings(directory)) is None or not list_checkpoints(directory):
         return None
     before, stored_presets = stored
     # The run's own presets are not read again: a later version may have retuned them.
-    if sorted(_built_in(presets)) == sorted(stored_presets):
-        presets = [name for name in presets if is_file(name)]
+    same = sorted(_built_in(presets)) == sorted(stored_presets)
     settings = dict(before)
-    merge(settings, requested(presets, overrides))
+    merge(settings, requested(presets, overrides, only_own=same))
     config = check_behaviors(to_config(settings))
     require_same_learning(directory, before, config)
     return config, stored_presets

@@ -63,7 +63,7 @@ def open_sources(
             _require_fit(sources.tasks, groups)
         sources.datasets = _read_datasets(sources, config, data) if data else []
         sources.held_out = _read_datasets(sources, config, held_out) if held_out else []
-        if data and not (held_out or (evaluate and config.eval_eps)):
+        if data and not (held_out or evaluate):
             pairs = [split(dataset, config.holdout, config.seed) for dataset in sources.datasets]
             if all(rest is not None for _, rest in pairs):
                 sources.datasets, sources.held_out = map(list, zip(*pairs, strict=True))

@@ -38,7 +38,7 @@ class Trainer(TrainingState):
             self.restore(start)
         elif config.init_from:
             other = read_agent(config.init_from)
-            same_reward = other.config.reward == config.reward
+            same_reward = (other.config.reward, other.tasks) == (config.reward, tuple(tasks))
             transfer(self.assembly, other.weights, config.init_from, same_reward=same_reward)
 
     @classmethod
@@ -61,15 +61,16 @@ class Trainer(TrainingState):
         if self._run is None or self._run.path != path:
             self._run = RunDirectory(path, find_worker(config))
         with self._run as run:
-            if stored := read_settings(path):
+            latest = read_latest(path)
+            if latest and (stored := read_settings(path)):
                 require_same_learning(path, stored[0], config)
                 presets = stored[1]
-            latest = read_latest(path)
+            reached = latest and (latest.progress.step, latest.progress.updates)
             if latest and not self.progress.step:
                 self.restore(latest)
-            elif latest and latest.progress != self.progress:
+            elif reached not in (None, run.saved, (self.progress.step, self.progress.updates)):
                 raise UsageError(
-                    f"{path} holds a run at step {latest.progress.step:,} that is not this agent. "
+                    f"{path} holds a run that is not this agent's. "
                     "Choose another logdir, or go on with that run from tfwm.load."
                 )
             run.begin(config, presets, self.progress)
@@ -111,8 +112,8 @@ class Trainer(TrainingState):
             return
         config, streams = self.assembly.config, len(sources.collection[0])
         if not self.replays or self.replays[0].streams != streams:
-            if self.replays:
-                log.warning("The number of environments has changed, so the replay starts again.")
+            if self.replays or (self.progress.frames and not run):
+                log.warning("The replay starts empty, so learning waits until it has a prefill.")
             shares = len(sources.collection) * find_worker(config).count
             capacity = max(config.replay_capacity // shares, streams)
             self.replays = [Replay(task.spaces, capacity, streams) for task in self.assembly.tasks]

@@ -16,7 +16,7 @@ Settings: TypeAlias = dict[str, Any]
 @functools.cache
 def key_types() -> dict[str, Any]:
     """The type of every key."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, hint in typing.get_type_hints(Config, include_extras=True).items():
         if dataclasses.is_dataclass(hint):
             section = typing.get_type_hints(hint, include_extras=True)

@@ -33,27 +33,31 @@ def defaults() -> Settings:
 
 
 def requested(
-    presets: Sequence[str], overrides: Mapping[str, Any], *, pixels: bool = False
+    presets: Sequence[str],
+    overrides: Mapping[str, Any],
+    *,
+    pixels: bool = False,
+    only_own: bool = False,
 ) -> Settings:
-    """Only what `presets` and `overrides` set."""
+    """Only what `presets` and `overrides` set; with `only_own`, only what the user wrote."""
     names = [resolve_preset(name) for name in presets]
     built_in = [name for name in names if not is_file(name)]
-    methods = [name for name in built_in if "method" in _sections().get(name, {})]
+    methods = [name for name in built_in if _is_method(name)]
     _check_combination(built_in, methods)
-    # Sizes and costs modify a recipe, so they follow it; a file keeps its place among the rest.
-    ordered = iter(sorted(built_in, key=_precedence))
-    implicit = ["recipe"] * (not methods) + ["pixels"] * pixels
+    chosen = ["recipe"] * (not methods) + ["pixels"] * pixels + sorted(built_in, key=_precedence)
     settings: Settings = {}
-    chosen: list[str] = []
-    for name in implicit + [name if is_file(name) else next(ordered) for name in names]:
-        if is_file(name):
-            merge(settings, flatten(read_mapping(Path(name).expanduser()), name))
-            continue
-        chosen.append(name)
+    winners: dict[str, int] = {}  # For each key, the place of the preset that set it.
+    for count, name in enumerate(chosen, start=1):
         for title, section in _sections().items():
             parts = title.split("+")
-            if name in parts and set(parts) <= set(chosen):
-                merge(settings, flatten(section))
+            if name in parts and set(parts) <= set(chosen[:count]):
+                merge(settings, values := flatten(section))
+                winners |= dict.fromkeys(values, names.index(name) if name in names else -1)
+    settings = {} if only_own else settings
+    for place, name in enumerate(names):
+        if is_file(name):
+            own = flatten(read_mapping(Path(name).expanduser()), name)
+            merge(settings, {key: own[key] for key in own if winners.get(key, -1) < place})
     merge(settings, flatten(overrides))
     return settings
 
@@ -83,8 +87,13 @@ def _sections() -> dict[str, Any]:
     return YAML(typ="safe").load(defaults_path())
 
 
-def _precedence(name: str) -> tuple[bool, bool, bool]:
-    return name == "debug", name == "laptop", name not in _sections()
+def _is_method(name: str) -> bool:
+    return "method" in _sections().get(name, {})
+
+
+def _precedence(name: str) -> tuple[bool, ...]:
+    """Domains and behaviours go first, then the method, then what modifies it: sizes and costs."""
+    return name == "debug", name == "laptop", name not in _sections(), _is_method(name)
 
 
 def _check_combination(names: list[str], methods: list[str]) -> None:
@@ -93,7 +102,7 @@ def _check_combination(names: list[str], methods: list[str]) -> None:
     method = methods[0] if methods else "recipe"
     for name in names:
         if name not in _sections() and f"{method}+{name}" not in _sections():
-            pairs = [title.split("+") for title in _sections() if "+" in title]
+            pairs = [title.split("+") for title in _sections() if title.count("+") == 1]
             owners = [first for first, second in pairs if second == name]
             own = [second for first, second in pairs if first == method and "size" in second]
             raise UsageError(

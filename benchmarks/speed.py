@@ -1,0 +1,126 @@
+"""Update time, acting latency, start-up and memory, beside the authors' own code.
+
+    python benchmarks/speed.py [CASE ...]
+
+Each case has a fresh process, synthetic data with 24 inputs or 64x64x3 images and 6 actions, and
+`precision auto`. Use a quiet machine. The baselines are medians of the authors' code in float32 on
+2 cores, measured in December 2026 on two kinds of CPU: DreamerV3 e3f0224 on JAX 0.10.2, DreamerV2
+07d906e on TensorFlow 2.22 and TD-MPC2 e9f5932 on PyTorch 2.13. They are scaled by how long a
+2048x2048 product takes here, so on a GPU the ratios say little.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from tfwm.core.config.loading import load_config
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.core.tasks import Task
+from tfwm.data.replay import Replay
+
+MATMUL_MS = (101, 90)  # Like every pair below: with AVX2, and with AVX-512 bfloat16.
+
+
+class Case(NamedTuple):
+    presets: str
+    pixels: bool
+    baselines: dict[str, tuple[float, float]]  # In milliseconds.
+
+
+CASES = {
+    "v3_1m_state": Case(
+        "dreamer_v3 size1m",
+        False,
+        {"update": (769, 657), "action": (1.64, 1.09), "start": (41_000, 31_000)},
+    ),
+    "v3_1m_pixels": Case("dreamer_v3 size1m", True, {"update": (7472, 4764)}),
+    "v3_12m_state": Case("dreamer_v3 size12m", False, {"update": (5449, 5291)}),
+    "v2_plan2explore": Case("dreamer_v2 dmc_vision plan2explore", True, {"update": (15790, 13749)}),
+    "tdmpc2_5m": Case("tdmpc2", False, {"update": (557, 461), "action": (525, 430)}),
+    "ours_state": Case("", False, {}),
+    "ours_pixels": Case("", True, {}),
+}
+
+
+def timings(function: Callable[[], Any], seconds: float = 3.0) -> list[float]:
+    """Milliseconds of at least three calls, after one to warm up."""
+    function()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 1000 * seconds:
+        start = time.perf_counter()
+        function()
+        times.append(1000 * (time.perf_counter() - start))
+    return times
+
+
+def synthetic_replay(pixels: bool, rows: int = 300) -> Replay:
+    seen = (
+        Leaf((), "image", (64, 64, 3), "uint8") if pixels else Leaf((), "vector", (24,), "float32")
+    )
+    action = Leaf((), "vector", (6,), "float32", (-1.0,) * 6, (1.0,) * 6)
+    spaces, rng = Spaces((seen,), (action,), 500), np.random.default_rng(0)
+    replay = Replay(spaces, rows, 1)
+    sizes = {"uint8": 255, "float32": 1, "bool": 0}
+    columns = spaces.columns.items()
+    replay.extend({k: (sizes[t] * rng.random((rows, 1, *s))).astype(t) for k, (s, t) in columns})
+    return replay
+
+
+def measure(case: Case, overrides: dict[str, Any]) -> dict[str, float]:
+    from tfwm.agents.assembly import Assembly
+
+    config = load_config(case.presets.split(), overrides, pixels=case.pixels)
+    replay = synthetic_replay(case.pixels)
+    assembly = Assembly(config, [Task("synthetic", replay.spaces)])
+    batches = assembly.sample([[replay]], np.random.default_rng(0))
+    assembly.update(batches)
+    result = {"start": 1000 * (time.time() - psutil.Process().create_time())}
+    result["update"] = statistics.median(timings(lambda: assembly.update(batches)))
+    policy, rows = assembly.policy("sample"), {"obs": batches[0]["obs"][:1, 0]}
+    state, is_first = policy.initial(1), np.zeros(1, bool)
+    result["action"] = statistics.median(timings(lambda: policy(rows, state, is_first)))
+    return result | {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+
+
+def matmul_ms() -> float:
+    import tensorflow as tf
+
+    x = tf.random.normal([2048, 2048])
+    return min(timings(lambda: (x @ x)[0, 0].numpy(), seconds=1.5))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"))
+    args = parser.parse_args()
+    kind = int("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+    matmul = in_new_process(matmul_ms)
+    print(f"Matrix product: {matmul:.0f} ms, {2 * 2048**3 / matmul / 1e6:.0f} GFLOP/s\n")
+    print("| case | update, ms | action, ms | start, s | GiB | times faster |\n|" + "---|" * 6)
+    for name in args.cases or CASES:
+        result = in_new_process(measure, CASES[name], dict(args.set))
+        ratios = ", ".join(
+            f"{what} {baseline[kind] * matmul / MATMUL_MS[kind] / result[what]:.1f}"
+            for what, baseline in CASES[name].baselines.items()
+        )
+        times = f"{result['update']:.0f} | {result['action']:.2f} | {result['start'] / 1000:.0f}"
+        print(f"| {name} | {times} | {result['memory']:.1f} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""What users stored with an earlier version still opens.
+
+`tests/stored/vN` holds a tiny sample of each stored thing in format version N. Never rewrite one:
+when the format changes, run `python -m tests.run.test_formats` to add the next.
+"""
+
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import tfwm
+from tests.helpers import ROOT, cli, metrics_of
+from tfwm.core.files import FORMAT_VERSION
+
+STORED = ROOT / "tests" / "stored"
+VERSIONS = range(1, FORMAT_VERSION + 1)
+TASK = "gym_Pendulum-v1"
+OBSERVATIONS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
+PIXELS = {"observation": {"inputs": "both", "image_size": 16}}
+TINY = {
+    "network.units": 4,
+    "rssm": {"deter": 8, "hidden": 4, "stoch": 2},
+    "tdmpc2": {"units": 4, "latent": 8, "encoder_units": 4},
+    **{f"{section}.units": 4 for section in ("diffusion", "idql", "ibc")},
+    "precision": "float32",
+}
+AGENTS = {
+    "plan2explore": PIXELS,
+    "model_loss": {},
+    "dreamer_v1": {},
+    "dreamer_v3": PIXELS,
+    "r2dreamer": {},
+    "tdmpc2": {},
+    "idql": {},
+    "ibc": {},
+    "diffusion_bc": {},
+}
+
+
+def actions_of(agent):
+    state, actions = None, []
+    for vector in OBSERVATIONS:
+        image = np.resize(np.uint8(100 + 100 * vector), (16, 16, 3))
+        has_image = agent.config.observation.inputs == "both"
+        action, state = agent.predict(
+            {"state": vector, "image": image} if has_image else vector, state
+        )
+        actions.append(float(action[0]))
+    return actions
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_saved_agent_acts_as_it_did(version, name):
+    folder = STORED / f"v{version}"
+    expected = json.loads((folder / "actions.json").read_text())[name]
+    np.testing.assert_allclose(actions_of(tfwm.load(folder / name)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_run_resumes_with_its_episodes_and_weight_file(version, tmp_path):
+    run = shutil.copytree(STORED / f"v{version}" / "run", tmp_path / "run")
+    assert tfwm.load_dataset(run).steps == 80
+    agent = tfwm.load(run)
+    expected = actions_of(agent)
+    agent.set_weights([np.zeros_like(weight) for weight in agent.get_weights()])
+    agent.load_weights(STORED / f"v{version}" / "run.weights.h5")
+    assert actions_of(agent) == expected
+    assert cli("train", "--logdir", run, "--steps", 100) == 0
+    assert [record["updates"] for record in metrics_of(run)] == [4, 6]
+    assert tfwm.load_dataset(run).steps == 100
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path, capsys):
+    copy = shutil.copytree(STORED / "v1", tmp_path / "copy")
+    agent = tfwm.load(copy / "run")
+    with h5py.File(copy / "run.weights.h5", "r+") as file:
+        file.attrs["format_version"] = 99
+    for path in copy.rglob("*.npz"):
+        arrays = dict(np.load(path))
+        if "header" in arrays:
+            arrays["header"] = json.dumps({"format_version": 99})
+        np.savez(path, **arrays | {"format_version": 99})
+    config = copy / "run" / "config.yaml"
+    config.write_text(config.read_text().replace("format_version: 1", "format_version: 99"))
+    for open_it in (
+        lambda: tfwm.load(copy / "run"),
+        lambda: tfwm.load(copy / "idql"),
+        lambda: tfwm.load_dataset(copy / "run"),
+        lambda: agent.load_weights(copy / "run.weights.h5"),
+    ):
+        with pytest.raises(tfwm.UsageError, match="format version 99"):
+            open_it()
+    assert cli("train", "--logdir", copy / "run") == 2
+    assert "config.yaml has format version 99" in capsys.readouterr().err
+
+
+def write_samples(folder):
+    folder.mkdir(parents=True)
+    agent = tfwm.Agent(TASK, "debug", **TINY, eval_eps=0)
+    agent.fit(steps=80, logdir=folder / "run", verbose=0)
+    agent.save_weights(folder / "run.weights.h5")
+    for path in [*folder.glob("run/events.*"), *folder.glob("run/.*")]:
+        path.unlink()
+    rng, actions = np.random.default_rng(0), {}
+    for name, settings in AGENTS.items():
+        agent = tfwm.Agent(TASK, [name, "debug"], **TINY, **settings)
+        # Shaken, so that every weight matters to the actions.
+        for variable in agent._assembly.scope.variables.values():
+            if variable.trainable:
+                variable.assign_add(rng.normal(0, 0.2, variable.shape).astype(np.float32))
+        agent.save(folder / name)
+        actions[name] = actions_of(agent)
+    (folder / "actions.json").write_text(json.dumps(actions, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    write_samples(STORED.relative_to(ROOT) / f"v{FORMAT_VERSION}")

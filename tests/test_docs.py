@@ -1,0 +1,56 @@
+"""The manual's commands and snippets run, at the `debug` size, and its links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.helpers import ROOT, cli, python
+
+PAGES = [
+    "README.md",
+    *(f"docs/{n}.md" for n in ("configuration", "deployment", "methods", "planning")),
+]
+SMALL = ["--configs", "debug", "--steps", 80, "--updates", 4]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_every_link_leads_to_a_file():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [
+        page.parent / target
+        for page in pages
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    ]
+    assert len(links) > 20 and [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES)
+def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    commands = re.findall(
+        r"^\$ ((?:python|tfwm) .*)", "".join(blocks(page, "console")), re.MULTILINE
+    )
+    assert commands
+    for command in commands:
+        program, *words = shlex.split(command, comments=True)
+        if words[0] == "train.py":
+            assert cli("train", *words[1:], *SMALL) == 0, command
+        elif program == "tfwm":
+            assert cli(*words) == 0, command
+        else:
+            python(*words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_of_a_page_runs(page, tmp_path):
+    script = "".join(blocks(page, "python"))
+    small = re.sub(r"steps=\d+", "steps=80", script).replace("configs=[", 'configs=["debug", ')
+    assert "debug" in small
+    assert python("-c", small, cwd=tmp_path)
