@@ -173,9 +173,9 @@ defaults:
     lr_decay: true          # along a cosine, to a tenth at the last of `updates`
 
   diffusion:
-    levels: 10
+    levels: 20
     schedule: cosine        # or vp
-    predict: noise          # or action
+    predict: action         # or noise
     sampler: ddpm           # or ddim, which visits ddim_steps of the levels
     ddim_steps: 10
     units: 128
@@ -183,15 +183,15 @@ defaults:
     expansion: 2
     dropout: 0
     average: 0.995          # decay of the averaged weights that act
-    lr: 1e-3
+    lr: 2e-3
 
   idql:
-    expectile: 0.7
+    expectile: 0.8
     samples: 32             # candidate actions per decision
     explore: resample       # or argmax
     units: 128
     layers: 2
-    target_rate: 0.005
+    target_rate: 0.02
     lr: 1e-3
 
   ibc:
@@ -202,14 +202,14 @@ defaults:
     counter_examples: auto
     samples: auto           # candidate actions per decision
     rounds: 3
-    langevin_steps: 25
-    langevin_rate: 0.1
+    langevin_steps: 10
+    langevin_rate: 0.5
     langevin_noise: 1
-    langevin_clip: 0.1
+    langevin_clip: 0.5
     polish_rate: 0          # the rate of a second chain when acting; 0 is none
     gradient_penalty: 1
     average: 0.995          # decay of the averaged weights that act
-    lr: 1e-3
+    lr: 5e-3
 
 recipe+pixels:
   pretrain: 100
@@ -459,9 +459,18 @@ tdmpc2:
 
 tdmpc2+atari: {prefill: 4000}
 
-diffusion_bc: {method: diffusion_bc, batch_size: 256}
-idql: {method: idql, batch_size: 256, prefill: 0, pretrain: 0, train_every: 1}
-ibc: {method: ibc, batch_size: 128}
+diffusion_bc: {method: diffusion_bc, batch_size: 256, updates: 10000}
+
+idql:
+  method: idql
+  batch_size: 256
+  updates: 10000
+  prefill: 0
+  pretrain: 0
+  train_every: 1
+  diffusion: {levels: 5, units: 64}
+
+ibc: {method: ibc, batch_size: 128, updates: 10000, network: {norm: none}}
 
 # Sizes. They apply after every method and domain, whatever the order.
 
