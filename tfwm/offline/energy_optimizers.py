@@ -106,7 +106,7 @@ class Autoregressive(EnergyOptimizer):
         `entry` is a scalar, or [B, 1].
         """
         marker = tf.one_hot(entry, self.size)
-        earlier = tf.cast(tf.range(self.size) < entry[..., None], tf.float32)
+        earlier = tf.cast(tf.range(self.size) < tf.expand_dims(entry, -1), tf.float32)
         prefix = earlier * chunk[:, None] + marker * values
         return tf.concat([prefix, marker + tf.zeros_like(values)], -1)
 
@@ -146,7 +146,7 @@ def energy_optimizer(config: Config, shapes: Shapes) -> EnergyOptimizer:
     name = config.ibc.optimizer
     if name == "auto":
         few = config.offline.chunk * shapes.action <= _MOST_DERIVATIVE_FREE_ENTRIES
-        name = "derivative_free" if few or shapes.choices else "autoregressive"
+        name = "derivative_free" if few or shapes.choices else "langevin"
     if name == "derivative_free":
         return DerivativeFree(config, shapes)
     if shapes.choices:

@@ -21,8 +21,6 @@ from tfwm.offline.search import Energy
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
-_AVERAGE = 0.995
-
 
 class IBC(Learner):
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
@@ -41,7 +39,8 @@ class IBC(Learner):
             blocks=own.blocks,
             layer=SpectralDense if own.spectral_norm else Dense,
         )
-        self.energy = Averaged(scope / "energy", build, config, lr=own.lr, decay=_AVERAGE)
+        self.energy = Averaged(scope / "energy", build, config, lr=own.lr, decay=own.average)
+        self.optimizer = self.energy.optimizer
         self.spectral = [part for part in self.energy.submodules if isinstance(part, SpectralDense)]
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
