@@ -32,3 +32,9 @@ def test_a_row_draws_the_same_alone_and_under_xla():
     alone = Noise(ROWS.keys[7:8]).uniform(3, 4)
     compiled = tf.function(lambda noise: noise.uniform(3, 4), jit_compile=True, autograph=False)
     np.testing.assert_array_equal(alone[0], compiled(ROWS)[7])
+
+
+def test_nested_streams_are_all_different():
+    keys = Noise(tf.range(64)).expand(32).split("a").expand(16).expand(8).keys.numpy()
+    assert len(np.unique(keys)) > 0.9999 * keys.size
+    assert ROWS.split(1).split(2).keys[0] != ROWS.split(2).split(1).keys[0]

@@ -87,7 +87,7 @@ def test_the_default_logdir_is_named_after_task_presets_and_seed(tmp_path, monke
 
 def test_a_pixel_run_films_its_policy_and_its_predictions(run):
     policy = imageio.imread(run / "videos" / "policy-000000200.gif", index=None)
-    assert policy.shape[1:] == (16, 16, 3)
+    assert policy.shape[1:] == (32, 32, 3)
     truth, model, error = np.split(
         imageio.imread(run / "videos" / "open_loop-000000200.gif", index=None).astype(int), 3, 1
     )
@@ -110,12 +110,12 @@ def test_eval_prints_one_json_object_and_a_video(run, tmp_path, capsys, name, op
     result = json.loads(capsys.readouterr().out)
     assert result.keys() == {"mean_return", "std_return", "episodes", "returns"}
     assert result["mean_return"] == np.mean(result["returns"]) and len(result["returns"]) == 3
-    assert imageio.imread(tmp_path / name, index=None).shape[1:] == (16, 16, 3)
+    assert imageio.imread(tmp_path / name, index=None).shape[1:] == (32, 32, 3)
 
 
 def test_eval_refuses_a_task_that_does_not_fit(run, capsys):
     assert cli("eval", run, "--task", "gym_Pendulum-v1") == 2
-    assert "Pendulum" in capsys.readouterr().err
+    assert "(vector [2]), but that of the environment is (vector [1])" in capsys.readouterr().err
 
 
 def test_plot_groups_seeds_and_keeps_names_as_text(run, tmp_path):

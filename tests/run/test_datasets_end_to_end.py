@@ -36,7 +36,7 @@ def test_online_fine_tuning_follows_the_dataset(explored, tmp_path):
     words = ["--configs", "idql", "--dataset", explored, "--online", "--prefill", 0, "--steps", 100]
     assert cli(*train_words(tmp_path, *words)) == 0
     counters = [(r["step"], r["frames"], r["updates"]) for r in metrics_of(tmp_path)]
-    assert counters[0] == (10, 0, 10) and counters[-1] == (110, 100, 10 + 2 + 9)
+    assert counters[0] == (10, 0, 10) and counters[-1] == (110, 100, 10 + 2 + 10)
 
 
 def test_a_new_reward_relabels_the_data_and_scores_evaluations(explored, tmp_path, capsys):

@@ -112,7 +112,9 @@ class ActorCritic(Guide):
             return state, (state, action, output, sample)
 
         moves = swap_axes(noise.expand(self.config.horizon))
-        reached, action, output, sample = scan(move, start, moves)
+        rows, size = noise.keys.shape[0], model.shapes.action
+        blanks = (tf.zeros([rows, width]) for width in (size, self.actor.outputs, size))
+        reached, action, output, sample = scan(move, start, moves, like=(start, *blanks))
         states = prepend(start, reached)
         reward, discount = model.outcome(each(lambda x: x[:-1], states), action, reached)
         return Rollout(model.features(states), action, reward, discount), output, sample

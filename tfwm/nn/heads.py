@@ -57,8 +57,8 @@ class ActionHead(tf.Module):
     ) -> None:
         super().__init__()
         self.shapes, self.kind, self.unimix = shapes, kind, unimix
-        outputs = shapes.action + shapes.continuous
-        self.network = MLP(scope, inputs, widths, outputs, style, gain=0.01)
+        self.outputs = shapes.action + shapes.continuous
+        self.network = MLP(scope, inputs, widths, self.outputs, style, gain=0.01)
 
     def __call__(self, features: tf.Tensor) -> Joined:
         return self.distribution(self.network(features))

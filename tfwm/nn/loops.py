@@ -23,12 +23,13 @@ def repeat(step: Callable[[tf.Tensor, Any], Any], carry: Any, count: int) -> Any
     )[1]
 
 
-def scan(step: Step, carry: Any, inputs: Any, *, reverse: bool = False) -> Any:
-    """Runs `step(carry, input) -> (carry, output)` along `inputs`; returns the stacked outputs."""
+def scan(step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = False) -> Any:
+    """Runs `step(carry, input) -> (carry, output)` along `inputs`, and stacks the outputs.
+
+    `like` has the structure, shapes and types of one output.
+    """
     length = tf.nest.flatten(inputs)[0].shape[0]
-    # The probe gives the outputs' structure. Nothing uses its values, so it is pruned.
-    probe = step(carry, each(lambda x: x[0], inputs))[1]
-    stacks = each(lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape), probe)
+    stacks = each(lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape), like)
 
     def body(index: tf.Tensor, loop: tuple[Any, Any]) -> tuple[Any, Any]:
         time = length - 1 - index if reverse else index
@@ -36,7 +37,7 @@ def scan(step: Step, carry: Any, inputs: Any, *, reverse: bool = False) -> Any:
         return carry, each(lambda stack, x: stack.write(time, x), loop[1], output)
 
     _, stacks = repeat(body, (carry, stacks), length)
-    return each(lambda stack, x: tf.ensure_shape(stack.stack(), [length, *x.shape]), stacks, probe)
+    return each(lambda stack, x: tf.ensure_shape(stack.stack(), [length, *x.shape]), stacks, like)
 
 
 def recur(step: Step, initial: Any, inputs: Any, execution: Execution) -> tuple[Any, Any]:
@@ -61,7 +62,7 @@ def recur(step: Step, initial: Any, inputs: Any, execution: Execution) -> tuple[
     fixed = detach(inputs)
 
     def forward(initial: Any, inputs: Any) -> Any:
-        return scan(lambda state, x: (step(state, x)[0],) * 2, initial, inputs)
+        return scan(lambda state, x: (step(state, x)[0],) * 2, initial, inputs, initial)
 
     with stop_recording():
         states = detach(execution.region(forward)(initial, fixed))
@@ -79,7 +80,7 @@ def recur(step: Step, initial: Any, inputs: Any, execution: Execution) -> tuple[
 
     def backward(previous: Any, inputs: Any, gradients: Any) -> Any:
         nothing = each(lambda x: tf.zeros_like(x[0]), previous)
-        return scan(backward_step, nothing, (previous, inputs, gradients), reverse=True)
+        return scan(backward_step, nothing, (previous, inputs, gradients), nothing, reverse=True)
 
     @tf.custom_gradient
     def through_time(*flat: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-_GOLDEN_RATIO = -1640531527  # 2^32 / phi as a signed integer: consecutive counts land far apart.
+# Large, odd and unrelated, so that small changes of a key, a label or a count land far apart.
+_KEY_STEP, _LABEL_STEP, _COUNT_STEP = 747796405, -1403630843, -1640531527
 
 
 class Noise(NamedTuple):
@@ -22,14 +23,14 @@ class Noise(NamedTuple):
 
     @classmethod
     def from_seed(cls, seed: int) -> "Noise":
-        return cls(_scramble(tf.constant(_signed(seed), tf.int32)))
+        return cls(tf.constant(_signed(seed), tf.int32))
 
     def split(self, label: str | int | tf.Tensor) -> "Noise":
         """An independent stream for each label: a name, or integers such as a loop counter."""
         if isinstance(label, str):
             label = _signed(zlib.crc32(label.encode()))
-        salt = _scramble(tf.cast(label, tf.int32) + _GOLDEN_RATIO)
-        return Noise(_scramble(tf.bitwise.bitwise_xor(self.keys, salt)))
+        # Only draws scramble. A hash at every split makes chains that LLVM takes minutes over.
+        return Noise(self.keys * _KEY_STEP + (tf.cast(label, tf.int32) + 1) * _LABEL_STEP)
 
     def expand(self, count: int) -> "Noise":
         """Independent streams along a new last axis: keys [..., count]."""
@@ -37,9 +38,9 @@ class Noise(NamedTuple):
 
     def uniform(self, *shape: int) -> tf.Tensor:
         """[..., *shape] in the open interval (0, 1)."""
-        keys = self.keys[(..., *[None] * len(shape))]
+        keys = _scramble(self.keys)[(..., *[None] * len(shape))]
         counts = tf.reshape(tf.range(1, math.prod(shape) + 1), shape)
-        bits = _shift(_scramble(keys + counts * _GOLDEN_RATIO), 9)
+        bits = _shift(_scramble(keys + counts * _COUNT_STEP), 9)
         return (tf.cast(bits, tf.float32) + 0.5) * 2.0**-23
 
     def normal(self, *shape: int) -> tf.Tensor:
