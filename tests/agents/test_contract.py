@@ -20,7 +20,7 @@ CASES = [
 def test_behavior_contract(behavior, observation, action):
     env = Toy(observation, action)
     key = "behavior" if behavior in TASK_BEHAVIORS else "expl_behavior"
-    agent = tiny_agent(env, **{key: behavior})
+    agent = tiny_agent(env, **{key: behavior}, world_model={"free_nats": 0})
     before = named_weights(agent)
     history = agent.fit(env, steps=100, verbose=0).history  # Toy refuses any illegal action.
 
