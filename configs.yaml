@@ -196,7 +196,7 @@ defaults:
 
   ibc:
     optimizer: auto         # derivative_free, autoregressive, langevin; auto goes by the action's size
-    units: 128
+    units: 64
     blocks: 1
     spectral_norm: false
     counter_examples: auto
@@ -209,7 +209,7 @@ defaults:
     polish_rate: 0          # the rate of a second chain when acting; 0 is none
     gradient_penalty: 1
     average: 0.995          # decay of the averaged weights that act
-    lr: 5e-3
+    lr: 1e-2
 
 recipe+pixels:
   pretrain: 100
