@@ -472,6 +472,73 @@ idql:
 
 ibc: {method: ibc, batch_size: 128, updates: 10000, network: {norm: none}}
 
+# The offline methods' published settings, in place of our CPU-sized ones.
+
+diffusion_bc+published:
+  batch_size: 256
+  updates: 200000
+  network: {activation: mish, norm: layer}
+  optimizer: {epsilon: 1e-8, clip: 0, warmup: 500}
+  offline: {history: 2, chunk: 16, execute: 8}
+  diffusion:
+    levels: 100
+    schedule: cosine
+    predict: noise
+    sampler: ddpm
+    units: 1024
+    blocks: 3
+    expansion: 4
+    dropout: 0
+    average: 0.9999
+    lr: 1e-4
+
+idql+published:
+  batch_size: 512
+  updates: 3000000
+  discount: 0.99
+  network: {activation: mish, norm: layer}
+  optimizer: {epsilon: 1e-8, clip: 0}
+  diffusion:
+    levels: 5
+    schedule: vp
+    predict: noise
+    sampler: ddpm
+    units: 256
+    blocks: 3
+    expansion: 4
+    dropout: 0.1
+    average: 0.999
+    lr: 3e-4
+  idql:
+    expectile: 0.7
+    samples: 64
+    explore: argmax
+    units: 256
+    layers: 2
+    target_rate: 0.005
+    lr: 3e-4
+
+ibc+published:  # The D4RL settings
+  batch_size: 512
+  updates: 100000
+  network: {activation: relu, norm: none, init: small}
+  optimizer: {epsilon: 1e-7, clip: 0}
+  ibc:
+    optimizer: langevin
+    units: 512
+    blocks: 4
+    spectral_norm: true
+    counter_examples: 8
+    samples: 512
+    langevin_steps: 100
+    langevin_rate: 0.5
+    langevin_noise: 0.5
+    langevin_clip: 0.5
+    polish_rate: 1e-5
+    gradient_penalty: 1
+    average: 0
+    lr: 5e-4
+
 # Sizes. They apply after every method and domain, whatever the order.
 
 dreamer_v3+size1m: &v3_1m {network: {units: 64, cnn_depth: 4}, rssm: {deter: 512, hidden: 64, classes: 4}}

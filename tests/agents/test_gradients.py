@@ -65,7 +65,7 @@ def test_behaviours_train_only_themselves(explorer):
 
 def actor_gradient_norm(gradient, reward):
     own = {"gradient": gradient, "entropy": 0, "normalize_returns": False}
-    _, learner, batch, noise = setting(actor_critic=own)
+    _, learner, batch, noise = setting(actor_critic=own, world_model={"continue_scale": 0})
     behavior = learner.behaviors["task"]
     behavior.reward = reward
     experience = detach(learner.model.loss(batch, noise)[1])
@@ -99,7 +99,7 @@ def test_the_replay_value_loss_reaches_the_model():
     models = []
     for scale in (0, 0.3):
         own = {"replay_value_scale": scale, "starts": 0, "critic_head": "normal"}
-        agent, learner, batch, noise = setting(actor_critic=own)
+        agent, learner, batch, noise = setting(actor_critic=own, optimizer={"clip": 0})
         learner.update(batch, noise)
         models.append({k: v for k, v in named_weights(agent).items() if k.startswith("model/")})
     assert moved(*models) == {"model/encoder", "model/rssm", "model/optimizer"}

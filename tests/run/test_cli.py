@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 
@@ -127,3 +128,16 @@ def test_plot_groups_seeds_and_keeps_names_as_text(run, tmp_path):
     assert imageio.imread(tmp_path / "curve.png").std() > 10
     steps, values = align([np.array([[0, 2, 4], [0, 2, 4]]), np.array([[0, 3], [0, 6]])])
     np.testing.assert_array_equal([steps, *values], [[0, 2, 3], [0, 2, 3], [0, 4, 6]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("domain", ["dmc_vision", "dmc_proprio", "atari", "crafter"])
+def test_each_domain_trains_without_a_display(domain, tmp_path):
+    hidden = {
+        name: value for name, value in os.environ.items() if name not in ("DISPLAY", "MUJOCO_GL")
+    }
+    words = ["--configs", domain, "plan2explore", "debug", "--logdir", tmp_path]
+    python(ROOT / "train.py", *words, env=hidden)
+    last = metrics_of(tmp_path)[-1]
+    assert last["step"] >= 200 and last["updates"] > 2 and "eval_return" in last
+    assert (tmp_path / "videos").exists() == (domain != "dmc_proprio")
