@@ -139,7 +139,8 @@ class Agent:
         require_learnable(config, collects=bool(envs), has_data=has_data)
 
         judges, held_out = sort_source(validation_data)
-        if any(judge is env and hasattr(env, "unwrapped") for judge in judges for env in envs):
+        live = [env for env in envs if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)]
+        if any(judge is env for judge in judges for env in live):
             raise UsageError("validation_data is the training environment. Make a second one.")
         if validation_data is None and config.eval_eps:
             judges = [env for env in envs or config.task if isinstance(env, str) or callable(env)]
