@@ -1,0 +1,124 @@
+"""The figures of docs/offline.md, each by name.
+
+    python -m benchmarks.offline two_valued particle
+    python -m benchmarks.offline pendulum fine_tuning pusht --data DIR
+
+DIR holds stable_baselines/expert_pendulum.npz, d3rlpy/pendulum_random.h5,
+d3rlpy/pendulum_replay.h5 and pusht/pusht.zarr. Times are CPU time, compilation included. Scores
+are those of the last update: no checkpoint is picked.
+"""
+
+import argparse
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tfwm
+from benchmarks import particle, two_valued
+from examples import pusht
+from tfwm.data.dataset import split
+
+PENDULUM = "gym_Pendulum-v1"
+PARTICLE = f"{particle.__file__}:Particle"
+
+
+class Benchmarks:
+    def __init__(self, data: Path, logdir: Path, seed: int) -> None:
+        self.data, self.logdir, self.seed = data, logdir, seed
+
+    def two_valued(self) -> None:
+        for name in [*two_valued.POLICIES, "regression"]:
+            with timed(f"two_valued {name}"):
+                is_policy = name in two_valued.POLICIES
+                score = two_valued.fit_policy(name) if is_policy else two_valued.fit_regression()
+            print(f"near a true value {score.near:.1%}, on the rarer branch {score.rarer:.1%}")
+
+    def pendulum(self) -> None:
+        for method, file in (
+            ("diffusion_bc", "stable_baselines/expert_pendulum.npz"),
+            ("ibc", "stable_baselines/expert_pendulum.npz"),
+            ("idql", "d3rlpy/pendulum_random.h5"),
+            ("idql", "d3rlpy/pendulum_replay.h5"),
+        ):
+            name = f"{method}-{Path(file).stem}"
+            agent = self._train(name, method, PENDULUM, self.data / file, updates=4000)
+            report(agent.evaluate(episodes=50)["returns"])
+
+    def fine_tuning(self) -> None:
+        """Five random episodes are a weak start. The control spends as many updates on them."""
+        data = tfwm.load_dataset(self.data / "d3rlpy/pendulum_random.h5")
+        few, steps = split(data, 5 / data.episodes, seed=0)[1], 3000
+        agent = self._train("weak", "idql", PENDULUM, few, updates=500, online=True)
+        report(agent.evaluate(episodes=50)["returns"])
+        with timed("fine-tuned"):
+            agent.fit(
+                [few, PENDULUM], updates=0, steps=steps, verbose=0, logdir=self.logdir / "weak"
+            )
+        report(agent.evaluate(episodes=50)["returns"])
+        control = self._train("control", "idql", PENDULUM, few, updates=500 + steps)
+        report(control.evaluate(episodes=50)["returns"])
+
+    def particle(self) -> None:
+        self._particle(2, optimizer="langevin")
+
+    def particle_8(self) -> None:
+        self._particle(8, optimizer="langevin")
+
+    def optimizers(self) -> None:
+        for optimizer in ("derivative_free", "autoregressive"):
+            self._particle(2, optimizer=optimizer)
+
+    def pusht(self, method: str = "diffusion_bc") -> None:
+        with timed(f"pusht-{method}"):
+            logdir = self.logdir / f"pusht-{method}"
+            agent = pusht.train(self.data / "pusht/pusht.zarr", method, logdir, seed=self.seed)
+        report(pusht.score(agent))
+
+    def pusht_ibc(self) -> None:
+        self.pusht("ibc")
+
+    def _particle(self, dimensions: int, **ibc: Any) -> None:
+        data = tfwm.Dataset.from_arrays(**particle.demonstrations(dimensions))
+        name, arguments = f"particle-{dimensions}-{ibc['optimizer']}", {"dimensions": dimensions}
+        agent = self._train(name, "ibc", PARTICLE, data, task_args=arguments, ibc=ibc, updates=6000)
+        report(agent.evaluate(episodes=100)["returns"])
+
+    def _train(self, name: str, method: str, task: str, data: Any, **settings: Any) -> tfwm.Agent:
+        with timed(name):
+            agent = tfwm.Agent(task, method, seed=self.seed, eval_eps=0, holdout=0, **settings)
+            agent.fit(data, verbose=0, logdir=self.logdir / name)
+        return agent
+
+
+@contextlib.contextmanager
+def timed(name: str) -> Iterator[None]:
+    start = time.process_time()
+    yield
+    print(f"{name}: {time.process_time() - start:.0f} s, ", end="")
+
+
+def report(scores: list[float]) -> None:
+    error = np.std(scores, ddof=1) / len(scores) ** 0.5
+    print(f"{np.mean(scores):.3f} ± {error:.3f} over {len(scores)} episodes", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="+", choices=[n for n in vars(Benchmarks) if n[0] != "_"])
+    parser.add_argument("--data", type=Path, default=Path("data"))
+    parser.add_argument("--logdir", type=Path, help="keeps the runs; give an empty folder")
+    parser.add_argument("--seed", type=int, default=1, help="the defaults were tuned with 0")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmarks = Benchmarks(args.data, args.logdir or Path(scratch), args.seed)
+        for name in args.names:
+            getattr(benchmarks, name)()
+
+
+if __name__ == "__main__":
+    main()
