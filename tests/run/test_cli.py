@@ -7,9 +7,11 @@ import imageio.v3 as imageio
 import numpy as np
 import pytest
 
+import tfwm
 from tests.helpers import ROOT, TOY, TOYS, cli, metrics_of, python, train_words
 from tfwm.cli.plot import align, group_runs
 from tfwm.core.config.loading import load_config
+from tfwm.run.videos import open_loop_video
 
 DRAWN = f"{TOYS}:Drawn"
 
@@ -89,11 +91,24 @@ def test_the_default_logdir_is_named_after_task_presets_and_seed(tmp_path, monke
 def test_a_pixel_run_films_its_policy_and_its_predictions(run):
     policy = imageio.imread(run / "videos" / "policy-000000200.gif", index=None)
     assert policy.shape[1:] == (32, 32, 3)
-    truth, model, error = np.split(
-        imageio.imread(run / "videos" / "open_loop-000000200.gif", index=None).astype(int), 3, 1
-    )
-    assert truth.shape == (25, 16, 6 * 16, 3)
-    assert np.abs((model - truth + 255) // 2 - error).mean() < 4  # A GIF has 256 colours.
+    open_loop = imageio.imread(run / "videos" / "open_loop-000000200.gif", index=None)
+    assert open_loop.shape == (25, 3 * 16, 6 * 16, 3)
+
+
+def test_the_open_loop_video_predicts_from_five_frames_and_the_actions(run):
+    dreams, data = tfwm.load(run)._assembly.dreams, tfwm.load_dataset(run)
+    video = open_loop_video(dreams, data, np.random.default_rng(0))
+    truth, model, error = np.split(video.astype(int), 3, 1)
+    np.testing.assert_array_equal(error, (model - truth + 255) // 2)
+
+    def predicted(key, start):
+        rows = data.sample(2, 8, np.random.default_rng(0))
+        rows[key][:, start:] = 1
+        return dreams.open_loop(rows, 5, np.random.default_rng(0))["obs_image"]
+
+    np.testing.assert_array_equal(predicted("obs_image", 8), predicted("obs_image", 5))
+    assert not np.array_equal(predicted("obs_image", 8), predicted("obs_image", 4))
+    assert not np.array_equal(predicted("obs_image", 8), predicted("action", 6))
 
 
 def test_a_failing_video_warns_once_and_training_goes_on(tmp_path, monkeypatch, capsys):
