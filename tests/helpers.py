@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tfwm
 from tfwm.cli.main import main
@@ -17,6 +18,13 @@ from tfwm.run.collector import Collector
 ROOT = Path(__file__).parents[1]
 TOYS = ROOT / "tests" / "toy_envs.py"
 TOY = f"{TOYS}:Toy"
+
+
+def quick_first(count, cases):
+    """Parameters of which only the first `count` run under `make test`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    marks = [(), pytest.mark.slow]
+    return [pytest.param(*row, marks=marks[index >= count]) for index, row in enumerate(rows)]
 
 
 def tiny_agent(source, *presets, **settings):

@@ -5,18 +5,31 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.helpers import named_weights, random_replay, same_weights, tiny_agent, train_on
+from tests.helpers import (
+    named_weights,
+    quick_first,
+    random_replay,
+    same_weights,
+    tiny_agent,
+    train_on,
+)
 from tests.toy_envs import Toy
 from tfwm.agents.registry import EXPLORERS, TASK_BEHAVIORS
 
 BEHAVIORS = sorted({*TASK_BEHAVIORS, *EXPLORERS} - {"greedy"})
+SPACES = list(itertools.product(["vector", "image"], ["continuous", "discrete"]))
+# Each pass over the behaviours shifts the spaces by one, so the first pass meets all of both.
 CASES = [
-    *itertools.product(BEHAVIORS, ["vector", "image"], ["continuous", "discrete"]),
+    *(
+        (behavior, *SPACES[(index + shift) % len(SPACES)])
+        for shift in range(len(SPACES))
+        for index, behavior in enumerate(BEHAVIORS)
+    ),
     ("actor_critic", "both", "mixed"),
 ]
 
 
-@pytest.mark.parametrize(("behavior", "observation", "action"), CASES)
+@pytest.mark.parametrize(("behavior", "observation", "action"), quick_first(len(BEHAVIORS), CASES))
 def test_behavior_contract(behavior, observation, action):
     env = Toy(observation, action)
     key = "behavior" if behavior in TASK_BEHAVIORS else "expl_behavior"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import random_replay, tiny_agent, train_on
+from tests.helpers import quick_first, random_replay, tiny_agent, train_on
 from tests.toy_envs import Base, Endless, FiveSteps, ShortEpisodes, Toy, unit_box
 from tfwm.ops.nests import each, merge_axes
 from tfwm.ops.noise import Noise
@@ -76,7 +76,7 @@ def test_actions_line_up_in_the_model_the_ensemble_and_the_policy():
 
 @pytest.mark.parametrize(
     ("action", "gradient"),
-    [("continuous", "dynamics"), ("continuous", "reinforce"), ("discrete", "auto")],
+    quick_first(2, [("continuous", "dynamics"), ("discrete", "auto"), ("continuous", "reinforce")]),
 )
 def test_the_actor_critic_learns_to_centre_the_point(action, gradient):
     env = Toy(action=action)
@@ -86,7 +86,9 @@ def test_the_actor_critic_learns_to_centre_the_point(action, gradient):
     assert untrained < 13 < 16 < agent.evaluate(env, 20)["mean_return"]
 
 
-@pytest.mark.parametrize(("terminate", "repeat"), [(True, 1), (False, 1), (True, 3), (False, 3)])
+@pytest.mark.parametrize(
+    ("terminate", "repeat"), quick_first(2, [(True, 1), (False, 1), (True, 3), (False, 3)])
+)
 def test_only_a_time_limit_is_bootstrapped_through(terminate, repeat):
     env = FiveSteps(terminate)
     settings = {"discount": 0.8, "action_repeat": repeat, "normalize_reward": "none"}

@@ -3,7 +3,7 @@ import pytest
 from gymnasium.spaces import Box
 
 import tfwm
-from tests.helpers import random_replay, tiny_agent, train_on
+from tests.helpers import quick_first, random_replay, tiny_agent, train_on
 from tests.toy_envs import Base, Toy, pixels, unit_box
 from tfwm.api.summary import trained_parameters
 
@@ -21,7 +21,9 @@ def test_dreamer_v3_has_the_published_parameter_count(size, observation, expecte
     assert sum(trained_parameters(agent._assembly).values()) == expected
 
 
-@pytest.mark.parametrize("method", ["dreamer_v1", "dreamer_v2", "dreamer_v3", "r2dreamer"])
+@pytest.mark.parametrize(
+    "method", quick_first(1, ["dreamer_v3", "dreamer_v1", "dreamer_v2", "r2dreamer"])
+)
 def test_each_published_recipe_lowers_its_loss_and_acts(method):
     env = Toy("both")
     agent = tiny_agent(env, method, world_model={"lr": 3e-3}, optimizer={"warmup": 0})

@@ -5,7 +5,15 @@ import pytest
 import tensorflow as tf
 
 import tfwm
-from tests.helpers import TOYS, cli, random_replay, same_weights, tiny_agent, train_words
+from tests.helpers import (
+    TOYS,
+    cli,
+    quick_first,
+    random_replay,
+    same_weights,
+    tiny_agent,
+    train_words,
+)
 from tests.toy_envs import (
     InPlace,
     MixedObservations,
@@ -22,6 +30,7 @@ from tfwm.ops.nests import each
 SLOW = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_an_instance_a_factory_and_an_import_path_train_alike():
     results = []
     for source, settings in [
@@ -64,8 +73,7 @@ def test_mixed_observations_are_treated_alike_everywhere(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind",
-    ["grey", "depth", *(pytest.param(k, marks=SLOW) for k in ("large", "channels_first", "flags"))],
+    "kind", quick_first(1, ["grey", "depth", "large", "channels_first", "flags"])
 )
 def test_unusual_images_train_and_come_back_in_their_own_shape(kind):
     env = UnusualImage(kind)
@@ -94,7 +102,7 @@ def test_decoding_undoes_encoding(env):
             np.testing.assert_allclose(decoded, columns[key], atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", unusual_action_spaces())
+@pytest.mark.parametrize("kind", quick_first(2, unusual_action_spaces()))
 def test_every_action_is_legal_and_the_whole_range_is_reachable(kind):
     env = UnusualAction(kind)
     agent = tiny_agent(env, behavior="random", prefill=100, pretrain=0, train_every=1e6)

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import tfwm
-from tests.helpers import ROOT, python, same_weights, tiny_agent, toy_dataset
+from tests.helpers import ROOT, python, quick_first, same_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Toy
 
 OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (5, 3)).astype(np.float32)
@@ -63,7 +63,7 @@ def test_keras_callbacks_drive_and_record_a_fit(tmp_path):
     assert list((tmp_path / "board").rglob("events.out.*"))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", quick_first(1, METHODS))
 def test_a_saved_agent_acts_the_same_and_goes_on_fitting(method, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source, budget = source_for(method)
@@ -79,6 +79,7 @@ def test_a_saved_agent_acts_the_same_and_goes_on_fitting(method, tmp_path, monke
     assert loaded.fit(source, **budget, verbose=0).history["updates"][-1] > second
 
 
+@pytest.mark.slow
 def test_a_new_process_with_no_main_guard_loads_acts_and_fits(agent, tmp_path):
     agent.save(tmp_path / "agent")
     (tmp_path / "script.py").write_text(
@@ -92,6 +93,7 @@ print(agent.fit("tests/toy_envs.py:Toy", steps=100, verbose=0).history["frames"]
     assert actions == str(agent.predict(OBSERVATIONS)[0].tolist()) and float(frames) == 200
 
 
+@pytest.mark.slow
 def test_acting_and_other_models_do_not_disturb_training():
     quiet, busy = tiny_agent(Toy), tiny_agent(Toy)
     for agent in (quiet, busy):

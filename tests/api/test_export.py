@@ -7,7 +7,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import tfwm
-from tests.helpers import python, random_replay, tiny_agent
+from tests.helpers import python, quick_first, random_replay, tiny_agent
 from tests.toy_envs import Toy
 
 CHUNKS = {"offline": {"history": 2, "chunk": 4, "execute": 3}}
@@ -27,7 +27,7 @@ CASES = {
     "langevin": (["ibc"], Toy(), {"ibc.optimizer": "langevin"}),
     "autoregressive": (["ibc"], Toy(), {"ibc.optimizer": "autoregressive"}),
 }
-QUICK = list(CASES)[:4]
+QUICK = list(CASES)[:2]
 
 
 def build(name, **settings):
@@ -54,7 +54,7 @@ def record(agent, env):
     return steps
 
 
-@pytest.mark.parametrize("names", [QUICK, pytest.param(list(CASES)[4:], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("names", [QUICK, pytest.param(list(CASES)[2:], marks=pytest.mark.slow)])
 def test_tensorflow_alone_reproduces_predict(names, tmp_path):
     for name in names:
         agent, env = build(name)
@@ -65,10 +65,7 @@ def test_tensorflow_alone_reproduces_predict(names, tmp_path):
     assert max(errors.values()) < 1e-4, errors
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n in ("pixels", "diffusion") else pytest.param(n, marks=pytest.mark.slow) for n in CASES],
-)
+@pytest.mark.parametrize("name", quick_first(1, CASES))
 def test_litert_reproduces_predict_with_built_in_operators(name, tmp_path):
     agent, env = build(name)
     agent.export(tmp_path / "policy.tflite", "litert")

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.helpers import TOY, TOYS, cli, metrics_of, tiny_agent, toy_dataset, train_words
+from tests.helpers import (
+    TOY,
+    TOYS,
+    cli,
+    metrics_of,
+    quick_first,
+    tiny_agent,
+    toy_dataset,
+    train_words,
+)
 from tests.toy_envs import Toy
 from tfwm.run.checkpoints import read_agent
 
@@ -21,7 +30,9 @@ def explored(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("method", ["idql", "dreamer_v3", "tdmpc2", "ibc", "diffusion_bc"])
+@pytest.mark.parametrize(
+    "method", quick_first(1, ["idql", "dreamer_v3", "tdmpc2", "ibc", "diffusion_bc"])
+)
 def test_a_run_is_a_dataset_for_every_method(explored, tmp_path, method):
     words = ["--configs", "debug", method, "--dataset", explored, "--eval_every", 5]
     assert cli("train", *words, "--logdir", tmp_path) == 0
@@ -86,6 +97,7 @@ def test_awkward_arrays_are_scaled_saved_and_undone(tmp_path):
     np.testing.assert_array_equal(predicted[:, 1], -40)
 
 
+@pytest.mark.slow
 def test_several_tasks_train_online_and_then_from_their_run(tmp_path, capsys):
     names, online = ["gym_Pendulum-v1", TOY], tmp_path / "online"
     assert cli("train", "--configs", "tdmpc2", "debug", "--task", *names, "--logdir", online) == 0

@@ -103,6 +103,7 @@ def test_a_second_process_is_refused(run, capsys):
     assert "Another process" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_that_leaves_the_checkpoint_whole(run, monkeypatch, capsys):
     def full(file, *_, **__):
         file.write(b"half")
@@ -143,6 +144,7 @@ def test_a_signal_saves_and_exits(run, number, status):
     assert step >= 400 and tfwm.load_dataset(run).steps == step
 
 
+@pytest.mark.slow
 def test_disk_use_levels_off(tmp_path):
     options = ("--replay_capacity", 100, "--train_every", 100, "--eval_eps", 0)
     options += ("--time_limit", 13, "--save_every", 0.05)
@@ -163,6 +165,7 @@ def test_the_same_command_resumes_when_a_preset_overrules_its_file(tmp_path):
     assert cli(*words, "--steps", 0) == cli(*words, "--steps", 0) == 0
 
 
+@pytest.mark.slow
 def test_a_stretch_on_a_dataset_keeps_the_replay(run):
     agent = tfwm.load(run, eval_eps=0)
     agent.fit(tfwm.load_dataset(run), updates=1, logdir=run, verbose=0)
