@@ -102,8 +102,8 @@ def test_the_open_loop_video_predicts_from_five_frames_and_the_actions(run):
     np.testing.assert_array_equal(error, (model - truth + 255) // 2)
 
     def predicted(key, start):
-        rows = data.sample(2, 8, np.random.default_rng(0))
-        rows[key][:, start:] = 1
+        rows = data.sample(64, 8, np.random.default_rng(0))
+        rows[key][:, start:] = 255
         return dreams.open_loop(rows, 5, np.random.default_rng(0))["obs_image"]
 
     np.testing.assert_array_equal(predicted("obs_image", 8), predicted("obs_image", 5))
