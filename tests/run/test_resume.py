@@ -123,7 +123,7 @@ def test_a_dead_simulator_is_a_clear_error(tmp_path, capsys):
         tmp_path, "--envs", 2, "--task_args", "{fault: exit, at: 5}", task=f"{TOYS}:Faulty"
     )
     assert cli(*words) == 1
-    assert "worker" in capsys.readouterr().err.lower()
+    assert "exited with status 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
