@@ -52,3 +52,8 @@ def test_pairings_that_cannot_work_are_refused(presets, settings, message):
 def test_only_tdmpc2_takes_several_tasks():
     with pytest.raises(tfwm.UsageError, match="Only tdmpc2"):
         tiny_agent(["gym_Pendulum-v1", "gym_MountainCarContinuous-v0"])
+
+
+def test_the_planner_acts_with_a_single_continuous_entry():
+    action, _ = tiny_agent(Base(), "mppi").predict(np.zeros((2, 3)))
+    assert action.shape == (2, 1) and np.abs(action).max() <= 1

@@ -65,7 +65,7 @@ def test_tensorflow_alone_reproduces_predict(names, tmp_path):
     assert max(errors.values()) < 1e-4, errors
 
 
-@pytest.mark.parametrize("name", quick_first(1, CASES))
+@pytest.mark.parametrize("name", quick_first(1, [n for n in CASES if n != "rssm_planner"]))
 def test_litert_reproduces_predict_with_built_in_operators(name, tmp_path):
     agent, env = build(name)
     agent.export(tmp_path / "policy.tflite", "litert")
@@ -124,3 +124,10 @@ def test_an_export_that_fails_its_check_or_would_overwrite_writes_nothing(tmp_pa
     with pytest.raises(tfwm.RunError, match="does not reproduce"):
         agent.export(tmp_path / "model")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.slow
+def test_litert_refuses_what_it_cannot_run_with_the_reason(tmp_path):
+    with pytest.raises(tfwm.UsageError, match="LiteRT lacks: Erf, Erfinv"):
+        build("rssm_planner")[0].export(tmp_path / "policy.tflite", "litert")
+    assert not list(tmp_path.iterdir())

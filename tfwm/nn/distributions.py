@@ -174,7 +174,10 @@ class Joined(_Head):
         return tf.add_n([part.entropy() for part in self.parts])
 
     def _mode(self) -> tf.Tensor:
-        return tf.concat([part.mode() for part in self.parts], -1)
+        # With an unknown batch size, TFP's broadcasting forgets the action's size too.
+        return tf.ensure_shape(
+            tf.concat([part.mode() for part in self.parts], -1), self._like.shape
+        )
 
 
 @functools.singledispatch
