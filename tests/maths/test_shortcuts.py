@@ -16,6 +16,7 @@ from tfwm.nn.layers import MLP, Style
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import clear
 from tfwm.ops.noise import Noise
+from tfwm.ops.products import product
 
 STYLE = Style("silu", "rms", "lecun", 1e-4)
 SIZES = load_config(["debug"]).rssm
@@ -119,6 +120,21 @@ def test_a_batched_ensemble_equals_its_independent_members():
             one.assign(tf.reshape(stacked[member], one.shape))
         np.testing.assert_allclose(outputs[member], single(x), atol=1e-5)
     assert outputs.std(0).min() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("rows", "weights"),
+    [((130, 3), (3, 5)), ((130, 5), (5, 3)), ((2, 130, 5), (2, 5, 3)), ((130, 3), (2, 3, 5))],
+)
+def test_a_bfloat16_product_has_the_gradients_of_a_plain_one(rows, weights):
+    x, kernel = normal(*rows), normal(*weights)
+
+    def fast():
+        return tf.cast(product(tf.cast(x, tf.bfloat16), tf.cast(kernel, tf.bfloat16)), tf.float32)
+
+    plain = value_and_gradients(lambda: x @ kernel, [x, kernel])
+    for ours, expected in zip(value_and_gradients(fast, [x, kernel]), plain, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=0.02 * np.abs(expected).max())
 
 
 def test_a_random_shift_is_a_crop_of_the_edge_padded_image():

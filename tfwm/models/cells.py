@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfwm.core.config.schema import RSSMConfig
 from tfwm.nn.layers import ACTIVATIONS, Dense, Hidden, Normalization, Style
 from tfwm.nn.scope import Scope
+from tfwm.ops.products import product, transposed
 
 BLOCKS = 8
 
@@ -77,13 +78,14 @@ class BlockGRU(Cell):
 
     def __call__(self, deter: tf.Tensor, stoch: tf.Tensor, embedded: tf.Tensor) -> tf.Tensor:
         shared = self.shared(tf.concat([self.deter(deter), self.stoch(stoch), embedded], -1))
-        x = self.activation(self.norm(shared + tf.reshape(self.own(deter), [-1, deter.shape[1]])))
-        gates = tf.split(tf.cast(self.gates(x), tf.float32), 3, -1)
-        return _gated(deter, *(tf.reshape(gate, [-1, deter.shape[1]]) for gate in gates))
+        blocks = to_blocks(deter)
+        x = self.activation(self.norm(shared + from_blocks(self.own(blocks))))
+        gates = tf.cast(self.gates(to_blocks(x)), tf.float32)
+        return from_blocks(_gated(blocks, *tf.split(gates, 3, -1)))
 
 
 class BlockDense(tf.Module):
-    """A block-diagonal layer: [N, inputs] to [N, BLOCKS, outputs / BLOCKS]."""
+    """A block-diagonal layer: [BLOCKS, N, inputs / BLOCKS] to [BLOCKS, N, outputs / BLOCKS]."""
 
     def __init__(
         self, scope: Scope, inputs: int, outputs: int, style: Style, *, fan_in: int = 0
@@ -96,9 +98,18 @@ class BlockDense(tf.Module):
         self.bias = scope.variable("bias", np.zeros([BLOCKS, shape[2]]))
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        blocks = tf.reshape(tf.cast(x, self.dtype), [-1, *self.kernel.shape[:2]])
-        product = tf.transpose(blocks, [1, 0, 2]) @ tf.cast(self.kernel, self.dtype)
-        return tf.transpose(product, [1, 0, 2]) + tf.cast(self.bias, self.dtype)
+        y = product(tf.cast(x, self.dtype), tf.cast(self.kernel, self.dtype))
+        return y + tf.cast(self.bias[:, None], self.dtype)
+
+
+def to_blocks(x: tf.Tensor) -> tf.Tensor:
+    """[N, size] to float32 [BLOCKS, N, size / BLOCKS]."""
+    return transposed(tf.reshape(x, [-1, BLOCKS, x.shape[1] // BLOCKS]), [1, 0, 2])
+
+
+def from_blocks(x: tf.Tensor) -> tf.Tensor:
+    # XLA would fuse a transposition with the gates, into a loop that it cannot vectorise.
+    return tf.concat(tf.unstack(x), -1)
 
 
 def _gated(

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfwm.core.config.schema import NetworkConfig
-from tfwm.models.cells import BLOCKS, BlockDense
+from tfwm.models.cells import BLOCKS, BlockDense, to_blocks
 from tfwm.models.rssm import Latent
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.layers import ACTIVATIONS, MLP, Dense, Normalization, Style
@@ -75,8 +75,9 @@ class ImageDecoder(tf.Module):
         shape = [-1, *self.grid]
         if self.kind == "pooled":
             # Each block of the state supplies an eighth of the channels, at every position.
-            blocks = tf.reshape(self.deter(state.deter), [-1, BLOCKS, shape[1] ** 2, shape[3] // 8])
-            x = tf.reshape(tf.transpose(blocks, [0, 2, 1, 3]), shape)
+            blocks = self.deter(to_blocks(state.deter))
+            blocks = tf.reshape(blocks, [BLOCKS, -1, shape[3] // BLOCKS])
+            x = tf.reshape(tf.transpose(blocks, [1, 0, 2]), shape)
             x += tf.reshape(tf.cast(self.stoch(state.stoch), x.dtype), shape)
         else:
             x = tf.reshape(self.input(tf.concat([state.stoch, state.deter], -1)), shape)

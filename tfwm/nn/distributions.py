@@ -121,6 +121,10 @@ class TwoHot(_Head):
     def __init__(self, logits: tf.Tensor, limit: float, *, raw: bool = False) -> None:
         super().__init__(logits[..., 0], 0)
         self.logits, self._limit, self._raw = logits, limit, raw
+        # A softmax in parts, so that several targets share one backward pass over the bins.
+        self._shifted = logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
+        self._odds = tf.exp(self._shifted)
+        self._total = tf.reduce_sum(self._odds, -1)
         self._half = logits.shape[-1] // 2
         grid = np.arange(-self._half, self._half + 1) * (limit / self._half)
         self._bins = (np.sign(grid) * np.expm1(np.abs(grid)) if raw else grid).astype(np.float32)
@@ -138,16 +142,16 @@ class TwoHot(_Head):
 
     def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
         weights = tf.stop_gradient(self.encode(value))
-        return tf.reduce_sum(weights * tf.nn.log_softmax(self.logits), -1)
+        return tf.reduce_sum(weights * self._shifted, -1) - tf.math.log(self._total)
 
     def _mean(self) -> tf.Tensor:
-        probs = tf.nn.softmax(self.logits)
+        odds, total = self._odds, self._total
         if not self._raw:
-            return symexp(tf.reduce_sum(probs * self._bins, -1))
+            return symexp(tf.reduce_sum(odds * self._bins, -1) / total)
         # The outer bins are huge, so mirrored terms must cancel before anything else is added.
         half = self._half
-        surplus = probs[..., half + 1 :] - tf.reverse(probs[..., :half], [-1])
-        return tf.reduce_sum(surplus * self._bins[half + 1 :], -1)
+        surplus = odds[..., half + 1 :] - tf.reverse(odds[..., :half], [-1])
+        return tf.reduce_sum(surplus * self._bins[half + 1 :], -1) / total
 
     def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
         centres = tf.gather(self._bins, tfd.Categorical(self.logits).sample(n, seed))

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfwm.core.config.schema import Activation, Init, NetworkConfig, Norm
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import leading_shape
+from tfwm.ops.products import product
 from tfwm.ops.transforms import mish
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
@@ -67,10 +68,10 @@ class Dense(tf.Module):
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         x, kernel = tf.cast(x, self.dtype), tf.cast(self.kernel, self.dtype)
         if kernel.shape.rank == 2 and x.shape.rank != 2:
-            product = tf.reshape(x, [-1, x.shape[-1]]) @ kernel
-            y = tf.reshape(product, [*leading_shape(x, -1), kernel.shape[-1]])
+            rows = product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
+            y = tf.reshape(rows, [*leading_shape(x, -1), kernel.shape[-1]])
         else:
-            y = x @ kernel
+            y = product(x, kernel)
         return y if self.bias is None else y + tf.cast(self.bias, self.dtype)
 
 

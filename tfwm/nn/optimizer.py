@@ -68,10 +68,8 @@ class Optimizer(tf.Module):
         scale = tf.identity(self.loss_scale) if self._scales_loss else tf.constant(1.0)
         gradients = tape.gradient(loss, [*self.weights, *inputs], scale, "zero")
         count = len(self.weights)
-        flat = tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients[:count]], 0)
-        apply = self.execution.region(self._apply, pure=False)
-        flat, shared_loss = self.execution.mean((flat, loss))
-        norm = apply(flat, shared_loss, scale)
+        own, shared_loss = self.execution.mean((gradients[:count], loss))
+        norm = self.execution.region(self._apply, pure=False)(own, shared_loss, scale)
         metrics = {
             "loss": loss,
             "grad_norm": norm,
@@ -85,15 +83,20 @@ class Optimizer(tf.Module):
     def _scales_loss(self) -> bool:
         return self.execution.dtype == tf.float16
 
-    def _apply(self, gradient: tf.Tensor, loss: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    def _apply(self, gradients: list[tf.Tensor], loss: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         config = self.config
-        gradient *= 1 / scale
+        gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
+        if self._scales_loss:
+            gradients = [gradient * (1 / scale) for gradient in gradients]
+        gradient = _flatten(gradients)
         norm = tf.norm(gradient)
         finite = tf.math.is_finite(norm + loss)
-        if config.clip:
-            gradient *= 1 / tf.maximum(1.0, norm / config.clip)
+        factor = 1 / tf.maximum(1.0, norm / config.clip) if config.clip else 1.0
         if config.adaptive_clip:
-            gradient = self._clip_each(gradient)
+            pairs = zip(gradients, self.weights, strict=True)
+            gradient = _flatten([self._clip_to(weight, factor * part) for part, weight in pairs])
+        else:
+            gradient *= factor
 
         count = tf.cast(self.iterations + 1, tf.float32)
         square = _SMOOTHING * self.square + (1 - _SMOOTHING) * tf.square(gradient)
@@ -112,13 +115,10 @@ class Optimizer(tf.Module):
         self._count(finite)
         return norm
 
-    def _clip_each(self, gradient: tf.Tensor) -> tf.Tensor:
-        """Limits each weight's gradient to a share of that weight's own norm."""
-        parts = tf.split(gradient, self.sizes)
-        norms = tf.stack([tf.norm(part) for part in parts])
-        sizes = tf.maximum(1e-3, tf.stack([tf.norm(weight) for weight in self.weights]))
-        factors = tf.unstack(1 / tf.maximum(1.0, norms / (self.config.adaptive_clip * sizes)))
-        return tf.concat([part * factor for part, factor in zip(parts, factors, strict=True)], 0)
+    def _clip_to(self, weight: tf.Variable, gradient: tf.Tensor) -> tf.Tensor:
+        """Limits a gradient to a share of its weight's own norm."""
+        limit = self.config.adaptive_clip * tf.maximum(1e-3, tf.sqrt(2 * tf.nn.l2_loss(weight)))
+        return gradient * (limit / tf.maximum(limit, tf.sqrt(2 * tf.nn.l2_loss(gradient))))
 
     def _rate(self, count: tf.Tensor) -> tf.Tensor:
         rate = tf.identity(self.learning_rate)
@@ -136,3 +136,7 @@ class Optimizer(tf.Module):
             growth = tf.where(self.iterations % _SCALE_GROWS_EVERY == 0, 2.0, 1.0)
             scale = self.loss_scale * tf.where(finite, growth, 0.5)
             self.loss_scale.assign(tf.clip_by_value(scale, 2.0**-10, 2.0**24))
+
+
+def _flatten(tensors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)

@@ -1,0 +1,96 @@
+"""The figures of docs/planning.md that benchmarks/learning.py does not cover.
+
+    python -m benchmarks.planning pendulum cartpole_swingup   the planner beside the RSSM's actor
+    python -m benchmarks.planning two_tasks pixels            TD-MPC2
+
+Agents are kept under --logdir, so `--mppi '{"horizon": 8}'` tries another planner on the same ones.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tfwm
+from tfwm.run.metrics import read_metrics
+
+
+class Comparison(NamedTuple):
+    task: str
+    presets: list[str]
+    frames: tuple[int, int]  # Halfway through learning, and at its end.
+    episodes: int
+
+
+COMPARISONS = {
+    "pendulum": Comparison("gym_Pendulum-v1", [], (1600, 5000), 50),
+    "cartpole_swingup": Comparison("dmc_cartpole_swingup", ["dmc_proprio"], (10_000, 50_000), 10),
+}
+LAPTOP = ["tdmpc2", "size1m", "laptop"]
+
+
+def compare(name: str, seed: int, logdir: Path, mppi: dict[str, Any]) -> None:
+    task, presets, frames, episodes = COMPARISONS[name]
+    paths = [logdir / f"{name}-{seed}-{count}" for count in frames]
+    if not paths[-1].exists():
+        agent = tfwm.Agent(task, presets, seed=seed, eval_eps=0)
+        for steps, path in zip(np.diff([0, *frames]), paths, strict=True):
+            agent.fit(steps=int(steps), verbose=0)
+            agent.save(path)
+    for count, path in zip(frames, paths, strict=True):
+        # Each training seed has its own episodes, so tuning on one leaves the others unseen.
+        actor, planner = (
+            np.array(tfwm.load(path, **how).evaluate(None, episodes, 1000 * seed)["returns"])
+            for how in ({}, {"behavior": "mppi", "mppi": mppi})
+        )
+        gain = planner - actor
+        scores = f"{actor.mean():.0f} | {planner.mean():.0f}"
+        error = gain.std(ddof=1) / episodes**0.5
+        print(f"| {name} | {count} | {seed} | {scores} | {gain.mean():+.0f} ± {error:.0f} |")
+
+
+def two_tasks(seed: int) -> None:
+    """Pendulum has 3 inputs and 1 action, and the reacher 6 and 2."""
+    tasks = ["gym_Pendulum-v1", "dmc_reacher_easy"]
+    agent = tfwm.Agent(tasks, LAPTOP, seed=seed, eval_eps=0, action_repeat=2, prefill=4000)
+    agent.fit(steps=24_000, verbose=0)
+    for task in tasks:
+        random = tfwm.Agent(task, behavior="random", action_repeat=2)
+        scores = [who.evaluate(task, episodes=20)["mean_return"] for who in (agent, random)]
+        print(f"{task}: {scores[0]:.0f}, and {scores[1]:.0f} for Random")
+
+
+def pixels(seed: int, logdir: Path) -> None:
+    run = logdir / f"pixels-{seed}"
+    settings: dict[str, Any] = {"prefill": 2000, "pretrain": 0, "eval_every": 250, "eval_eps": 0}
+    agent = tfwm.Agent("dmc_walker_walk", ["dmc_vision", *LAPTOP], seed=seed, **settings)
+    agent.fit(steps=4000, verbose=0, logdir=run)
+    for record in read_metrics(run):
+        if losses := {k: round(v, 4) for k, v in record.items() if k.endswith("loss")}:
+            print(record["frames"], losses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="+", choices=[*COMPARISONS, "two_tasks", "pixels"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--logdir", type=Path, default=Path("logdir/planning"))
+    parser.add_argument("--mppi", type=json.loads, default={})
+    args = parser.parse_args()
+    for name in args.names:
+        if name == "two_tasks":
+            two_tasks(args.seeds[0])
+        elif name == "pixels":
+            pixels(args.seeds[0], args.logdir)
+        else:
+            print("| task | frames | seed | actor | planner | gain |\n" + "|---" * 6 + "|")
+            for seed in args.seeds:
+                compare(name, seed, args.logdir, args.mppi)
+
+
+if __name__ == "__main__":
+    main()

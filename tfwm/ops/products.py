@@ -1,0 +1,41 @@
+"""Matrix products that stay in bfloat16 in both directions.
+
+On a CPU, XLA folds a transposition into the product that follows it. If that moves the left
+operand's rows, as in every weight's gradient, it falls back on a slower float32 kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_MANY_ROWS = 128
+
+
+def product(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """`x` [N, I] or [M, N, I] times `kernel` [I, O] or [M, I, O]."""
+    if x.dtype != tf.bfloat16 or (x.shape[-2] or 0) < _MANY_ROWS:
+        return x @ kernel
+    return _product(x, kernel)
+
+
+def transposed(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """`x` with its axes in that order, in float32. The cast back keeps it out of a product."""
+    return tf.transpose(tf.cast(x, tf.float32), axes)
+
+
+@tf.custom_gradient
+def _product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        to_x = tf.matmul(upstream, kernel, transpose_b=True)
+        if x.shape.rank < kernel.shape.rank:
+            to_x = tf.reduce_sum(to_x, 0)
+        if x.shape[-1] <= kernel.shape[-1]:  # Move the narrower of the two.
+            return to_x, _flipped(x) @ upstream
+        return to_x, tf.linalg.matrix_transpose(_flipped(upstream) @ x)
+
+    return x @ kernel, gradient
+
+
+def _flipped(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(transposed(x, [1, 0] if x.shape.rank == 2 else [0, 2, 1]), x.dtype)
