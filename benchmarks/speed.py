@@ -1,6 +1,8 @@
 """Update time, acting latency, start-up and memory, beside the authors' own code.
 
-    python benchmarks/speed.py [CASE ...]
+    python -m benchmarks.speed [CASE ...]
+    python -m benchmarks.speed v3_1m_state --sheeprl VENV/bin/sheeprl
+    python -m benchmarks.speed ours_state --scaling
 
 Each case has a fresh process, synthetic data with 24 inputs or 64x64x3 images and 6 actions, and
 `precision auto`. Use a quiet machine. The baselines are medians of the authors' code in float32 on
@@ -13,6 +15,8 @@ import argparse
 import multiprocessing
 import resource
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -28,6 +32,12 @@ from tfwm.core.tasks import Task
 from tfwm.data.replay import Replay
 
 MATMUL_MS = (101, 90)  # Like every pair below: with AVX2, and with AVX-512 bfloat16.
+SHEEPRL = """
+exp=dreamer_v3_5 algo=dreamer_v3_5_1M env=gym env.id=Pendulum-v1 env.num_envs=1 env.sync_env=True
+env.capture_video=False algo.cnn_keys.encoder=[] algo.cnn_keys.decoder=[]
+algo.mlp_keys.encoder=[state] algo.learning_starts=1024 algo.replay_ratio=1 buffer.size=10000
+num_threads=2
+"""
 
 
 class Case(NamedTuple):
@@ -62,7 +72,7 @@ def timings(function: Callable[[], Any], seconds: float = 3.0) -> list[float]:
     return times
 
 
-def synthetic_replay(pixels: bool, rows: int = 300) -> Replay:
+def synthetic_replay(pixels: bool, rows: int = 1000) -> Replay:
     seen = (
         Leaf((), "image", (64, 64, 3), "uint8") if pixels else Leaf((), "vector", (24,), "float32")
     )
@@ -76,26 +86,45 @@ def synthetic_replay(pixels: bool, rows: int = 300) -> Replay:
 
 
 def measure(case: Case, overrides: dict[str, Any]) -> dict[str, float]:
+    from benchmarks.flops import count_flops
     from tfwm.agents.assembly import Assembly
 
     config = load_config(case.presets.split(), overrides, pixels=case.pixels)
     replay = synthetic_replay(case.pixels)
     assembly = Assembly(config, [Task("synthetic", replay.spaces)])
     batches = assembly.sample([[replay]], np.random.default_rng(0))
+    before = time.perf_counter()
     assembly.update(batches)
-    result = {"start": 1000 * (time.time() - psutil.Process().create_time())}
+    result = {"first": 1000 * (time.perf_counter() - before)}
+    result["start"] = 1000 * (time.time() - psutil.Process().create_time())
     result["update"] = statistics.median(timings(lambda: assembly.update(batches)))
     policy, rows = assembly.policy("sample"), {"obs": batches[0]["obs"][:1, 0]}
     state, is_first = policy.initial(1), np.zeros(1, bool)
     result["action"] = statistics.median(timings(lambda: policy(rows, state, is_first)))
-    return result | {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+    result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    graph = assembly.compiled_update.get_concrete_function(batches).graph
+    return result | {"rate": count_flops(graph) / result["update"] / 1e6}
 
 
-def matmul_ms() -> float:
+def matmul_ms(dtype: str) -> float:
     import tensorflow as tf
 
-    x = tf.random.normal([2048, 2048])
+    x = tf.cast(tf.random.normal([2048, 2048]), dtype)
     return min(timings(lambda: (x @ x)[0, 0].numpy(), seconds=1.5))
+
+
+def sheeprl_ms(program: str) -> float:
+    """An update of SheepRL's DreamerV3 of 0.64M parameters: the cost of each further step."""
+
+    def run(updates: int) -> float:
+        flags = [*SHEEPRL.split(), f"algo.total_steps={1024 + updates}"]
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            subprocess.run([program, *flags], cwd=folder, check=True, capture_output=True)
+            return 1000 * (time.perf_counter() - start)
+
+    run(1)  # Fills the file cache.
+    return (run(45) - run(5)) / 40
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -103,23 +132,52 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"))
-    args = parser.parse_args()
+def compare(names: list[str], overrides: dict[str, Any]) -> None:
     kind = int("avx512_bf16" in Path("/proc/cpuinfo").read_text())
-    matmul = in_new_process(matmul_ms)
-    print(f"Matrix product: {matmul:.0f} ms, {2 * 2048**3 / matmul / 1e6:.0f} GFLOP/s\n")
-    print("| case | update, ms | action, ms | start, s | GiB | times faster |\n|" + "---|" * 6)
-    for name in args.cases or CASES:
-        result = in_new_process(measure, CASES[name], dict(args.set))
+    matmul = {dtype: in_new_process(matmul_ms, dtype) for dtype in ("float32", "bfloat16")}
+    for dtype, ms in matmul.items():
+        print(f"{dtype} matrix product: {ms:.0f} ms, {2 * 2048**3 / ms / 1e6:.0f} GFLOP/s")
+    scale = matmul["float32"] / MATMUL_MS[kind]
+    print("\n| case | update, ms | GFLOP/s | action, ms | start, s | GiB | times faster |")
+    print("|---" * 7 + "|")
+    for name in names:
+        result = in_new_process(measure, CASES[name], overrides)
         ratios = ", ".join(
-            f"{what} {baseline[kind] * matmul / MATMUL_MS[kind] / result[what]:.1f}"
+            f"{what} {baseline[kind] * scale / result[what]:.2f}"
             for what, baseline in CASES[name].baselines.items()
         )
-        times = f"{result['update']:.0f} | {result['action']:.2f} | {result['start'] / 1000:.0f}"
-        print(f"| {name} | {times} | {result['memory']:.1f} | {ratios} |", flush=True)
+        update = f"{result['update']:.0f} | {result['rate']:.0f}"
+        rest = f"{result['action']:.2f} | {result['start'] / 1000:.0f} | {result['memory']:.1f}"
+        print(f"| {name} | {update} | {rest} | {ratios} |", flush=True)
+
+
+def scaling(name: str, overrides: dict[str, Any]) -> None:
+    """Ten times the batch, and ten times the length, imagining from every state."""
+    print("| batch | update, ms | tracing and compiling, s | GiB |\n|---|---|---|---|")
+    for size, length in ((16, 32), (160, 32), (16, 320)):
+        shape = {"batch_size": size, "batch_length": length, "actor_critic.starts": 0}
+        result = in_new_process(measure, CASES[name], overrides | shape)
+        compiling = (result["first"] - result["update"]) / 1000
+        figures = f"{result['update']:.0f} | {compiling:.0f} | {result['memory']:.1f}"
+        print(f"| {size}x{length} | {figures} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"))
+    parser.add_argument("--scaling", action="store_true", help=scaling.__doc__)
+    parser.add_argument("--sheeprl", help="the program, from an environment of its own")
+    args = parser.parse_args()
+    if args.scaling:
+        for name in args.cases or ["ours_state"]:
+            scaling(name, dict(args.set))
+    else:
+        compare(args.cases or list(CASES), dict(args.set))
+    if args.sheeprl:
+        print(f"\nSheepRL's update, beside v3_1m_state: {sheeprl_ms(args.sheeprl):.0f} ms")
 
 
 if __name__ == "__main__":

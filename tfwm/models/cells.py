@@ -47,7 +47,7 @@ class GRU(Cell):
         x = self.input(stoch, embedded)
         if self.norm is not None:
             gates = self.norm(self.gates(tf.concat([x, tf.cast(deter, x.dtype)], -1)))
-            return _gated(deter, *tf.split(tf.cast(gates, tf.float32), 3, -1))
+            return _gated(deter, *tf.split(gates, 3, -1))
         new = tf.split(tf.cast(self.gates(x), tf.float32), 3, -1)
         old = tf.split(tf.cast(self.recurrent(deter), tf.float32), 3, -1)
         keep, reset = tf.sigmoid(new[0] + old[0]), tf.sigmoid(new[1] + old[1])

@@ -54,7 +54,8 @@ class Conv(tf.Module):
         return self.execution.fused(self._finish)(y, *weights)
 
     def _finish(self, y: tf.Tensor, bias: tf.Tensor, *norm: tf.Tensor) -> tf.Tensor:
-        return self.activation(self.norm.apply(y + tf.cast(bias, y.dtype), *norm))
+        normed = self.norm.apply(tf.cast(y, tf.float32) + bias, *norm)
+        return tf.cast(self.activation(normed), y.dtype)
 
     def _convolve(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         factor = self.factor

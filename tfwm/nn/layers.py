@@ -76,7 +76,10 @@ class Dense(tf.Module):
 
 
 class Normalization(tf.Module):
-    """LayerNorm, RMSNorm or nothing, over the last axis, with statistics in float32."""
+    """LayerNorm, RMSNorm or nothing, over the last axis.
+
+    The result is float32, for the activation: in bfloat16 a CPU rounds after every operation.
+    """
 
     def __init__(
         self, scope: Scope, width: int, kind: Norm, epsilon: float, *, members: int = 0
@@ -93,14 +96,13 @@ class Normalization(tf.Module):
 
     def apply(self, x: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
         """The same with the weights as arguments, for `Execution.fused`."""
-        if self.kind == "none":
-            return x
         y = tf.cast(x, tf.float32)
+        if self.kind == "none":
+            return y
         if self.kind == "layer":
             y -= tf.reduce_mean(y, -1, keepdims=True)
         y *= tf.math.rsqrt(tf.reduce_mean(tf.square(y), -1, keepdims=True) + self.epsilon)
-        y = y * weights[0] + weights[1] if self.kind == "layer" else y * weights[0]
-        return tf.cast(y, x.dtype)
+        return y * weights[0] + weights[1] if self.kind == "layer" else y * weights[0]
 
 
 class Hidden(tf.Module):
@@ -124,7 +126,7 @@ class Hidden(tf.Module):
     def __call__(self, x: tf.Tensor, extra: tf.Tensor | None = None) -> tf.Tensor:
         """`extra` [..., outputs] is the product of further inputs, worked out ahead of a loop."""
         y = self.dense(x)
-        return self.activation(self.norm(y if extra is None else y + extra))
+        return tf.cast(self.activation(self.norm(y if extra is None else y + extra)), y.dtype)
 
 
 class MLP(tf.Module):
