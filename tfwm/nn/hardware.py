@@ -61,9 +61,14 @@ def _strategy(name: str) -> tf.distribute.Strategy | None:
     if name == "multi_worker":
         return _multi_worker()
     if name == "mirrored" or (name == "auto" and len(_gpus()) > 1):
-        devices = tf.config.list_logical_devices("GPU" if _gpus() else "CPU")
-        return tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else None
+        return _mirrored()
     return None
+
+
+@functools.cache  # Two strategies in one process would give their collectives the same keys.
+def _mirrored() -> tf.distribute.Strategy | None:
+    devices = tf.config.list_logical_devices("GPU" if _gpus() else "CPU")
+    return tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else None
 
 
 @functools.cache
