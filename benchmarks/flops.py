@@ -3,7 +3,6 @@
 import math
 
 import tensorflow as tf
-from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 
 
 def count_flops(graph: tf.Graph) -> int:
@@ -20,10 +19,9 @@ def count_flops(graph: tf.Graph) -> int:
 def _flops(op: tf.Operation) -> int:
     shapes = [x.shape for x in op.inputs]
     if op.type.endswith("While"):
-        body = get_func_graph(op, shapes, op.get_attr("body").name)
-        return int(tf.get_static_value(op.inputs[1])) * count_flops(body)
+        return int(tf.get_static_value(op.inputs[1])) * count_flops(_called(op, "body"))
     if op.type.endswith("PartitionedCall"):
-        return count_flops(get_func_graph(op, shapes, op.get_attr("f").name))
+        return count_flops(_called(op, "f"))
     if op.type in ("MatMul", "BatchMatMulV2"):
         flipped = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
         return 2 * math.prod(op.outputs[0].shape) * shapes[0][-2 if flipped else -1]
@@ -32,3 +30,8 @@ def _flops(op: tf.Operation) -> int:
         kernel = op.outputs[0].shape if op.type.endswith("Filter") else shapes[1]
         return 2 * math.prod(image[:3]) * math.prod(kernel)
     return 0
+
+
+def _called(op: tf.Operation, attribute: str) -> tf.Graph:
+    # The public definition of a function has lost its shapes.
+    return op.graph._get_function(op.get_attr(attribute).name).graph
