@@ -23,6 +23,8 @@ env, results = Toy(), {}
 for method in methods:
     # Adam turns rounding noise in a vanishing gradient into a full step, unless epsilon hides it.
     settings = {"optimizer": {"epsilon": 1e-4, "warmup": 0}}
+    if method == "r2dreamer":  # While its bins are about equally likely, the huge ones do the same.
+        settings |= {"world_model.reward_head": "twohot", "actor_critic.critic_head": "twohot"}
     several = tiny_agent(env, method, strategy=strategy, jit=jit, **settings)._assembly
     one = tiny_agent(env, method, strategy="single", **settings)._assembly
     start, worker = one.get_weights(), find_worker(several.config)
