@@ -206,7 +206,7 @@ defaults:
     langevin_rate: 0.5
     langevin_noise: 1
     langevin_clip: 0.5
-    polish_rate: 0          # the rate of a second chain when acting; 0 is none
+    polish_rate: 0.5        # the rate of a second chain, without noise, when acting; 0 is none
     gradient_penalty: 1
     average: 0.995          # decay of the averaged weights that act
     lr: 1e-2

@@ -11,7 +11,7 @@ from tfwm.nn.encoders import ImageEncoder
 from tfwm.nn.execution import Execution
 from tfwm.nn.scope import Scope
 from tfwm.offline.diffusion_bc import DiffusionBC
-from tfwm.offline.energy_optimizers import Autoregressive, energy_optimizer
+from tfwm.offline.energy_optimizers import Autoregressive, Langevin, energy_optimizer
 from tfwm.offline.ibc import IBC
 from tfwm.offline.idql import IDQL
 from tfwm.offline.residual import SpectralDense, drop
@@ -247,6 +247,16 @@ def test_no_gradient_passes_through_the_counter_examples():
     frozen.search.contrast = lambda *arguments: tf.constant(find(*arguments).numpy())
     metrics = [one.update(random_batch(one), noise()) for one in (learner, frozen)]
     assert metrics[0]["energy/grad_norm"] == metrics[1]["energy/grad_norm"]
+
+
+def test_langevin_samples_settle_in_minima_no_steeper_than_the_penalty_allows():
+    def energy(chunks):
+        return tf.reduce_sum(abs(abs(chunks) - 0.5), -1)
+
+    optimizer = Langevin(load_config(["ibc"]), VECTORS)
+    samples = optimizer.minimize(energy, noise(200), sample=True).numpy()
+    assert np.mean(abs(abs(samples) - 0.5) < 0.02) > 0.95
+    assert 0.3 < np.mean(samples > 0) < 0.7
 
 
 def test_autoregressive_counter_examples_differ_in_one_entry_and_hide_the_later_ones():

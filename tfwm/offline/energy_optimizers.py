@@ -117,8 +117,7 @@ class Langevin(EnergyOptimizer):
     auto_counter_examples, auto_samples = 8, 64
 
     def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
-        start = search.uniform(noise.split("start"), self.counter_examples, self.size)
-        found = self._chain(energy, start, self.config.langevin_rate, noise)
+        found = self._explore(energy, self.counter_examples, noise)
         return tf.concat([chunk[:, None], found], 1)
 
     def losses(self, energy: Energy, contrast: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -127,17 +126,25 @@ class Langevin(EnergyOptimizer):
         return {"info_nce": info_nce(energies), "gradient_penalty": penalty}
 
     def minimize(self, energy: Energy, noise: Noise, *, sample: bool) -> tf.Tensor:
-        start = search.uniform(noise.split("start"), self.samples, self.size)
-        found = self._chain(energy, start, self.config.langevin_rate, noise)
+        found = self._explore(energy, self.samples, noise)
         if self.config.polish_rate:
-            found = self._chain(energy, found, self.config.polish_rate, noise.split("polish"))
+            # The penalty keeps slopes weaker than the noise, so the first chain ends scattered.
+            found = self._chain(energy, found, noise, rate=self.config.polish_rate, std=0.0)
         return search.choose(energy, found, noise.split("choice"), sample=sample)
 
-    def _chain(self, energy: Energy, start: tf.Tensor, rate: float, noise: Noise) -> tf.Tensor:
-        config = self.config
-        rates = search.langevin_rates(rate, config.langevin_steps)
+    def _explore(self, energy: Energy, count: int, noise: Noise) -> tf.Tensor:
+        """[B, count, size]: where noisy chains from uniform starts end."""
+        config, start = self.config, search.uniform(noise.split("start"), count, self.size)
+        return self._chain(
+            energy, start, noise, rate=config.langevin_rate, std=config.langevin_noise
+        )
+
+    def _chain(
+        self, energy: Energy, start: tf.Tensor, noise: Noise, *, rate: float, std: float
+    ) -> tf.Tensor:
+        rates = search.langevin_rates(rate, self.config.langevin_steps)
         return search.langevin(
-            energy, start, rates, noise, std=config.langevin_noise, limit=config.langevin_clip
+            energy, start, rates, noise, std=std, limit=self.config.langevin_clip
         )
 
 
