@@ -1,7 +1,7 @@
 """The figures of docs/offline.md, each by name.
 
     python -m benchmarks.offline two_valued particle
-    python -m benchmarks.offline pendulum fine_tuning pusht --data DIR
+    python -m benchmarks.offline pendulum pendulum_idql fine_tuning pusht --data DIR
 
 DIR holds stable_baselines/expert_pendulum.npz, d3rlpy/pendulum_random.h5,
 d3rlpy/pendulum_replay.h5 and pusht/pusht.zarr. Times are CPU time, compilation included. Scores
@@ -25,6 +25,7 @@ from tfwm.data.dataset import split
 
 PENDULUM = "gym_Pendulum-v1"
 PARTICLE = f"{particle.__file__}:Particle"
+PARTICLE_UPDATES = {"derivative_free": 8000, "autoregressive": 8000, "langevin": 6000}
 
 
 class Benchmarks:
@@ -34,20 +35,20 @@ class Benchmarks:
     def two_valued(self) -> None:
         for name in [*two_valued.POLICIES, "regression"]:
             with timed(f"two_valued {name}"):
-                is_policy = name in two_valued.POLICIES
-                score = two_valued.fit_policy(name) if is_policy else two_valued.fit_regression()
+                if name in two_valued.POLICIES:
+                    score = two_valued.fit_policy(name, self.seed)
+                else:
+                    score = two_valued.fit_regression(self.seed)
             print(f"near a true value {score.near:.1%}, on the rarer branch {score.rarer:.1%}")
 
     def pendulum(self) -> None:
-        for method, file in (
-            ("diffusion_bc", "stable_baselines/expert_pendulum.npz"),
-            ("ibc", "stable_baselines/expert_pendulum.npz"),
-            ("idql", "d3rlpy/pendulum_random.h5"),
-            ("idql", "d3rlpy/pendulum_replay.h5"),
-        ):
-            name = f"{method}-{Path(file).stem}"
-            agent = self._train(name, method, PENDULUM, self.data / file, updates=4000)
-            report(agent.evaluate(episodes=50)["returns"])
+        for method in ("diffusion_bc", "ibc"):
+            self._pendulum(method, "stable_baselines/expert_pendulum.npz", updates=4000)
+
+    def pendulum_idql(self) -> None:
+        """With every default. The critics need those updates to fit the replay's rare states."""
+        for file in ("d3rlpy/pendulum_random.h5", "d3rlpy/pendulum_replay.h5"):
+            self._pendulum("idql", file)
 
     def fine_tuning(self) -> None:
         """Five random episodes are a weak start. The control spends as many updates on them."""
@@ -64,14 +65,17 @@ class Benchmarks:
         report(control.evaluate(episodes=50)["returns"])
 
     def particle(self) -> None:
-        self._particle(2, optimizer="langevin")
+        self._particle(2, "langevin")
 
     def particle_8(self) -> None:
-        self._particle(8, optimizer="langevin")
+        self._particle(8, "langevin", units=128, blocks=2, lr=3e-3)
 
     def optimizers(self) -> None:
+        """With `particle`, each optimiser for about a minute on actions of two sizes."""
         for optimizer in ("derivative_free", "autoregressive"):
-            self._particle(2, optimizer=optimizer)
+            self._particle(2, optimizer)
+        for optimizer in PARTICLE_UPDATES:
+            self._particle(4, optimizer)
 
     def pusht(self, method: str = "diffusion_bc") -> None:
         with timed(f"pusht-{method}"):
@@ -82,10 +86,22 @@ class Benchmarks:
     def pusht_ibc(self) -> None:
         self.pusht("ibc")
 
-    def _particle(self, dimensions: int, **ibc: Any) -> None:
+    def _pendulum(self, method: str, file: str, **settings: Any) -> None:
+        name = f"{method}-{Path(file).stem}"
+        agent = self._train(name, method, PENDULUM, self.data / file, **settings)
+        report(agent.evaluate(episodes=50)["returns"])
+
+    def _particle(self, dimensions: int, optimizer: str, **ibc: Any) -> None:
         data = tfwm.Dataset.from_arrays(**particle.demonstrations(dimensions))
-        name, arguments = f"particle-{dimensions}-{ibc['optimizer']}", {"dimensions": dimensions}
-        agent = self._train(name, "ibc", PARTICLE, data, task_args=arguments, ibc=ibc, updates=6000)
+        agent = self._train(
+            f"particle-{dimensions}-{optimizer}",
+            "ibc",
+            PARTICLE,
+            data,
+            task_args={"dimensions": dimensions},
+            ibc={"optimizer": optimizer, **ibc},
+            updates=PARTICLE_UPDATES[optimizer],
+        )
         report(agent.evaluate(episodes=100)["returns"])
 
     def _train(self, name: str, method: str, task: str, data: Any, **settings: Any) -> tfwm.Agent:

@@ -15,7 +15,6 @@ POLICIES: dict[str, dict[str, Any]] = {
     # The defaults blur a jump this sharp, which takes finer levels and a kinked activation.
     "diffusion": {
         "configs": "diffusion_bc",
-        "seed": 1,
         "updates": 5000,
         "network": {"activation": "relu"},
         "diffusion": {"predict": "noise", "levels": 50, "units": 64, "lr": 0.01},
@@ -49,23 +48,23 @@ def score(x: np.ndarray, y: np.ndarray) -> Score:
     return Score(hits.any(1).mean(), min(hits[side].mean(0).min() for side in (right, ~right)))
 
 
-def fit_policy(name: str) -> Score:
+def fit_policy(name: str, seed: int = 1) -> Score:
     """Trains one of `POLICIES`, and scores a sample at each of 2,000 new x."""
     x, y = examples(1000, seed=0)
     data = tfwm.Dataset.from_arrays(
         x, y, terminals=np.ones(len(x), bool), action_space=gym.spaces.Box(-1, 1, (1,))
     )
-    agent = tfwm.Agent(data, **POLICIES[name])
+    agent = tfwm.Agent(data, seed=seed, **POLICIES[name])
     agent.fit(data, verbose=0)
     x, _ = examples(2000, seed=1)
     return score(x, agent.predict(x, deterministic=False)[0])
 
 
-def fit_regression() -> Score:
+def fit_regression(seed: int = 1) -> Score:
     """The same for an MLP trained on the mean squared error."""
     import keras
 
-    keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(seed)
     hidden = [keras.layers.Dense(128, "relu") for _ in range(2)]
     model = keras.Sequential([*hidden, keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(3e-3), "mse", steps_per_execution=8)
