@@ -18,7 +18,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,6 +44,7 @@ class Case(NamedTuple):
     presets: str
     pixels: bool
     baselines: dict[str, tuple[float, float]]  # In milliseconds.
+    settings: Mapping[str, Any] = {}
 
 
 CASES = {
@@ -55,7 +56,12 @@ CASES = {
     "v3_1m_pixels": Case("dreamer_v3 size1m", True, {"update": (7472, 4764)}),
     "v3_12m_state": Case("dreamer_v3 size12m", False, {"update": (5449, 5291)}),
     "v2_plan2explore": Case("dreamer_v2 dmc_vision plan2explore", True, {"update": (15790, 13749)}),
-    "tdmpc2_5m": Case("tdmpc2", False, {"update": (557, 461), "action": (525, 430)}),
+    "tdmpc2_5m": Case(
+        "tdmpc2",
+        False,
+        {"update": (557, 461), "action": (525, 430)},
+        {"tdmpc2.termination_scale": 0},  # The baseline has no such head.
+    ),
     "ours_state": Case("", False, {}),
     "ours_pixels": Case("", True, {}),
 }
@@ -89,7 +95,7 @@ def measure(case: Case, overrides: dict[str, Any]) -> dict[str, float]:
     from benchmarks.flops import count_flops
     from tfwm.agents.assembly import Assembly
 
-    config = load_config(case.presets.split(), overrides, pixels=case.pixels)
+    config = load_config(case.presets.split(), {**case.settings, **overrides}, pixels=case.pixels)
     replay = synthetic_replay(case.pixels)
     assembly = Assembly(config, [Task("synthetic", replay.spaces)])
     batches = assembly.sample([[replay]], np.random.default_rng(0))

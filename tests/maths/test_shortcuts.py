@@ -11,16 +11,18 @@ from tfwm.core.config.loading import load_config
 from tfwm.models.cells import GRU, BlockGRU
 from tfwm.models.rssm import RSSM
 from tfwm.nn.convolutions import Conv, random_shift
-from tfwm.nn.execution import Execution
-from tfwm.nn.layers import MLP, Style
+from tfwm.nn.execution import Execution, few_rows
+from tfwm.nn.layers import ACTIVATIONS, MLP, Style
+from tfwm.nn.loops import rate_rows
 from tfwm.nn.scope import Scope
+from tfwm.ops.losses import disagreement
 from tfwm.ops.nests import clear
 from tfwm.ops.noise import Noise
 from tfwm.ops.products import product
 
 STYLE = Style("silu", "rms", "lecun", 1e-4)
 SIZES = load_config(["debug"]).rssm
-PARTS = Execution(jit=True)
+PARTS, HALF = Execution(jit=True), Execution(tf.bfloat16)
 
 
 def normal(*shape):
@@ -67,9 +69,10 @@ def test_the_filter_has_the_values_and_gradients_of_a_plain_loop(cell, classes, 
     assert_equivalent(fast, plain, [action, embed, *rssm.trainable_variables])
 
 
-def test_the_block_gru_equals_eight_separate_blocks():
+@pytest.mark.parametrize("rows", [3, 130])
+def test_the_block_gru_equals_eight_separate_blocks(rows):
     cell = BlockGRU(Scope(), SIZES, 5, 2, STYLE)
-    deter, stoch, action = normal(3, 16), normal(3, 5), normal(3, 2)
+    deter, stoch, action = normal(rows, 16), normal(rows, 5), normal(rows, 2)
 
     def plain():
         x = tf.concat([cell.deter(deter), cell.stoch(stoch), cell.action(action)], -1)
@@ -135,6 +138,40 @@ def test_a_bfloat16_product_has_the_gradients_of_a_plain_one(rows, weights):
     plain = value_and_gradients(lambda: x @ kernel, [x, kernel])
     for ours, expected in zip(value_and_gradients(fast, [x, kernel]), plain, strict=True):
         np.testing.assert_allclose(ours, expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_rating_rows_step_by_step_equals_rating_them_at_once():
+    ensemble, x = MLP(Scope(), 3, [8], 2, STYLE, members=4), normal(5, 6, 3)
+
+    def rate(rows):
+        return disagreement(ensemble(rows))
+
+    assert_equivalent(
+        lambda: rate_rows(rate, x), lambda: tf.reshape(rate(tf.reshape(x, [30, 3])), [5, 6]), [x]
+    )
+
+
+def test_a_transposed_convolution_from_one_pixel_equals_tensorflows():
+    conv, x = Conv(Scope(), 3, 4, 5, STYLE, "transpose", padding="VALID"), normal(2, 1, 1, 3)
+
+    def plain():
+        y = tf.nn.conv2d_transpose(x, conv.kernel, [2, 5, 5, 4], 2, "VALID")
+        return tf.nn.silu(conv.norm(y + conv.bias))
+
+    assert_equivalent(lambda: conv(x), plain, [x, *conv.trainable_variables])
+
+
+@pytest.mark.parametrize("name", ["elu", "silu", "mish"])
+def test_activations_equal_kerass(name):
+    x = 10 * normal(200)
+    assert_equivalent(lambda: ACTIVATIONS[name](x), lambda: keras.activations.get(name)(x), [x])
+
+
+def test_a_single_row_skips_the_narrowing_of_weights():
+    mixed, exact = (MLP(Scope(execution=e), 3, [8], 2, STYLE) for e in (HALF, Execution()))
+    with few_rows():
+        np.testing.assert_array_equal(mixed(normal(1, 3)), exact(normal(1, 3)))
+    assert np.any(mixed(normal(1, 3)) != exact(normal(1, 3)))
 
 
 def test_a_random_shift_is_a_crop_of_the_edge_padded_image():

@@ -21,6 +21,7 @@ from tfwm.nn.contracts import (
     Window,
     WorldModel,
 )
+from tfwm.nn.execution import few_rows
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import detach
@@ -78,7 +79,8 @@ class ModelBased(Learner):
         def act(
             carry: State, observation: Observation, previous: tf.Tensor, noise: Noise
         ) -> tuple[tf.Tensor, State]:
-            state = self.model.observe(carry[0], previous, observation, noise.split("observe"))
+            with few_rows():
+                state = self.model.observe(carry[0], previous, observation, noise.split("observe"))
             action, own = behavior.act(state, carry[1], noise, sample=mode != "evaluate")
             return action, (state, own)
 

@@ -54,6 +54,8 @@ class Policy:
         self._sizes = [math.prod(part.shape) for part in tf.nest.flatten(self._layout)]
         self.state_size = 2 + sum(self._sizes)
         self.state_spec = tf.TensorSpec([None, self.state_size], tf.float32, "state")
+        self._signature = [self.observation_specs, self.state_spec, tf.TensorSpec([None], tf.bool)]
+        self._dtypes = [spec.dtype for spec in tf.nest.flatten(self._signature)]
 
     def initial(self, rows: int) -> Array:
         return np.zeros([rows, self.state_size], np.float32)
@@ -66,13 +68,19 @@ class Policy:
     def __call__(self, rows: Rows, state: Array, is_first: Array) -> tuple[Array, Array]:
         """Acts on the observation columns of `rows` [B, ...]. Returns NumPy arrays."""
         observation = {key: rows[key] for key in self.observation_specs}
-        action, state = self.compiled(observation, state, is_first)
+        pairs = zip(tf.nest.flatten((observation, state, is_first)), self._dtypes, strict=True)
+        # The public call spends longer on binding its arguments than a small policy takes.
+        graph = self._graph
+        action, state = graph._call_flat([tf.constant(*x) for x in pairs], graph.captured_inputs)
         return action.numpy(), state.numpy()
 
     @functools.cached_property
+    def _graph(self) -> Any:
+        return self.compiled.get_concrete_function()
+
+    @functools.cached_property
     def compiled(self) -> Any:
-        signature = [self.observation_specs, self.state_spec, tf.TensorSpec([None], tf.bool)]
-        return self.execution.compile(self.step, signature, acting=True)
+        return self.execution.compile(self.step, self._signature, acting=True)
 
     def step(
         self, columns: Columns, state: tf.Tensor, is_first: tf.Tensor

@@ -19,7 +19,7 @@ from tfwm.nn.loops import scan
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import each, merge_axes, prepend, swap_axes
+from tfwm.ops.nests import by_rows, each, merge_axes, prepend, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import lambda_returns, survival
 from tfwm.ops.transforms import straight_through
@@ -116,8 +116,8 @@ class ActorCritic(Guide):
         blanks = (tf.zeros([rows, width]) for width in (size, self.actor.outputs, size))
         reached, action, output, sample = scan(move, start, moves, like=(start, *blanks))
         states = prepend(start, reached)
-        reward, discount = model.outcome(each(lambda x: x[:-1], states), action, reached)
-        return Rollout(model.features(states), action, reward, discount), output, sample
+        outcome = by_rows(model.outcome, each(lambda x: x[:-1], states), action, reached)
+        return Rollout(model.features(states), action, *outcome), output, sample
 
     def _improve_actor(
         self, start: State, alive: tf.Tensor, noise: Noise
@@ -129,14 +129,18 @@ class ActorCritic(Guide):
             with contextlib.nullcontext() if share else tape.stop_recording():
                 rollout, output, sample = self.imagine(start, noise)
                 reward = rollout.reward if self.reward is None else self.reward(rollout)
-                values = self.critic.bootstrap(rollout.features)
+                # In two parts, so that the compiler shares the first with the critic's own update.
+                parts = rollout.features[:-1], rollout.features[-1:]
+                values = tf.concat([by_rows(self.critic.bootstrap, x) for x in parts], 0)
                 mix = self.config.return_lambda
                 returns = lambda_returns(reward, rollout.discount, values[1:], mix)
             features = tf.stop_gradient(rollout.features[:-1])
             weights = tf.stop_gradient(alive * survival(rollout.discount[:-1]))
             scale = 1.0 if self.spread is None else self.spread(returns)
             # Without dynamics gradients the loop is not recorded, so the actor runs again, at once.
-            policy = self.actor.distribution(output) if share else self.actor(features)
+            policy = self.actor.distribution(
+                output if share else by_rows(self.actor.network, features)
+            )
             objective = share * returns
             if share < 1:
                 advantage = tf.stop_gradient(returns - values[:-1])

@@ -10,7 +10,7 @@ from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style, blend, copy_weights
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import swap_axes
+from tfwm.ops.nests import merge_axes, swap_axes
 from tfwm.ops.returns import lambda_returns
 
 
@@ -82,6 +82,7 @@ class Critic(tf.Module):
         return metrics, gradients[0] if gradients else None
 
     def _loss(self, features: tf.Tensor, returns: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        features, returns, weights = merge_axes((features, returns, weights))
         prediction = self.head(features)
         likelihood = prediction.log_prob(tf.stop_gradient(returns))
         if self.config.slow_critic == "regularizer":

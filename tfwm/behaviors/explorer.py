@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import ActorCritic, Rollout
 from tfwm.core.config.schema import Config, IntrinsicConfig
-from tfwm.nn.contracts import Behavior, Experience, Feedback, State, WorldModel
+from tfwm.nn.contracts import Behavior, Experience, Feedback, Metrics, State, WorldModel
 from tfwm.nn.normalizers import Magnitude
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -25,7 +25,7 @@ class Explorer(Behavior):
         predictor: tf.Module,
     ) -> None:
         super().__init__()
-        self.scales, self.predictor = own, predictor
+        self.scales, self.predictor, self.execution = own, predictor, scope.execution
         self.optimizer = Optimizer(scope / "predictor", [predictor], own.lr, config.optimizer)
         self.intrinsic_size = Magnitude(scope / "intrinsic_size", own.momentum)
         self.extrinsic_size = Magnitude(scope / "extrinsic_size", own.momentum)
@@ -51,8 +51,11 @@ class Explorer(Behavior):
         return self.actor_critic.act(state, carry, noise, sample=sample)
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
-        with tf.GradientTape() as tape:
-            loss = self.predictor_loss(experience)
-        metrics = self.optimizer.step(tape, loss)
+        metrics = self.execution.region(self._fit_predictor, pure=False)(experience)
         metrics |= self.actor_critic.update(experience, noise).metrics
         return Feedback(metrics | {"intrinsic_size": tf.identity(self.intrinsic_size.value)})
+
+    def _fit_predictor(self, experience: Experience) -> Metrics:
+        with tf.GradientTape() as tape:
+            loss = self.predictor_loss(experience)
+        return self.optimizer.step(tape, loss)

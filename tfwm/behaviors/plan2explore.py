@@ -7,6 +7,7 @@ from tfwm.behaviors.explorer import Explorer
 from tfwm.core.config.schema import Config
 from tfwm.nn.contracts import Experience, WorldModel
 from tfwm.nn.layers import MLP, Style
+from tfwm.nn.loops import rate_rows
 from tfwm.nn.scope import Scope
 from tfwm.ops.losses import disagreement
 from tfwm.ops.nests import merge_axes
@@ -29,8 +30,7 @@ class Plan2Explore(Explorer):
 
     def predict(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """States [X, Y, F] and the actions that leave them, to predictions [members, X * Y, D]."""
-        inputs = tf.concat([features, action], -1) if self.config.use_action else features
-        return self.predictor(merge_axes(inputs))
+        return self.predictor(merge_axes(self._inputs(features, action)))
 
     def predictor_loss(self, experience: Experience) -> tf.Tensor:
         batch, offset = experience.batch, self.config.offset
@@ -43,6 +43,9 @@ class Plan2Explore(Explorer):
         return masked_mean(0.5 * tf.reduce_sum(tf.square(predictions - target), [0, 2]), unbroken)
 
     def intrinsic_reward(self, rollout: Rollout) -> tf.Tensor:
-        spread = disagreement(self.predict(rollout.features[:-1], rollout.action))
-        spread = tf.reshape(spread, rollout.reward.shape)
+        inputs = self._inputs(rollout.features[:-1], rollout.action)
+        spread = rate_rows(lambda rows: disagreement(self.predictor(rows)), inputs)
         return tf.math.log(spread + 1e-8) if self.config.log else spread
+
+    def _inputs(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        return tf.concat([features, action], -1) if self.config.use_action else features

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfwm.core.config.schema import RSSMConfig
 from tfwm.nn.layers import ACTIVATIONS, Dense, Hidden, Normalization, Style
 from tfwm.nn.scope import Scope
-from tfwm.ops.products import product, transposed
+from tfwm.ops.products import MANY_ROWS, product, side_by_side, transposed
 
 BLOCKS = 8
 
@@ -79,9 +79,9 @@ class BlockGRU(Cell):
     def __call__(self, deter: tf.Tensor, stoch: tf.Tensor, embedded: tf.Tensor) -> tf.Tensor:
         shared = self.shared(tf.concat([self.deter(deter), self.stoch(stoch), embedded], -1))
         blocks = to_blocks(deter)
-        x = self.activation(self.norm(shared + from_blocks(self.own(blocks))))
-        gates = tf.cast(self.gates(to_blocks(x)), tf.float32)
-        return from_blocks(_gated(blocks, *tf.split(gates, 3, -1)))
+        x = self.activation(self.norm(shared + side_by_side(self.own(blocks))))
+        gates = tf.cast(self.gates(to_blocks(tf.cast(x, shared.dtype))), tf.float32)
+        return side_by_side(_gated(blocks, *tf.split(gates, 3, -1)))
 
 
 class BlockDense(tf.Module):
@@ -91,25 +91,22 @@ class BlockDense(tf.Module):
         self, scope: Scope, inputs: int, outputs: int, style: Style, *, fan_in: int = 0
     ) -> None:
         super().__init__()
-        self.dtype = scope.execution.dtype
+        self.execution = scope.execution
         shape = (BLOCKS, inputs // BLOCKS, outputs // BLOCKS)
         kernel = scope.kernel(shape, style.init, fan_in or inputs, outputs)
         self.kernel = scope.variable("kernel", kernel)
         self.bias = scope.variable("bias", np.zeros([BLOCKS, shape[2]]))
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        y = product(tf.cast(x, self.dtype), tf.cast(self.kernel, self.dtype))
-        return y + tf.cast(self.bias[:, None], self.dtype)
+        y = product(*(tf.cast(part, self.execution.dtype) for part in (x, self.kernel)))
+        return y + tf.cast(self.bias[:, None], y.dtype)
 
 
 def to_blocks(x: tf.Tensor) -> tf.Tensor:
-    """[N, size] to float32 [BLOCKS, N, size / BLOCKS]."""
+    """[N, size] to [BLOCKS, N, size / BLOCKS]."""
+    if (x.shape[0] or 0) >= MANY_ROWS:  # After a transposition, XLA multiplies in float32.
+        return tf.stack(tf.split(x, BLOCKS, -1))
     return transposed(tf.reshape(x, [-1, BLOCKS, x.shape[1] // BLOCKS]), [1, 0, 2])
-
-
-def from_blocks(x: tf.Tensor) -> tf.Tensor:
-    # XLA would fuse a transposition with the gates, into a loop that it cannot vectorise.
-    return tf.concat(tf.unstack(x), -1)
 
 
 def _gated(

@@ -68,6 +68,10 @@ class Conv(tf.Module):
         if self.resample == "subpixel":
             return tf.nn.depth_to_space(tf.nn.conv2d(x, kernel, 1, "SAME"), factor)
         side = x.shape[1] * factor + (kernel.shape[0] - factor) * (self.padding == "VALID")
+        if x.shape[1] == 1 and self.padding == "VALID":  # From one pixel, it is a dense layer.
+            flat = tf.reshape(kernel, [-1, x.shape[-1]])
+            y = tf.matmul(x[:, 0, 0], flat, transpose_b=True)
+            return tf.reshape(y, [-1, *kernel.shape[:3]])
         shape = [tf.shape(x)[0], side, side, kernel.shape[2]]
         return tf.nn.conv2d_transpose(x, kernel, shape, factor, self.padding)
 

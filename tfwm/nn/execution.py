@@ -1,13 +1,26 @@
 """How graphs run: precision, XLA and replicas. Nothing here changes what is learned."""
 
 import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FEW_ROWS = contextvars.ContextVar("few_rows", default=False)
+
+
+@contextlib.contextmanager
+def few_rows() -> Iterator[None]:
+    """Layers called inside stay in float32: narrowing a weight costs more than using it once."""
+    token = _FEW_ROWS.set(True)
+    try:
+        yield
+    finally:
+        _FEW_ROWS.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,17 +28,22 @@ class Execution:
     """One agent's execution policy. The default is plain float32 on one device.
 
     Attributes:
-        dtype: What matrix products compute in. Variables, states and losses are float32.
+        precision: What matrix products compute in. Variables, states and losses are float32.
         jit: Whether XLA is used at all.
         whole: Whether XLA takes whole functions. If not, it takes the marked regions, which leaves
             convolutions to oneDNN (three times faster on a CPU) and reductions to the strategy.
         strategy: Set when there are several replicas.
     """
 
-    dtype: tf.DType = tf.float32
+    precision: tf.DType = tf.float32
     jit: bool = False
     whole: bool = False
     strategy: tf.distribute.Strategy | None = None
+
+    @property
+    def dtype(self) -> tf.DType:
+        """What a layer computes in, if it is called now."""
+        return tf.float32 if _FEW_ROWS.get() else self.precision
 
     @property
     def replicas(self) -> int:

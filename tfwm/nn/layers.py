@@ -18,7 +18,7 @@ from tfwm.ops.transforms import mish
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "silu": lambda x: x * tf.sigmoid(x),
-    "elu": tf.nn.elu,
+    "elu": lambda x: tf.where(x > 0, x, tf.exp(tf.minimum(x, 0.0)) - 1),  # XLA's expm1 is slow.
     "relu": tf.nn.relu,
     "mish": mish,
 }
@@ -59,20 +59,20 @@ class Dense(tf.Module):
         fan_in: int = 0,
     ) -> None:
         super().__init__()
-        self.dtype = scope.execution.dtype
+        self.execution = scope.execution
         stack = (members,) if members else ()
         kernel = scope.kernel((*stack, inputs, outputs), init, fan_in or inputs, outputs)
         self.kernel = scope.variable("kernel", gain * kernel)
         self.bias = scope.variable("bias", np.zeros(_row(members, outputs))) if bias else None
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        x, kernel = tf.cast(x, self.dtype), tf.cast(self.kernel, self.dtype)
+        x, kernel = (tf.cast(part, self.execution.dtype) for part in (x, self.kernel))
         if kernel.shape.rank == 2 and x.shape.rank != 2:
             rows = product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
             y = tf.reshape(rows, [*leading_shape(x, -1), kernel.shape[-1]])
         else:
             y = product(x, kernel)
-        return y if self.bias is None else y + tf.cast(self.bias, self.dtype)
+        return y if self.bias is None else y + tf.cast(self.bias, y.dtype)
 
 
 class Normalization(tf.Module):

@@ -10,6 +10,7 @@ from tfwm.nn.execution import Execution
 from tfwm.ops.nests import detach, each, merge_axes, prepend, split_axis
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
+_LIFT = 256.0  # Keeps small slopes from vanishing in float16.
 
 
 def repeat(step: Callable[[tf.Tensor, Any], Any], carry: Any, count: int) -> Any:
@@ -38,6 +39,28 @@ def scan(step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = Fals
 
     _, stacks = repeat(body, (carry, stacks), length)
     return each(lambda stack, x: tf.ensure_shape(stack.stack(), [length, *x.shape]), stacks, like)
+
+
+def rate_rows(function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> tf.Tensor:
+    """[T, N]: a row-wise `function`, from [N, F] to [N], of `inputs` [T, N, F].
+
+    A row has one result, so its slope is found at once, and no hidden layer is kept for the
+    backward pass. No gradient reaches the function's weights.
+    """
+
+    def step(_: Any, x: tf.Tensor) -> tuple[Any, Any]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            value = function(x)
+        return (), (value, tape.gradient(value, x, tf.fill(value.shape, _LIFT)) / _LIFT)
+
+    values, slopes = detach(scan(step, (), detach(inputs), like=(inputs[0, :, 0], inputs[0])))
+
+    @tf.custom_gradient
+    def attach(_: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        return tf.identity(values), lambda upstream: upstream[..., None] * slopes
+
+    return attach(inputs)
 
 
 def recur(step: Step, initial: Any, inputs: Any, execution: Execution) -> tuple[Any, Any]:

@@ -31,6 +31,11 @@ def split_axis(nest: Nest, *sizes: int) -> Nest:
     return each(lambda x: tf.reshape(x, [*sizes, *x.shape[1:]]), nest)
 
 
+def by_rows(function: Callable[..., Any], *nests: Any) -> Any:
+    """Calls a row-wise `function` on [A, B, ...] as [A * B, ...], which XLA fuses far better."""
+    return split_axis(function(*merge_axes(nests)), *tf.nest.flatten(nests)[0].shape[:2])
+
+
 def swap_axes(nest: Nest) -> Nest:
     """[A, B, ...] to [B, A, ...]."""
     return each(lambda x: tf.transpose(x, [1, 0, *range(2, x.shape.rank)]), nest)

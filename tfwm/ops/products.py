@@ -9,12 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-_MANY_ROWS = 128
+MANY_ROWS = 128
 
 
 def product(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """`x` [N, I] or [M, N, I] times `kernel` [I, O] or [M, I, O]."""
-    if x.dtype != tf.bfloat16 or (x.shape[-2] or 0) < _MANY_ROWS:
+    if x.dtype != tf.bfloat16 or (x.shape[-2] or 0) < MANY_ROWS:
         return x @ kernel
     return _product(x, kernel)
 
@@ -24,12 +24,20 @@ def transposed(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
     return tf.transpose(tf.cast(x, tf.float32), axes)
 
 
+def side_by_side(x: tf.Tensor) -> tf.Tensor:
+    """[M, N, size] to [N, M * size]."""
+    # XLA would fuse a transposition with its neighbours, into a loop that it cannot vectorise.
+    return tf.concat(tf.unstack(x), -1)
+
+
 @tf.custom_gradient
 def _product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    shared = x.shape.rank < kernel.shape.rank
+
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        to_x = tf.matmul(upstream, kernel, transpose_b=True)
-        if x.shape.rank < kernel.shape.rank:
-            to_x = tf.reduce_sum(to_x, 0)
+        # Members that share their input act as one wide layer.
+        wide = map(side_by_side, (upstream, kernel)) if shared else (upstream, kernel)
+        to_x = tf.matmul(*wide, transpose_b=True)
         if x.shape[-1] <= kernel.shape[-1]:  # Move the narrower of the two.
             return to_x, _flipped(x) @ upstream
         return to_x, tf.linalg.matrix_transpose(_flipped(upstream) @ x)
