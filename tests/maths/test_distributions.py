@@ -14,6 +14,24 @@ NOISE = Noise.from_seed(0).expand(COUNT)
 STYLE = Style("silu", "layer", "glorot")
 
 
+def two_hot_weights(values, bins, limit, raw):
+    """What each value puts on each bin, read from the gradient, which is that less the softmax."""
+    logits = tf.zeros([len(values), bins])
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        likelihood = TwoHot(logits, limit, raw=raw).log_prob(values)
+    weights = tape.gradient(likelihood, logits).numpy() + 1 / bins
+    return np.where(weights > 1e-6, weights, 0)
+
+
+def test_a_two_hot_likelihood_is_the_cross_entropy_of_its_weights():
+    rng = np.random.default_rng(0)
+    logits, values = rng.normal(size=(2, 50, 63)), 30 * rng.standard_cauchy(50).astype("float32")
+    expected = (two_hot_weights(values, 63, 9, False) * tf.nn.log_softmax(logits).numpy()).sum(-1)
+    head = TwoHot(tf.constant(logits, tf.float32), 9)
+    np.testing.assert_allclose(head.log_prob(values), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("value", "index", "weights"),
     [
@@ -23,7 +41,7 @@ STYLE = Style("silu", "layer", "glorot")
     ],
 )
 def test_raw_two_hot_interpolates_in_raw_units(value, index, weights):
-    encoded = TwoHot(tf.zeros([255]), 20, raw=True).encode(tf.constant(float(value)))
+    encoded = two_hot_weights([float(value)], 255, 20, raw=True)[0]
     np.testing.assert_allclose(encoded[index : index + 2], weights, atol=1e-4)
 
 
@@ -33,9 +51,9 @@ def test_two_hot_starts_at_zero_and_decodes_what_it_encodes(bins, limit, raw):
     blank = TwoHot(tf.zeros([6, bins]), limit, raw=raw)
     np.testing.assert_allclose(blank.mean(), 0, atol=1e-6)
     np.testing.assert_allclose(blank.log_prob(values), -np.log(bins), rtol=1e-5)
-    fitted = TwoHot(tf.math.log(blank.encode(values)), limit, raw=raw)
+    fitted = TwoHot(tf.math.log(two_hot_weights(values, bins, limit, raw)), limit, raw=raw)
     np.testing.assert_allclose(fitted.mean(), values, rtol=1e-4, atol=1e-5)
-    assert blank.encode(tf.constant(1e30))[-1] == 1
+    assert two_hot_weights([1e30], bins, limit, raw)[0, -1] == pytest.approx(1)
 
 
 def test_symlog_head_works_in_symlog_units():

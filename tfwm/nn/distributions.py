@@ -129,20 +129,18 @@ class TwoHot(_Head):
         grid = np.arange(-self._half, self._half + 1) * (limit / self._half)
         self._bins = (np.sign(grid) * np.expm1(np.abs(grid)) if raw else grid).astype(np.float32)
 
-    def encode(self, value: tf.Tensor) -> tf.Tensor:
-        """[...] to weights [..., bins], on the two bins around each value."""
+    def _position(self, value: tf.Tensor) -> tf.Tensor:
+        """Where a value lies, counted in bins."""
         position = tf.clip_by_value(symlog(value) / self._limit + 1, 0, 2) * self._half
-        if self._raw:
-            below = tf.minimum(tf.cast(position, tf.int32), 2 * self._half - 1)
-            low, high = tf.gather(self._bins, below), tf.gather(self._bins, below + 1)
-            position = tf.cast(below, tf.float32) + tf.clip_by_value(
-                (value - low) / (high - low), 0, 1
-            )
-        return tf.nn.relu(1 - tf.abs(position[..., None] - tf.range(len(self._bins), dtype=float)))
+        if not self._raw:
+            return position
+        below = tf.minimum(tf.cast(position, tf.int32), 2 * self._half - 1)
+        low, high = tf.gather(self._bins, below), tf.gather(self._bins, below + 1)
+        return tf.cast(below, tf.float32) + tf.clip_by_value((value - low) / (high - low), 0, 1)
 
     def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
-        weights = tf.stop_gradient(self.encode(value))
-        return tf.reduce_sum(weights * self._shifted, -1) - tf.math.log(self._total)
+        position = tf.stop_gradient(self._position(value) + tf.zeros_like(self._total))
+        return _interpolate(self._shifted, position) - tf.math.log(self._total)
 
     def _mean(self) -> tf.Tensor:
         odds, total = self._odds, self._total
@@ -229,3 +227,17 @@ def _draw_joined(distribution: Joined, noise: Noise) -> tf.Tensor:
 
 def _log_tanh_slope(x: tf.Tensor) -> tf.Tensor:
     return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))
+
+
+def _tent(position: tf.Tensor, size: int) -> tf.Tensor:
+    return tf.nn.relu(1 - tf.abs(position[..., None] - tf.range(size, dtype=tf.float32)))
+
+
+@tf.custom_gradient
+def _interpolate(values: tf.Tensor, position: tf.Tensor) -> tuple[tf.Tensor, Any]:
+    """`values` [..., K] at a fractional `position` [...]. It reads two, and never scatters."""
+    size = values.shape[-1]
+    below = tf.clip_by_value(tf.cast(position, tf.int32), 0, size - 2)
+    low, high = (tf.gather(values, below + i, batch_dims=below.shape.rank) for i in (0, 1))
+    result = low + (position - tf.cast(below, tf.float32)) * (high - low)
+    return result, lambda upstream: (upstream[..., None] * _tent(position, size), None)
