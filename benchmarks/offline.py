@@ -68,7 +68,7 @@ class Benchmarks:
         self._particle(2, "langevin")
 
     def particle_8(self) -> None:
-        self._particle(8, "langevin", units=128, blocks=2, lr=3e-3)
+        self._particle(8, "langevin", units=128, lr=5e-3)
 
     def optimizers(self) -> None:
         """With `particle`, each optimiser for about a minute on actions of two sizes."""

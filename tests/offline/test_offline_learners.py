@@ -19,6 +19,7 @@ from tfwm.ops.noise import Noise
 
 ROWS = 4
 VECTORS = Shapes(3, None, 2, (), (0.5,))
+SCALAR = Shapes(3, None, 1, (), (0.5,))
 IMAGES = Shapes(3, (16, 16, 3), 2, (), (0.5,))
 MIXED = Shapes(3, None, 1, (3,), (0.5,))
 LEARNERS = {"diffusion_bc": DiffusionBC, "idql": IDQL, "ibc": IBC}
@@ -163,7 +164,12 @@ def test_continuous_optimizers_refuse_choices(variant):
 
 @pytest.mark.parametrize(
     ("shapes", "chunk", "expected"),
-    [(VECTORS, 1, "DerivativeFree"), (VECTORS, 8, "Langevin"), (MIXED, 8, "DerivativeFree")],
+    [
+        (SCALAR, 1, "DerivativeFree"),
+        (SCALAR, 2, "Langevin"),
+        (VECTORS, 1, "Langevin"),
+        (MIXED, 8, "DerivativeFree"),
+    ],
 )
 def test_auto_goes_by_the_size_of_a_chunk(shapes, chunk, expected):
     config = load_config(["ibc"], {"offline": {"chunk": chunk}})

@@ -15,8 +15,6 @@ from tfwm.offline.contrastive import gradient_penalty, info_nce
 from tfwm.offline.search import Energy
 from tfwm.ops.noise import Noise
 
-_MOST_DERIVATIVE_FREE_ENTRIES = 2
-
 
 class EnergyOptimizer(abc.ABC):
     """How to train and search an energy over chunks of `size` entries."""
@@ -152,8 +150,9 @@ def energy_optimizer(config: Config, shapes: Shapes) -> EnergyOptimizer:
     """The optimiser that `ibc.optimizer` names, or the one that suits the actions."""
     name = config.ibc.optimizer
     if name == "auto":
-        few = config.offline.chunk * shapes.action <= _MOST_DERIVATIVE_FREE_ENTRIES
-        name = "derivative_free" if few or shapes.choices else "langevin"
+        # From two entries on, Langevin's hard counter-examples repay their cost.
+        single = config.offline.chunk * shapes.action == 1
+        name = "derivative_free" if single or shapes.choices else "langevin"
     if name == "derivative_free":
         return DerivativeFree(config, shapes)
     if shapes.choices:
