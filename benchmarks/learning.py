@@ -21,6 +21,7 @@ from matplotlib.figure import Figure
 from tfwm.run.metrics import read_metrics
 
 HERE = Path(__file__).parent
+PENDULUM = "--task gym_Pendulum-v1 --steps 5000"
 TDMPC2 = "--configs tdmpc2 size1m laptop"
 PROPRIO, VISION = "--configs dmc_proprio --task dmc_", "--configs dmc_vision --task dmc_"
 
@@ -33,11 +34,15 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "pendulum": Suite("--task gym_Pendulum-v1 --steps 5000", episodes=50),
+    "pendulum": Suite(PENDULUM, episodes=50),
+    **{
+        f"pendulum_{precision}": Suite(f"{PENDULUM} --precision {precision}", episodes=50)
+        for precision in ("float32", "mixed_bfloat16")
+    },
     "cartpole": Suite("--task gym_CartPole-v1 --steps 15000"),
     "rescaled": Suite("--task pendulums.py:rescaled --steps 6000", 1, 50, reward_unit=1e-3),
     "no_velocity": Suite("--task pendulums.py:no_velocity --steps 12000", 1, 50),
-    "tdmpc2_pendulum": Suite(f"{TDMPC2} --task gym_Pendulum-v1 --steps 5000", episodes=20),
+    "tdmpc2_pendulum": Suite(f"{TDMPC2} {PENDULUM}", episodes=20),
     "tdmpc2_cartpole": Suite(f"{TDMPC2} --task gym_CartPole-v1 --steps 15000", 1),
     "tdmpc2_swingup": Suite(f"{TDMPC2} dmc_proprio --task dmc_cartpole_swingup --steps 60000", 1),
     "cartpole_swingup": Suite(f"{PROPRIO}cartpole_swingup --steps 50000"),

@@ -2,11 +2,15 @@
 
 python benchmarks/survival.py kills     SIGKILL at 30 random moments, many of them inside a save
 python benchmarks/survival.py levels    memory and disk over 20 times the replay's capacity
+python benchmarks/survival.py workers   two workers learn Pendulum, though one is killed on the way
 """
 
 import argparse
+import json
+import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +24,7 @@ from tfwm.run.checkpoints import list_checkpoints, read_agent
 from tfwm.run.metrics import read_metrics
 
 PERIOD = 0.5  # Seconds between checkpoints.
+LOOPBACK = ("127.0.0.1", 0)
 
 
 def start(run: Path, flags: str) -> subprocess.Popen:
@@ -73,8 +78,29 @@ def levels(run: Path, capacity: int = 3000) -> None:
     assert process.wait() == 0
 
 
+def workers(run: Path) -> None:
+    def launch() -> list[subprocess.Popen]:
+        with socket.create_server(LOOPBACK) as a, socket.create_server(LOOPBACK) as b:
+            cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
+        flags = "--task gym_Pendulum-v1 --steps 5000 --strategy multi_worker --save_every 20"
+        command = [sys.executable, "-m", "tfwm", "train", "--logdir", str(run), *flags.split()]
+        jobs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+        direct = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        return [subprocess.Popen(command, env=direct | {"TF_CONFIG": json.dumps(j)}) for j in jobs]
+
+    chief, other = launch()
+    while chief.poll() is None and max((r["step"] for r in read_metrics(run)), default=0) < 2000:
+        time.sleep(1)
+    other.kill()
+    print(f"The chief ended with status {chief.wait()}.")
+    print(f"Resuming at step {read_agent(run).progress.step}.")
+    assert [process.wait() for process in launch()] == [0, 0]
+    print(f"Return over 50 episodes: {tfwm.load(run).evaluate(episodes=50)['mean_return']:.0f}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["kills", "levels"])
+    checks = {check.__name__: check for check in (kills, levels, workers)}
+    parser.add_argument("check", choices=checks)
     with tempfile.TemporaryDirectory() as folder:
-        {"kills": kills, "levels": levels}[parser.parse_args().check](Path(folder, "run"))
+        checks[parser.parse_args().check](Path(folder, "run"))

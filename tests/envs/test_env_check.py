@@ -5,7 +5,9 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from tests import toy_envs as toys
+from tests.helpers import TOY
 from tfwm.cli.check import check
+from tfwm.cli.main import main
 from tfwm.envs.audit import audit
 from tfwm.envs.environment import Environment
 from tfwm.envs.options import EnvOptions
@@ -65,7 +67,7 @@ def test_audit_passes_a_sound_environment():
 
 
 def test_check_describes_a_working_task(capsys):
-    assert check(config_for("Toy", observation="both", action="mixed")) == 0
+    assert check(*[config_for("Toy", observation="both", action="mixed")] * 2) == 0
     report = capsys.readouterr().out
     assert "Observation image: image [16, 16, 3] uint8 -> CNN, resized from 16x16 to 32" in report
     assert "Observation vector: vector [3] float32 -> MLP" in report
@@ -87,7 +89,7 @@ def test_check_describes_a_working_task(capsys):
     ],
 )
 def test_check_reports_trouble_and_goes_on_to_the_next_task(name, status, wording, capsys):
-    assert check(config_for(name, "Toy")) == status
+    assert check(*[config_for(name, "Toy")] * 2) == status
     report = capsys.readouterr().out
     assert report.count(wording) == 1
     assert report.endswith("No problems found.\n")
@@ -112,3 +114,9 @@ def test_replay_that_cannot_fit_says_so():
     assert not fits
     assert line.startswith("Replay: 112.0 TiB")
     assert line.endswith("Lower replay_capacity.")
+
+
+def test_check_sizes_the_replay_as_training_would_for_images(capsys):
+    words = ["--task", TOY, "--task_args.observation", "image", "--steps", "1e6"]
+    assert main(["check", *words]) == 0
+    assert "200,000" in capsys.readouterr().out

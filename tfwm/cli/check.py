@@ -3,7 +3,6 @@
 import contextlib
 import time
 
-import gymnasium
 import numpy as np
 
 from tfwm.core.config.schema import Config
@@ -19,14 +18,17 @@ TIMED_DECISIONS = 200
 TIMED_SECONDS = 2.0
 
 
-def check(config: Config) -> int:
-    """Prints a report on each task. Returns 2 if training could not work, and otherwise 0."""
+def check(config: Config, with_pixels: Config) -> int:
+    """Prints a report on each task. Returns 2 if training could not work, and otherwise 0.
+
+    `with_pixels` is what the config becomes for a task that has images.
+    """
     if not config.task:
         raise UsageError("There is no task to check. Name one, as in --task gym_Pendulum-v1.")
     works = True
     for task in config.task:
         print(task)
-        findings = _check_task(task, config)
+        findings = _check_task(task, config, with_pixels)
         for finding in findings:
             print(f"  {'Error' if finding.fatal else 'Warning'}: {finding.message}")
         if not findings:
@@ -35,7 +37,7 @@ def check(config: Config) -> int:
     return 0 if works else 2
 
 
-def _check_task(task: str, config: Config) -> list[Finding]:
+def _check_task(task: str, config: Config, with_pixels: Config) -> list[Finding]:
     options = EnvOptions.from_config(config)
     try:
         env = make_task(task, options)
@@ -45,18 +47,17 @@ def _check_task(task: str, config: Config) -> list[Finding]:
         findings = audit(env, options)
         broken = any(finding.fatal for finding in findings)
         try:
-            findings += _report(env, options, config, play=not broken)
+            environment = Environment(env, options)
+            config = with_pixels if environment.spaces.has_images else config
+            findings += _report(environment, config, play=not broken)
         except (UsageError, RunError) as error:
             findings.append(Finding(str(error), fatal=True))
     return list(dict.fromkeys(findings))
 
 
-def _report(
-    env: gymnasium.Env, options: EnvOptions, config: Config, *, play: bool
-) -> list[Finding]:
+def _report(environment: Environment, config: Config, *, play: bool) -> list[Finding]:
     """Prints the task as training would meet it."""
-    environment = Environment(env, options)
-    for line in summarize(environment.spaces, options.image_size):
+    for line in summarize(environment.spaces, config.observation.image_size):
         print(f"  {line}")
     if play:
         print(f"  Speed: {_frames_per_second(environment):,.0f} frames a second")

@@ -77,14 +77,13 @@ def _run(words: list[str]) -> int:
 
 def _run_configured(command: str, words: list[str]) -> int:
     from tfwm.cli.flags import parse_flags
-    from tfwm.core.config.loading import load_config
 
     presets, overrides = parse_flags(words)
-    config = load_config(presets, overrides)
     if command == "check":
         from tfwm.cli.check import check
+        from tfwm.core.config.loading import load_config
 
-        return check(config)
+        return check(*(load_config(presets, overrides, pixels=each) for each in (False, True)))
     from tfwm.cli.train import train
 
     return train(presets, overrides)
