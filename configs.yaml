@@ -571,10 +571,10 @@ r2dreamer+laptop: *dreamer_laptop
 dreamer_v3+dmc_proprio+laptop: {train_every: 4}
 r2dreamer+dmc_proprio+laptop: {train_every: 4}
 tdmpc2+laptop:
-  batch_size: 64
+  batch_size: 128
   eval_every: 20000
   eval_eps: 3
-  mppi: {samples: 64, iterations: 2, guided: 8, elites: 8}
+  mppi: {samples: 128, iterations: 3, guided: 8, elites: 16}
 
 debug:
   steps: 200
