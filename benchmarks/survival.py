@@ -6,6 +6,7 @@ python benchmarks/survival.py workers   two workers learn Pendulum, though one i
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -16,7 +17,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+import gymnasium
 import psutil
 
 import tfwm
@@ -24,6 +27,7 @@ from tfwm.run.checkpoints import list_checkpoints, read_agent
 from tfwm.run.metrics import read_metrics
 
 PERIOD = 0.5  # Seconds between checkpoints.
+EVALUATION_SEED = 1_000_000
 LOOPBACK = ("127.0.0.1", 0)
 
 
@@ -32,34 +36,57 @@ def start(run: Path, flags: str) -> subprocess.Popen:
     return subprocess.Popen([sys.executable, "-m", "tfwm", *words], stderr=subprocess.DEVNULL)
 
 
+class Tallied(gymnasium.Wrapper):
+    """CartPole that adds a byte to the file `tally` at each step that is not an evaluation's."""
+
+    def __init__(self, tally: str) -> None:
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.tally, self.counts = Path(tally), False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.counts = seed != EVALUATION_SEED
+        return super().reset(seed=seed)
+
+    def step(self, action: Any) -> Any:
+        with self.tally.open("ab") as file:
+            file.write(b"." * self.counts)
+        return super().step(action)
+
+
 def kills(run: Path, count: int = 30) -> None:
-    flags = f"--task gym_CartPole-v1 --save_every {PERIOD} --eval_every 500 --eval_eps 1"
-    rng, saved, in_saves, most_lost = random.Random(0), None, 0, 0.0
+    tally = run.with_name("tally")
+    flags = f"--task {__file__}:Tallied --task_args.tally {tally} --save_every {PERIOD}"
+    flags += " --eval_every 500 --eval_eps 1"
+    rng, saved, in_saves, most_lost = random.Random(0), 0, 0, 0
     for kill in range(count):
+        tally.write_bytes(b"")
         before, process = list_checkpoints(run)[-1:], start(run, f"{flags} --steps 1e7")
         if kill % 5 == 4:  # While starting or resuming.
             time.sleep(rng.uniform(1, 8))
         else:
             while list_checkpoints(run)[-1:] == before and process.poll() is None:
                 time.sleep(0.02)
-            time.sleep(rng.uniform(0, 2 * PERIOD))
+            time.sleep(rng.uniform(0, 8 * PERIOD))
             while kill % 2 and not any(run.glob("*/.*.partial")) and process.poll() is None:
                 time.sleep(0.0005)
         assert process.poll() is None, "The run did not resume."
         process.kill()
         process.wait()
         in_saves += any(run.glob("*/.*.partial"))
-        progress = read_agent(run).progress
-        assert saved is None or progress.step >= saved.step
-        saved = progress
-        logged = [record["seconds"] for record in read_metrics(run)]
-        most_lost = max(most_lost, max(logged, default=0) - saved.seconds)
-    steps = saved.step + 1000
-    assert start(run, f"{flags} --steps {steps}").wait() == 0
+        reached, saved = saved + tally.stat().st_size, read_agent(run).progress.step
+        assert reached >= saved
+        most_lost = max(most_lost, reached - saved)
+    steps, marks = saved + 5000, set()
+    process = start(run, f"{flags} --steps {steps}")
+    while process.poll() is None:
+        marks |= {int(path.name.split("-")[1]) for path in list_checkpoints(run)}
+        time.sleep(0.02)
     logged = [record["step"] for record in read_metrics(run)]
-    assert logged == sorted(set(logged)) and logged[-1] == steps == tfwm.load_dataset(run).steps
+    assert process.returncode == 0 and logged == sorted(set(logged))
+    assert logged[-1] == steps == tfwm.load_dataset(run).steps
     print(f"{count} kills, {in_saves} of which left a half-written file. Finished at step {steps}.")
-    print(f"Most logged training lost to a kill: {most_lost:.2f} s, saving every {PERIOD} s.")
+    period = max(b - a for a, b in itertools.pairwise(sorted(marks)))
+    print(f"A kill lost at most {most_lost} frames. Undisturbed, saves were up to {period} apart.")
 
 
 def levels(run: Path, capacity: int = 3000) -> None:
