@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.two_hot import two_hot_weights
 from tfwm.nn.contracts import Shapes
 from tfwm.nn.distributions import Symlog, TanhNormal, TruncatedNormal, TwoHot, draw, one_hot, tfd
 from tfwm.nn.heads import ActionHead, ScalarHead
@@ -12,16 +13,6 @@ from tfwm.ops.noise import Noise
 COUNT = 40_000
 NOISE = Noise.from_seed(0).expand(COUNT)
 STYLE = Style("silu", "layer", "glorot")
-
-
-def two_hot_weights(values, bins, limit, raw):
-    """What each value puts on each bin, read from the gradient, which is that less the softmax."""
-    logits = tf.zeros([len(values), bins])
-    with tf.GradientTape() as tape:
-        tape.watch(logits)
-        likelihood = TwoHot(logits, limit, raw=raw).log_prob(values)
-    weights = tape.gradient(likelihood, logits).numpy() + 1 / bins
-    return np.where(weights > 1e-6, weights, 0)
 
 
 def test_a_two_hot_likelihood_is_the_cross_entropy_of_its_weights():

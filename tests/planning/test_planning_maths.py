@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.two_hot import two_hot_weights
 from tfwm.nn.distributions import TwoHot
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.scope import Scope
@@ -36,7 +37,7 @@ def test_mish():
     ],
 )
 def test_two_hot_round_trip(value, weights, decoded):
-    encoded = TwoHot(tf.zeros(101), 10).encode(tf.constant(value))
+    encoded = two_hot_weights([value], 101, 10, raw=False)[0]
     assert_allclose(encoded, [weights.get(index, 0) for index in range(101)], atol=1e-5)
     assert_allclose(TwoHot(tf.math.log(encoded), 10).mean(), decoded, rtol=1e-4, atol=1e-5)
 
