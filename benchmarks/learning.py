@@ -24,6 +24,7 @@ HERE = Path(__file__).parent
 PENDULUM = "--task gym_Pendulum-v1 --steps 5000"
 TDMPC2 = "--configs tdmpc2 size1m laptop"
 PROPRIO, VISION = "--configs dmc_proprio --task dmc_", "--configs dmc_vision --task dmc_"
+SMALL = "--network.units 128 --rssm.deter 128 --rssm.hidden 128 --prefill 1000 --train_every 4"
 
 
 class Suite(NamedTuple):
@@ -50,6 +51,21 @@ SUITES = {
     "walker_walk": Suite(f"{PROPRIO}walker_walk --steps 100000", 2),
     "vision_cartpole_balance": Suite(f"{VISION}cartpole_balance --steps 50000", 2),
     "vision_walker_walk": Suite(f"{VISION}walker_walk --steps 100000", 1),
+    "vision_explored_balance": Suite(
+        "--configs dmc_vision plan2explore --task dmc_cartpole_balance --steps 50000", 1
+    ),
+    "dreamer_v3": Suite(
+        "--configs dmc_proprio dreamer_v3 size1m --task dmc_cartpole_balance --steps 50000", 1
+    ),
+    **{
+        name: Suite(f"--configs {name} laptop {SMALL} {flags}", 1, 20)
+        for name, flags in {
+            "dreamer_v1": "--task gym_Pendulum-v1 --steps 15000",
+            "dreamer_v2": "--task gym_CartPole-v1 --steps 15000",
+            "r2dreamer": "--task gym_CartPole-v1 --steps 15000",
+        }.items()
+    },
+    "crafter": Suite("--configs crafter --steps 60000", 1, 30),
 }
 
 
