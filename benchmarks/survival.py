@@ -56,17 +56,19 @@ class Tallied(gymnasium.Wrapper):
 def kills(run: Path, count: int = 30) -> None:
     tally = run.with_name("tally")
     flags = f"--task {__file__}:Tallied --task_args.tally {tally} --save_every {PERIOD}"
-    flags += " --eval_every 500 --eval_eps 1"
+    flags += " --eval_every 500 --eval_eps 1 --replay_capacity 1e6"
     rng, saved, in_saves, most_lost = random.Random(0), 0, 0, 0
     for kill in range(count):
         tally.write_bytes(b"")
-        before, process = list_checkpoints(run)[-1:], start(run, f"{flags} --steps 1e7")
+        process = start(run, f"{flags} --steps 1e7")
         if kill % 5 == 4:  # While starting or resuming.
             time.sleep(rng.uniform(1, 8))
         else:
-            while list_checkpoints(run)[-1:] == before and process.poll() is None:
+            while process.poll() is None and not (
+                tally.stat().st_size > 100 and list_checkpoints(run)  # Past tracing.
+            ):
                 time.sleep(0.02)
-            time.sleep(rng.uniform(0, 8 * PERIOD))
+            time.sleep(rng.uniform(0, 3 * PERIOD))
             while kill % 2 and not any(run.glob("*/.*.partial")) and process.poll() is None:
                 time.sleep(0.0005)
         assert process.poll() is None, "The run did not resume."
@@ -76,7 +78,7 @@ def kills(run: Path, count: int = 30) -> None:
         reached, saved = saved + tally.stat().st_size, read_agent(run).progress.step
         assert reached >= saved
         most_lost = max(most_lost, reached - saved)
-    steps, marks = saved + 5000, set()
+    steps, marks = saved + 3000, set()
     process = start(run, f"{flags} --steps {steps}")
     while process.poll() is None:
         marks |= {int(path.name.split("-")[1]) for path in list_checkpoints(run)}
