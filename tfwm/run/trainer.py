@@ -102,7 +102,7 @@ class Trainer(TrainingState):
                 if loop.worker.count == 1:
                     raise
                 raise RunError(
-                    f"Lost contact with another worker ({error.message.splitlines()[0][:200]}). "
+                    f"Lost contact with another worker ({type(error).__name__}). "
                     "Start every worker again, and the job resumes from its last checkpoint."
                 ) from error
         return signals.received
