@@ -6,7 +6,6 @@ python benchmarks/survival.py workers   two workers learn Pendulum, though one i
 """
 
 import argparse
-import itertools
 import json
 import os
 import random
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 import psutil
 
 import tfwm
@@ -37,7 +37,7 @@ def start(run: Path, flags: str) -> subprocess.Popen:
 
 
 class Tallied(gymnasium.Wrapper):
-    """CartPole that adds a byte to the file `tally` at each step that is not an evaluation's."""
+    """CartPole that notes in the file `tally` the time of each step that is not an evaluation's."""
 
     def __init__(self, tally: str) -> None:
         super().__init__(gymnasium.make("CartPole-v1"))
@@ -49,7 +49,7 @@ class Tallied(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         with self.tally.open("ab") as file:
-            file.write(b"." * self.counts)
+            file.write(np.float64(time.time()).tobytes() * self.counts)
         return super().step(action)
 
 
@@ -57,7 +57,7 @@ def kills(run: Path, count: int = 30) -> None:
     tally = run.with_name("tally")
     flags = f"--task {__file__}:Tallied --task_args.tally {tally} --save_every {PERIOD}"
     flags += " --eval_every 500 --eval_eps 1 --replay_capacity 1e6"
-    rng, saved, in_saves, most_lost = random.Random(0), 0, 0, 0
+    rng, saved, in_saves, most_lost = random.Random(0), 0, 0, 0.0
     for kill in range(count):
         tally.write_bytes(b"")
         process = start(run, f"{flags} --steps 1e7")
@@ -65,7 +65,7 @@ def kills(run: Path, count: int = 30) -> None:
             time.sleep(rng.uniform(1, 8))
         else:
             while process.poll() is None and not (
-                tally.stat().st_size > 100 and list_checkpoints(run)  # Past tracing.
+                tally.stat().st_size > 800 and list_checkpoints(run)  # Past tracing.
             ):
                 time.sleep(0.02)
             time.sleep(rng.uniform(0, 3 * PERIOD))
@@ -75,20 +75,16 @@ def kills(run: Path, count: int = 30) -> None:
         process.kill()
         process.wait()
         in_saves += any(run.glob("*/.*.partial"))
-        reached, saved = saved + tally.stat().st_size, read_agent(run).progress.step
-        assert reached >= saved
-        most_lost = max(most_lost, reached - saved)
-    steps, marks = saved + 3000, set()
-    process = start(run, f"{flags} --steps {steps}")
-    while process.poll() is None:
-        marks |= {int(path.name.split("-")[1]) for path in list_checkpoints(run)}
-        time.sleep(0.02)
+        times, kept = np.fromfile(tally), read_agent(run).progress.step - saved
+        assert 0 <= kept <= len(times)
+        saved += kept
+        most_lost = max(most_lost, np.ptp(times[kept:]) if kept < len(times) else 0)
+    steps = saved + 1000
+    assert start(run, f"{flags} --steps {steps}").wait() == 0
     logged = [record["step"] for record in read_metrics(run)]
-    assert process.returncode == 0 and logged == sorted(set(logged))
-    assert logged[-1] == steps == tfwm.load_dataset(run).steps
+    assert logged == sorted(set(logged)) and logged[-1] == steps == tfwm.load_dataset(run).steps
     print(f"{count} kills, {in_saves} of which left a half-written file. Finished at step {steps}.")
-    period = max(b - a for a, b in itertools.pairwise(sorted(marks)))
-    print(f"A kill lost at most {most_lost} frames. Undisturbed, saves were up to {period} apart.")
+    print(f"The steps lost to a kill spanned at most {most_lost:.2f} s, saving every {PERIOD} s.")
 
 
 def levels(run: Path, capacity: int = 3000) -> None:
