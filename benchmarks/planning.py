@@ -33,13 +33,12 @@ LAPTOP = ["tdmpc2", "size1m", "laptop"]
 
 def compare(name: str, seed: int, logdir: Path, mppi: dict[str, Any]) -> None:
     task, presets, frames, episodes = COMPARISONS[name]
-    paths = [logdir / f"{name}-{seed}-{count}" for count in frames]
-    if not paths[-1].exists():
-        agent = tfwm.Agent(task, presets, seed=seed, eval_eps=0)
-        for steps, path in zip(np.diff([0, *frames]), paths, strict=True):
-            agent.fit(steps=int(steps), verbose=0)
+    for count in frames:
+        path = logdir / f"{name}-{seed}-{count}"
+        if not path.exists():
+            agent = tfwm.Agent(task, presets, seed=seed, eval_eps=0)
+            agent.fit(steps=count, verbose=0)
             agent.save(path)
-    for count, path in zip(frames, paths, strict=True):
         # Each training seed has its own episodes, so tuning on one leaves the others unseen.
         actor, planner = (
             np.array(tfwm.load(path, **how).evaluate(None, episodes, 1000 * seed)["returns"])
