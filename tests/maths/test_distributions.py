@@ -47,6 +47,12 @@ def test_two_hot_starts_at_zero_and_decodes_what_it_encodes(bins, limit, raw):
     assert two_hot_weights([1e30], bins, limit, raw)[0, -1] == pytest.approx(1)
 
 
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_target_that_is_not_a_number_spoils_only_its_own_likelihood(raw):
+    likelihood = TwoHot(tf.zeros([2, 63]), 9, raw=raw).log_prob([np.nan, 1.0])
+    np.testing.assert_allclose(likelihood, [np.nan, -np.log(63)], rtol=1e-6)
+
+
 def test_symlog_head_works_in_symlog_units():
     head = Symlog(tf.constant([np.log(101)], tf.float32))
     np.testing.assert_allclose(head.mean(), [100], rtol=1e-5)

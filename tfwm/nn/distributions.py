@@ -134,7 +134,7 @@ class TwoHot(_Head):
         position = tf.clip_by_value(symlog(value) / self._limit + 1, 0, 2) * self._half
         if not self._raw:
             return position
-        below = tf.minimum(tf.cast(position, tf.int32), 2 * self._half - 1)
+        below = _bin_below(position, len(self._bins))
         low, high = tf.gather(self._bins, below), tf.gather(self._bins, below + 1)
         return tf.cast(below, tf.float32) + tf.clip_by_value((value - low) / (high - low), 0, 1)
 
@@ -229,6 +229,11 @@ def _log_tanh_slope(x: tf.Tensor) -> tf.Tensor:
     return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))
 
 
+def _bin_below(position: tf.Tensor, size: int) -> tf.Tensor:
+    """A valid index even for NaN, so that a broken update is skipped and does not crash."""
+    return tf.clip_by_value(tf.cast(position, tf.int32), 0, size - 2)
+
+
 def _tent(position: tf.Tensor, size: int) -> tf.Tensor:
     return tf.nn.relu(1 - tf.abs(position[..., None] - tf.range(size, dtype=tf.float32)))
 
@@ -237,7 +242,7 @@ def _tent(position: tf.Tensor, size: int) -> tf.Tensor:
 def _interpolate(values: tf.Tensor, position: tf.Tensor) -> tuple[tf.Tensor, Any]:
     """`values` [..., K] at a fractional `position` [...]. It reads two, and never scatters."""
     size = values.shape[-1]
-    below = tf.clip_by_value(tf.cast(position, tf.int32), 0, size - 2)
+    below = _bin_below(position, size)
     low, high = (tf.gather(values, below + i, batch_dims=below.shape.rank) for i in (0, 1))
     result = low + (position - tf.cast(below, tf.float32)) * (high - low)
     return result, lambda upstream: (upstream[..., None] * _tent(position, size), None)
