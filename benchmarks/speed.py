@@ -67,11 +67,11 @@ CASES = {
 }
 
 
-def timings(function: Callable[[], Any], seconds: float = 3.0) -> list[float]:
-    """Milliseconds of at least three calls, after one to warm up."""
+def timings(function: Callable[[], Any], seconds: float = 5.0, calls: int = 3) -> list[float]:
+    """Milliseconds of at least that many calls, after one to warm up."""
     function()
     times: list[float] = []
-    while len(times) < 3 or sum(times) < 1000 * seconds:
+    while len(times) < calls or sum(times) < 1000 * seconds:
         start = time.perf_counter()
         function()
         times.append(1000 * (time.perf_counter() - start))
@@ -108,6 +108,8 @@ def measure(case: Case, overrides: dict[str, Any]) -> dict[str, float]:
     state, is_first = policy.initial(1), np.zeros(1, bool)
     result["action"] = statistics.median(timings(lambda: policy(rows, state, is_first)))
     result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # Timed beside the update, since a shared machine's speed drifts within minutes.
+    result["matmul"] = matmul_ms("float32")
     graph = assembly.compiled_update.get_concrete_function(batches).graph
     return result | {"rate": count_flops(graph) / result["update"] / 1e6}
 
@@ -116,7 +118,7 @@ def matmul_ms(dtype: str) -> float:
     import tensorflow as tf
 
     x = tf.cast(tf.random.normal([2048, 2048]), dtype)
-    return min(timings(lambda: (x @ x)[0, 0].numpy(), seconds=1.5))
+    return min(timings(lambda: (x @ x)[0, 0].numpy(), seconds=0, calls=10))
 
 
 def sheeprl_ms(program: str) -> float:
@@ -140,21 +142,21 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def compare(names: list[str], overrides: dict[str, Any]) -> None:
     kind = int("avx512_bf16" in Path("/proc/cpuinfo").read_text())
-    matmul = {dtype: in_new_process(matmul_ms, dtype) for dtype in ("float32", "bfloat16")}
-    for dtype, ms in matmul.items():
-        print(f"{dtype} matrix product: {ms:.0f} ms, {2 * 2048**3 / ms / 1e6:.0f} GFLOP/s")
-    scale = matmul["float32"] / MATMUL_MS[kind]
-    print("\n| case | update, ms | GFLOP/s | action, ms | start, s | GiB | times faster |")
-    print("|---" * 7 + "|")
+    if kind:
+        print(f"A bfloat16 product takes {in_new_process(matmul_ms, 'bfloat16'):.0f} ms.\n")
+    print("| case | update, ms | GFLOP/s | product, ms | its GFLOP/s | action, ms ", end="")
+    print("| start, s | GiB | times faster |\n" + "|---" * 9 + "|")
     for name in names:
         result = in_new_process(measure, CASES[name], overrides)
+        scale = result["matmul"] / MATMUL_MS[kind]
         ratios = ", ".join(
             f"{what} {baseline[kind] * scale / result[what]:.2f}"
             for what, baseline in CASES[name].baselines.items()
         )
         update = f"{result['update']:.0f} | {result['rate']:.0f}"
-        rest = f"{result['action']:.2f} | {result['start'] / 1000:.0f} | {result['memory']:.1f}"
-        print(f"| {name} | {update} | {rest} | {ratios} |", flush=True)
+        product = f"{result['matmul']:.0f} | {2 * 2048**3 / result['matmul'] / 1e6:.0f}"
+        rest = f"{result['action']:.2f} | {result['start'] / 1000:.0f} | {result['memory']:.2f}"
+        print(f"| {name} | {update} | {product} | {rest} | {ratios} |", flush=True)
 
 
 def scaling(name: str, overrides: dict[str, Any]) -> None:

@@ -30,6 +30,24 @@ def test_laprop_with_adaptive_clipping_matches_worked_values():
     np.testing.assert_allclose(step(0.3, -0.4)[1], [2.829089, 3.876174], atol=1e-5)
 
 
+def test_adaptive_clipping_holds_each_weight_to_its_own_norm():
+    scope, module, rng = Scope(), tf.Module(), np.random.default_rng(0)
+    shapes = [(2, 3), (4,), (6,), (), (4,), (3, 2), (5,)]
+    values = [rng.normal(size=shape) * 10.0 ** (index - 5) for index, shape in enumerate(shapes)]
+    module.weights = [scope.variable(f"w{i}", value) for i, value in enumerate(values)]
+    optimizer = Optimizer(scope / "test", [module], 0.0, OptimizerConfig("adam", 1, 0, 0.3, 0, 0))
+    slopes = {id(weight): 0.1 * rng.normal(size=weight.shape) for weight in module.weights}
+    with tf.GradientTape() as tape:
+        loss = sum(tf.reduce_sum(weight * slopes[id(weight)]) for weight in module.weights)
+    optimizer.step(tape, loss)
+    for weight, mean in zip(
+        optimizer.weights, tf.split(optimizer.mean, optimizer.sizes), strict=True
+    ):
+        slope, limit = np.ravel(slopes[id(weight)]), 0.3 * max(1e-3, np.linalg.norm(weight))
+        expected = slope * min(1, limit / np.linalg.norm(slope))
+        np.testing.assert_allclose(mean, 0.1 * expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float16])
 def test_clipped_adam_equals_keras(dtype):
     _, step = make(clip=1, dtype=dtype)
