@@ -14,7 +14,7 @@ CHUNKS = {"offline": {"history": 2, "chunk": 4, "execute": 3}}
 CASES = {
     "actor": ([], Toy(), {}),
     "pixels": (["plan2explore"], Toy("image", "discrete"), {}),
-    "tdmpc2": (["tdmpc2"], Toy(), {"jit": "auto"}),
+    "tdmpc2": (["tdmpc2"], Toy(), {"jit": "auto", "tdmpc2.critics": 5}),
     "diffusion": (["diffusion_bc"], Toy(), CHUNKS),
     "model_loss": (["model_loss"], Toy(), {"jit": "auto"}),
     "random": ([], Toy(), {"behavior": "random"}),

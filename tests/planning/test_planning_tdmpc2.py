@@ -234,6 +234,18 @@ def test_dropout_differs_between_members_and_is_off_in_planning():
     assert not np.allclose(*guide.q.pair(*inputs, dropout=True).numpy().T)
 
 
+@pytest.mark.parametrize("rows_agree", [True, False])
+def test_running_only_the_pair_in_use_gives_the_same_values(rows_agree):
+    model, guide = shaken(critics=5)
+    inputs = first_state(model, windows()).latent, tf.zeros([ROWS, 2])
+    for seed in range(3):
+        noise = Noise.from_seed(seed).expand(ROWS)
+        if rows_agree:
+            noise = each(lambda keys: tf.repeat(keys[:1], ROWS), noise)
+        expected = guide.q.pair(*inputs, noise)
+        assert_allclose(guide.q.shared_pair(*inputs, noise), expected, rtol=1e-5, atol=1e-6)
+
+
 def test_the_entropy_is_scaled_by_the_number_of_entries_in_use():
     output = tf.constant([[1.0, 1, 0, 0]] * ROWS)  # The log of each std is -4.
     policy = Proposal(TWO_TASKS, output, mask=tf.constant([[1.0, 1], [1, 0]] * 2))

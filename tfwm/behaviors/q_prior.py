@@ -3,6 +3,7 @@
 Both learn from replayed windows, on the latents that the model rolled out from each first row.
 """
 
+import copy
 import dataclasses
 import itertools
 
@@ -51,6 +52,24 @@ class QEnsemble(tf.Module):
         """[N, 2]: the values that two random members expect."""
         values = self(features, action, noise.split("dropout") if dropout else None).mean()
         return random_pair(swap_axes(values), noise.split("pair"))
+
+    def shared_pair(self, features: tf.Tensor, action: tf.Tensor, noise: Noise) -> tf.Tensor:
+        """Equals `pair`, but runs only two members if all rows draw them, as in one decision."""
+        if self.config.critics == 2:
+            return self.pair(features, action, noise)
+        everyone = tf.range(self.config.critics) + tf.zeros_like(features[:, :1], tf.int32)
+        members = random_pair(everyone, noise.split("pair"))
+        return tf.cond(
+            tf.reduce_all(tf.equal(members, members[0])),
+            lambda: swap_axes(self._only(members[0])(features, action).mean()),
+            lambda: self.pair(features, action, noise),
+        )
+
+    def _only(self, members: tf.Tensor) -> "QEnsemble":
+        """A copy whose weights are those of some `members`."""
+        execution = self.first.dense.execution
+        weights = {id(weight): tf.gather(weight, members) for weight in self.trainable_variables}
+        return copy.deepcopy(self, memo={id(execution): execution, **weights})
 
 
 class Proposal:
@@ -117,7 +136,7 @@ class QPrior(Guide):
         return policy.draw(noise) if sample else policy.mode(), carry
 
     def value(self, state: State, noise: Noise) -> tf.Tensor:
-        return tf.reduce_mean(self._follow_prior(self.q, state, noise), -1)
+        return tf.reduce_mean(self.q.shared_pair(*self._follow_prior(state, noise), noise), -1)
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
         learn = self.execution.region(self._learn, pure=False)
@@ -127,14 +146,14 @@ class QPrior(Guide):
         """[B, H]: each move's reward, plus the cautious value of the state really reached."""
         reached = each(lambda x: x[:, 1:], states)
         reached, noise = merge_axes((reached, noise.expand(batch.reward.shape[1] - 1)))
-        value = tf.reduce_min(self._follow_prior(self.target, reached, noise), -1)
+        value = tf.reduce_min(self.target.pair(*self._follow_prior(reached, noise), noise), -1)
         future = split_axis(self.model.discount(reached) * value, batch.reward.shape[0], -1)
         return batch.reward[:, 1:] + tf.where(batch.is_terminal[:, 1:], 0.0, future)
 
-    def _follow_prior(self, q: QEnsemble, state: State, noise: Noise) -> tf.Tensor:
-        """[N, 2]: what a pair from `q` expects of one action drawn from the prior."""
+    def _follow_prior(self, state: State, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        """Q's inputs: the features [N, F], and one action [N, A] drawn from the prior."""
         action, _ = self.act(state, (), noise.split("action"), sample=True)
-        return q.pair(self.model.features(state), action, noise)
+        return self.model.features(state), action
 
     def _learn(
         self, batch: Batch, states: State, features: tf.Tensor, noise: Noise
