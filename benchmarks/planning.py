@@ -51,14 +51,14 @@ def compare(name: str, seed: int, logdir: Path, mppi: dict[str, Any]) -> None:
 
 
 def two_tasks(seed: int) -> None:
-    """Pendulum has 3 inputs and 1 action, and the reacher 6 and 2."""
-    tasks = ["gym_Pendulum-v1", "dmc_reacher_easy"]
-    agent = tfwm.Agent(tasks, LAPTOP, seed=seed, eval_eps=0, action_repeat=2, prefill=4000)
-    agent.fit(steps=24_000, verbose=0)
+    """Pendulum has 3 inputs and 1 action, and the reacher 10 and 2."""
+    tasks = ["gym_Pendulum-v1", "gym_Reacher-v5"]
+    agent = tfwm.Agent(tasks, LAPTOP, seed=seed, eval_eps=0, prefill=2000, pretrain=1000)
+    agent.fit(steps=8000, verbose=0)
     for task in tasks:
-        random = tfwm.Agent(task, behavior="random", action_repeat=2)
+        random = tfwm.Agent(task, behavior="random")
         scores = [who.evaluate(task, episodes=20)["mean_return"] for who in (agent, random)]
-        print(f"{task}: {scores[0]:.0f}, and {scores[1]:.0f} for Random")
+        print(f"{task}: {scores[0]:.1f}, and {scores[1]:.1f} for Random")
 
 
 def pixels(seed: int, logdir: Path) -> None:
