@@ -1,7 +1,5 @@
 """The newest rows that the environments produced, in memory."""
 
-import threading
-
 import numpy as np
 
 from tfwm.core.errors import UsageError
@@ -33,8 +31,6 @@ class Replay:
         fields = [(key, dtype, shape) for key, (shape, dtype) in spaces.columns.items()]
         # One block for all columns, so that it can grow in place and leave no holes in the heap.
         self._records = np.empty(0, np.dtype(fields, align=True))
-        # Growing may move the block, which must not happen under a sampling thread.
-        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return min(self.added * self.streams, self.capacity)
@@ -52,32 +48,29 @@ class Replay:
         """Copies in consecutive steps, [T, streams, ...]."""
         steps = len(rows["is_first"])
         kept = min(steps, self.capacity // self.streams)
-        with self._lock:
-            stop = self.added + steps
-            self._reserve(min(stop * self.streams, self.capacity))
-            places = self._span(stop - kept, stop)
-            for key, column in self._columns().items():
-                column[places] = rows[key][steps - kept :]
-            self.added = stop
+        stop = self.added + steps
+        self._reserve(min(stop * self.streams, self.capacity))
+        places = self._span(stop - kept, stop)
+        for key, column in self._columns().items():
+            column[places] = rows[key][steps - kept :]
+        self.added = stop
 
     def read(self, start: int, stop: int) -> Rows:
         """A copy of the held steps from `start` to before `stop`, [T, streams, ...]."""
-        with self._lock:
-            return index_rows(self._columns(), self._span(start, stop))
+        return index_rows(self._columns(), self._span(start, stop))
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> Rows:
         """Windows of consecutive rows, [count, length, ...]; see `tfwm.data.windows`."""
         if not self.added:
             raise UsageError("The replay is empty. Collect some steps before sampling.")
-        with self._lock:
-            return sample_windows(
-                self._columns(),
-                lambda step, stream: self._locate(self.oldest + step, stream),
-                (self.added - self.oldest, self.streams),
-                count,
-                length,
-                rng,
-            )
+        return sample_windows(
+            self._columns(),
+            lambda step, stream: self._locate(self.oldest + step, stream),
+            (self.added - self.oldest, self.streams),
+            count,
+            length,
+            rng,
+        )
 
     def _columns(self) -> Rows:
         return {key: self._records[key] for key in self._records.dtype.names or ()}
