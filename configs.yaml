@@ -135,11 +135,11 @@ defaults:
     lr: 1e-3
 
   mppi:
-    horizon: 5
-    iterations: 3           # two more with 20 or more action entries
-    samples: 64
-    guided: 16              # how many of the samples the guide proposes
-    elites: 8
+    horizon: 12
+    iterations: 2           # two more with 20 or more action entries
+    samples: 32
+    guided: 8               # how many of the samples the guide proposes
+    elites: 4
     particles: 1            # draws of a stochastic model's noise that each sample is scored on
     temperature: 1          # multiplies the scores
     normalize_scores: true  # divide the scores by the elites' std first
