@@ -84,7 +84,7 @@ defaults:
     continue_layers: 1
     reward_head: twohot
     image_scale: 1          # the scales weigh squared errors summed over an observation
-    vector_scale: 10
+    vector_scale: 50
     barlow_scale: 0.05
     reward_scale: 1
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
@@ -92,26 +92,28 @@ defaults:
     representation_scale: 0.1  # KL, training the posterior
     free_nats: 1
     free_nats_per: step     # or batch: the floor applies after averaging
-    lr: 1e-3
+    lr: 3e-3
 
   actor_critic:
-    horizon: 12
+    horizon: 16
     starts: 128             # states of a batch that imagination starts from; 0 is all
     return_lambda: 0.95
     gradient: auto          # dynamics for continuous actions, else reinforce; both mixes them
     distribution: truncated_normal
+    min_std: 0.2
+    saturation_scale: 0.01  # keeps the centre where tanh still passes a gradient
     unimix: 0.01
-    entropy: 3e-4
+    entropy: 3e-3
     discrete_entropy: 3e-3  # replaces entropy when an action has a discrete part
     normalize_returns: true
     actor_layers: 2
     critic_layers: 2
     critic_head: twohot
-    slow_critic: regularizer  # target bootstraps from it; none has no slow critic
+    slow_critic: none       # a slow copy to bootstrap from (target) or to stay near (regularizer)
     slow_rate: 0.02
     slow_every: 1
     replay_value_scale: 0   # a value loss on real steps, which trains the model too
-    actor_lr: 3e-4
+    actor_lr: 1e-3
     critic_lr: 1e-3
 
   plan2explore:
@@ -291,6 +293,8 @@ dreamer_v1:
     return_lambda: 0.95
     gradient: dynamics
     distribution: tanh_normal
+    min_std: 1e-4
+    saturation_scale: 0
     unimix: 0
     entropy: 0
     discrete_entropy: 0
@@ -333,6 +337,7 @@ dreamer_v2:
     <<: *v1_actor_critic
     gradient: auto
     distribution: truncated_normal
+    min_std: 0.1
     entropy: 2e-3
     discrete_entropy: 2e-3
     critic_layers: 4
@@ -401,6 +406,8 @@ dreamer_v3: &v3
     return_lambda: 0.95
     gradient: reinforce
     distribution: normal
+    min_std: 0.1
+    saturation_scale: 0
     unimix: 0.01
     entropy: 3e-4
     discrete_entropy: 3e-4

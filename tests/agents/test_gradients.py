@@ -86,6 +86,18 @@ def test_only_dynamics_gradients_pass_through_the_model():
     assert actor_gradient_norm("dynamics", value_only) < 1e-6
 
 
+@pytest.mark.parametrize("gradient", ["dynamics", "reinforce"])
+@pytest.mark.parametrize("scale", [0, 0.01])
+def test_the_saturation_penalty_frees_an_actor_that_tanh_has_frozen(gradient, scale):
+    own = {"gradient": gradient, "saturation_scale": scale}
+    _, learner, batch, noise = setting(actor_critic=own)
+    behavior = learner.behaviors["task"]
+    bias = behavior.actor.network.output.bias.assign([0, 0, 20, -20])
+    behavior.update(detach(learner.model.loss(batch, noise)[1]), noise)
+    step = behavior.config.actor_lr if scale else 0  # Adam's first step is its rate.
+    np.testing.assert_allclose(bias[2:], [20 - step, step - 20], atol=1e-5)
+
+
 def test_the_explorer_sees_the_task_reward_only_when_asked():
     for scale in (0, 1):
         _, learner, _, noise = setting("plan2explore", plan2explore={"extrinsic_scale": scale})

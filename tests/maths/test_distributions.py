@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.two_hot import two_hot_weights
+from tfwm.core.config.loading import load_config
 from tfwm.nn.contracts import Shapes
 from tfwm.nn.distributions import Symlog, TanhNormal, TruncatedNormal, TwoHot, draw, one_hot, tfd
 from tfwm.nn.heads import ActionHead, ScalarHead
@@ -90,10 +91,36 @@ def test_one_hot_samples_follow_the_mixture_and_pass_its_gradient(sample):
     np.testing.assert_allclose(tape.gradient(first, logits), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["truncated_normal", "normal", "tanh_normal"])
-def test_a_mixed_action_is_one_tfp_distribution(kind):
+def mixed_head(*presets):
+    """Its outputs are 2 spreads, 2 centres and 3 + 4 logits."""
     shapes = Shapes(0, None, 2, (3, 4), (0.9,))
-    policy = ActionHead(Scope(), 5, [8], shapes, kind, 0.01, STYLE)(tf.ones([6, 5]))
+    return ActionHead(Scope(), 5, [8], shapes, load_config(presets).actor_critic, STYLE)
+
+
+@pytest.mark.parametrize(
+    ("presets", "floor", "at_zero"),
+    [
+        ([], 0.2, 1.2),
+        (["dreamer_v1"], 1e-4, 5.0001),
+        (["dreamer_v2"], 0.1, 1.1),
+        (["dreamer_v3"], 0.1, 0.892717),
+    ],
+)
+def test_each_recipe_has_its_own_range_of_spreads(presets, floor, at_zero):
+    output = tf.constant([[-100.0, 0] + [0] * 9])
+    continuous = mixed_head(*presets).distribution(output).parts[0].distribution
+    scale = getattr(continuous, "normal", continuous).scale
+    np.testing.assert_allclose(scale, [[floor, at_zero]], rtol=1e-5)
+
+
+def test_saturation_counts_only_centres_beyond_one():
+    output = tf.constant([[9, 9, *centres] + [9.0] * 7 for centres in ([0.9, -1], [3, -1.5])])
+    np.testing.assert_allclose(mixed_head().saturation(output), [0, 4.25])
+
+
+@pytest.mark.parametrize("method", ["dreamer_v1", "dreamer_v2", "dreamer_v3"])
+def test_a_mixed_action_is_one_tfp_distribution(method):
+    policy = mixed_head(method)(tf.ones([6, 5]))
     assert isinstance(policy, tfd.Distribution)
     assert (policy.batch_shape, policy.event_shape) == ([6], [9])
     for action in (policy.mode(), policy.sample(seed=[0, 1]), draw(policy, Noise(tf.range(6)))):

@@ -58,8 +58,7 @@ class ActorCritic(Guide):
             model.feature_size,
             [config.network.units] * own.actor_layers,
             shapes,
-            own.distribution,
-            own.unimix,
+            own,
             Style.of(config.network),
         )
         self.optimizer = Optimizer(scope / "actor", [self.actor], own.actor_lr, config.optimizer)
@@ -137,16 +136,18 @@ class ActorCritic(Guide):
             features = tf.stop_gradient(rollout.features[:-1])
             weights = tf.stop_gradient(alive * survival(rollout.discount[:-1]))
             scale = 1.0 if self.spread is None else self.spread(returns)
-            # Without dynamics gradients the loop is not recorded, so the actor runs again, at once.
-            policy = self.actor.distribution(
-                output if share else by_rows(self.actor.network, features)
-            )
+            if not share:  # The loop was not recorded, so the actor runs again, at once.
+                output = by_rows(self.actor.network, features)
+            policy = self.actor.distribution(output)
             objective = share * returns
             if share < 1:
                 advantage = tf.stop_gradient(returns - values[:-1])
                 objective += (1 - share) * policy.log_prob(tf.stop_gradient(sample)) * advantage
             entropy = policy.entropy()
-            loss = -tf.reduce_mean(weights * (objective / scale + self.entropy_scale * entropy))
+            gain = objective / scale + self.entropy_scale * entropy
+            if self.config.saturation_scale:
+                gain -= self.config.saturation_scale * self.actor.saturation(output)
+            loss = -tf.reduce_mean(weights * gain)
         metrics = self.optimizer.step(tape, loss)
         metrics["actor/entropy"] = tf.reduce_mean(entropy)
         metrics["actor/reward"] = tf.reduce_mean(reward)

@@ -6,6 +6,7 @@ from typing import Literal
 
 import tensorflow as tf
 
+from tfwm.core.config.schema import ActorCriticConfig
 from tfwm.core.config.schema import ScalarHead as ScalarKind
 from tfwm.nn.contracts import Shapes
 from tfwm.nn.distributions import Joined, Symlog, TanhNormal, TruncatedNormal, TwoHot, one_hot, tfd
@@ -51,12 +52,11 @@ class ActionHead(tf.Module):
         inputs: int,
         widths: Sequence[int],
         shapes: Shapes,
-        kind: Literal["truncated_normal", "normal", "tanh_normal"],
-        unimix: float,
+        config: ActorCriticConfig,
         style: Style,
     ) -> None:
         super().__init__()
-        self.shapes, self.kind, self.unimix = shapes, kind, unimix
+        self.shapes, self.config = shapes, config
         self.outputs = shapes.action + shapes.continuous
         self.network = MLP(scope, inputs, widths, self.outputs, style, gain=0.01)
 
@@ -68,13 +68,19 @@ class ActionHead(tf.Module):
         size = self.shapes.continuous
         spread, centre, *logits = tf.split(output, [size, size, *self.shapes.choices], -1)
         parts = [tfd.Independent(self._continuous(centre, spread), 1)] if size else []
-        parts += [one_hot(group, self.unimix) for group in logits]
+        parts += [one_hot(group, self.config.unimix) for group in logits]
         return Joined(parts, like=output[..., size:])
 
+    def saturation(self, output: tf.Tensor) -> tf.Tensor:
+        """[...]: the squared distance by which the centres lie beyond 1, where tanh flattens."""
+        size = self.shapes.continuous
+        return tf.reduce_sum(tf.square(tf.nn.relu(tf.abs(output[..., size : 2 * size]) - 1)), -1)
+
     def _continuous(self, centre: tf.Tensor, spread: tf.Tensor) -> tfd.Distribution:
-        if self.kind == "truncated_normal":
-            return TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + 0.1, -1.0, 1.0)
-        if self.kind == "normal":
-            return tfd.Normal(tf.tanh(centre), 0.9 * tf.sigmoid(spread + 2) + 0.1)
-        scale = tf.nn.softplus(spread + math.log(math.expm1(5))) + 1e-4
+        kind, floor = self.config.distribution, self.config.min_std
+        if kind == "truncated_normal":
+            return TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + floor, -1.0, 1.0)
+        if kind == "normal":
+            return tfd.Normal(tf.tanh(centre), (1 - floor) * tf.sigmoid(spread + 2) + floor)
+        scale = tf.nn.softplus(spread + math.log(math.expm1(5))) + floor
         return TanhNormal(5 * tf.tanh(centre / 5), scale)

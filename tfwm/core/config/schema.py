@@ -97,6 +97,8 @@ class ActorCriticConfig:
     return_lambda: Fraction
     gradient: Literal["auto", "dynamics", "reinforce", "both"]
     distribution: Literal["truncated_normal", "normal", "tanh_normal"]
+    min_std: Annotated[float, Range("from 1e-6 to 1", 1e-6, 1)]
+    saturation_scale: Scale
     unimix: Fraction
     entropy: Scale
     discrete_entropy: Scale

@@ -73,7 +73,7 @@ world_model:
   continue_layers: 1
   reward_head: twohot
   image_scale: 1.0
-  vector_scale: 10.0
+  vector_scale: 50.0
   barlow_scale: 0.05
   reward_scale: 1.0
   continue_scale: 1.0
@@ -81,25 +81,27 @@ world_model:
   representation_scale: 0.1
   free_nats: 1.0
   free_nats_per: step
-  lr: 0.001
+  lr: 0.003
 actor_critic:
   horizon: 3
   starts: 8
   return_lambda: 0.95
   gradient: auto
   distribution: truncated_normal
+  min_std: 0.2
+  saturation_scale: 0.01
   unimix: 0.01
-  entropy: 0.0003
+  entropy: 0.003
   discrete_entropy: 0.003
   normalize_returns: true
   actor_layers: 1
   critic_layers: 1
   critic_head: twohot
-  slow_critic: regularizer
+  slow_critic: none
   slow_rate: 0.02
   slow_every: 1
   replay_value_scale: 0.0
-  actor_lr: 0.0003
+  actor_lr: 0.001
   critic_lr: 0.001
 plan2explore:
   layers: 1
@@ -186,7 +188,7 @@ ibc:
   langevin_rate: 0.5
   langevin_noise: 1.0
   langevin_clip: 0.5
-  polish_rate: 0.0
+  polish_rate: 0.5
   gradient_penalty: 1.0
   average: 0.995
   lr: 0.01
