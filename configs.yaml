@@ -84,7 +84,7 @@ defaults:
     continue_layers: 1
     reward_head: twohot
     image_scale: 1          # the scales weigh squared errors summed over an observation
-    vector_scale: 50
+    vector_scale: auto      # auto is 250 / entries, and at most 50
     barlow_scale: 0.05
     reward_scale: 1
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
@@ -92,6 +92,7 @@ defaults:
     representation_scale: 0.1  # KL, training the posterior
     free_nats: 1
     free_nats_per: step     # or batch: the floor applies after averaging
+    muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed
     lr: 3e-3
 
   actor_critic:
@@ -218,6 +219,7 @@ recipe+pixels:
   train_every: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24}
+  world_model: {image_scale: 2, muon: true, lr: 2e-3}
 
 # Domains
 
@@ -286,6 +288,7 @@ dreamer_v1:
     representation_scale: 1
     free_nats: 3
     free_nats_per: batch
+    muon: false
     lr: 6e-4
   actor_critic: &v1_actor_critic
     horizon: 15
@@ -399,6 +402,7 @@ dreamer_v3: &v3
     representation_scale: 0.1
     free_nats: 1
     free_nats_per: step
+    muon: false
     lr: 4e-5
   actor_critic:
     horizon: 15

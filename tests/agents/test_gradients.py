@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import named_weights, random_replay, tiny_agent
-from tests.toy_envs import Toy
+from tests.toy_envs import Base, Toy, unit_box
 from tfwm.ops.nests import detach
 
 
@@ -140,6 +140,16 @@ def test_a_slow_critic_is_copied_after_the_first_update_and_then_periodically():
         critic.update(features, 5 * ones, ones, None)
         equal.append(np.allclose(critic.bootstrap(features), critic.value(features), atol=1e-6))
     assert equal == [True, False, False, True, False]
+
+
+@pytest.mark.parametrize(("entries", "scale"), [(2, 50), (25, 10)])
+def test_the_automatic_vector_scale_falls_with_the_vectors_length(entries, scale):
+    errors = []
+    for chosen in ("auto", scale, 2 * scale):
+        env = Base(unit_box(entries))
+        _, learner, batch, noise = setting(env=env, world_model={"vector_scale": chosen})
+        errors.append(float(learner.error(batch, noise)))
+    assert errors[0] == errors[1] < errors[2]
 
 
 def test_padding_adds_no_loss():

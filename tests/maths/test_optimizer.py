@@ -8,6 +8,7 @@ from tfwm.nn.execution import Execution
 from tfwm.nn.normalizers import Magnitude, Moments, RewardScale, Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.ops.transforms import orthogonalize
 
 
 def make(kind="adam", clip=0, adaptive_clip=0, shrink=0, warmup=0, dtype=tf.float32):
@@ -72,6 +73,34 @@ def test_a_non_finite_step_is_skipped_counted_and_halves_the_loss_scale():
     metrics, weight = step(1, 1)
     np.testing.assert_allclose(weight, [1.4, 1.9], atol=1e-5)
     assert (metrics["test/skipped"], metrics["test/failing"]) == (1, 0)
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16, tf.float16])
+@pytest.mark.parametrize("shape", [(40, 16), (3, 16, 40)])
+def test_orthogonalizing_keeps_singular_vectors_and_levels_their_values(shape, dtype):
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), False)
+    matrices = np.float32(left * np.geomspace(1e-6, 2e-8, 16) @ right)
+    inner = left.swapaxes(-1, -2) @ orthogonalize(matrices, dtype).numpy() @ right.swapaxes(-1, -2)
+    values = np.diagonal(inner, 0, -2, -1)
+    assert 0.65 < values.min() < values.max() < 1.22
+    np.testing.assert_allclose(inner, values[..., None] * np.eye(16), atol=0.08)
+
+
+def test_muon_moves_matrices_along_their_momentum_and_leaves_the_rest_to_adam():
+    scope, module, rng = Scope(), tf.Module(), np.random.default_rng(0)
+    shapes = {"convolution": (2, 2, 9, 16), "thin": (36, 2)}
+    module.weights = [scope.variable(name, np.zeros(shape)) for name, shape in shapes.items()]
+    config = OptimizerConfig("adam", 1e-20, 0, 0, 0, 0)
+    optimizer = Optimizer(scope / "test", [module], 0.1, config, muon=True)
+    first, second = rng.normal(size=(2, 36, 16)).astype(np.float32)
+    for slope in (first, np.nan * first, second):
+        with tf.GradientTape() as tape:
+            kernel, thin = module.weights
+            loss = tf.reduce_sum(tf.reshape(kernel, [36, 16]) * slope) + 7 * tf.reduce_sum(thin)
+        optimizer.step(tape, loss)
+    steps = orthogonalize(first) + orthogonalize(0.081 * first + 0.19 * second)
+    np.testing.assert_allclose(tf.reshape(kernel, [36, 16]), -0.1 * 0.5 * 6 * steps, atol=1e-5)
+    np.testing.assert_allclose(thin, -0.2, atol=1e-5)
 
 
 def test_moments_pool_all_batches_and_ignore_nan():

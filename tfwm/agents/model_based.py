@@ -38,11 +38,12 @@ class ModelBased(Learner):
         if config.method == "tdmpc2":
             self.model = model = LatentModel(scope / "model", config, shapes)
             lr, slower = config.tdmpc2.lr, [(model.encoder, config.tdmpc2.encoder_lr)]
+            muon = False
         else:
             self.model = RSSMWorldModel(scope / "model", config, shapes)
-            lr, slower = config.world_model.lr, []
+            lr, slower, muon = config.world_model.lr, [], config.world_model.muon
         self.optimizer = Optimizer(
-            scope / "model", [self.model], lr, config.optimizer, slower=slower
+            scope / "model", [self.model], lr, config.optimizer, slower=slower, muon=muon
         )
         self.behaviors = {"task": self._build(scope / "task", config, config.behavior)}
         if config.expl_behavior != "greedy":

@@ -100,13 +100,18 @@ class RSSMWorldModel(WorldModel):
             projected = tf.cast(self.projection(features), tf.float32)
             pair = merge_axes((projected, tf.stop_gradient(embed)))
             metrics["barlow"] = barlow_twins(*each(self.execution.gather, pair))
-        total = tf.add_n([getattr(self.config, f"{n}_scale") * x for n, x in metrics.items()])
+        total = tf.add_n([self._scale(name) * value for name, value in metrics.items()])
 
         kl_loss, losses["kl"], entropies = self._kl(parameters, states.deter, real)
         metrics = {f"{name}_loss": value for name, value in metrics.items()}
         metrics |= {"kl": tf.reduce_mean(losses["kl"]), **entropies}
         latents = {"embed": embed, "stoch": states.stoch, "deter": states.deter, "feat": features}
         return total + kl_loss, Experience(batch, states, features, latents, losses), metrics
+
+    def _scale(self, loss: str) -> float:
+        scale = getattr(self.config, f"{loss}_scale")
+        # A long vector's summed error would otherwise drown the reward's.
+        return min(50.0, 250 / self.shapes.vector) if scale == "auto" else scale
 
     def _kl(
         self, posterior: tf.Tensor, deter: tf.Tensor, real: tf.Tensor

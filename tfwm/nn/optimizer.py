@@ -1,4 +1,4 @@
-"""Adam and LaProp, with clipping, loss scaling and replica averaging in one place.
+"""Adam, LaProp and Muon, with clipping, loss scaling and replica averaging in one place.
 
 Keras's optimisers sum over replicas, clip before they reduce, and can miss an overflow on one
 replica, so the few lines of arithmetic are here.
@@ -13,9 +13,12 @@ import tensorflow as tf
 from tfwm.core.config.schema import OptimizerConfig
 from tfwm.nn.contracts import Metrics
 from tfwm.nn.scope import Scope
+from tfwm.ops.transforms import orthogonalize
 
 _MOMENTUM, _SMOOTHING = 0.9, 0.999
 _SCALE_GROWS_EVERY = 2000
+_MUON_MIN_SIDE = 16
+_MUON_STEP = 0.5  # The root mean square of a step, as a share of the rate.
 
 
 class Optimizer(tf.Module):
@@ -25,6 +28,7 @@ class Optimizer(tf.Module):
         scope: Its last part names the metrics, as in `model/grad_norm`.
         slower: Modules among them that learn at another rate.
         decay_steps: If set, the rate falls along a cosine to a tenth over this many steps.
+        muon: Whether matrices step along their orthogonalised momentum (Jordan et al., 2024).
     """
 
     def __init__(
@@ -36,10 +40,12 @@ class Optimizer(tf.Module):
         *,
         slower: Sequence[tuple[tf.Module, float]] = (),
         decay_steps: int = 0,
+        muon: bool = False,
     ) -> None:
         super().__init__()
         self.label = scope.path.rsplit("/", 1)[-1]
         self.config, self.execution, self.decay_steps = config, scope.execution, decay_steps
+        self.muon = muon
         # By name, so that the layout of the stored moments does not depend on the code's order.
         trained = {id(weight) for module in modules for weight in module.trainable_variables}
         self.weights = [v for _, v in sorted(scope.registry.items()) if id(v) in trained]
@@ -104,12 +110,19 @@ class Optimizer(tf.Module):
         size = tf.sqrt(self.square * (1 / (1 - _SMOOTHING**count))) + config.epsilon
         # LaProp normalises before the momentum, Adam after.
         before, after = (size, 1.0) if config.kind == "laprop" else (1.0, size)
-        mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * gradient / before
+        fresh = (1 - _MOMENTUM) * gradient / before
+        mean = _MOMENTUM * self.mean + fresh
         self.mean.assign(tf.where(finite, mean, self.mean))
 
-        rate = tf.where(finite, self._rate(count) / (1 - _MOMENTUM**count), 0.0)
+        rate = tf.where(finite, self._rate(count), 0.0)
         keep = tf.where(finite, 1 - config.shrink, 1.0) if config.shrink else 1.0
-        changes = tf.split(rate * self.mean / after, self.sizes)
+        changes = tf.split(rate / (1 - _MOMENTUM**count) * self.mean / after, self.sizes)
+        if self.muon:
+            nesterov = tf.split(tf.where(finite, _MOMENTUM * mean + fresh, 0.0), self.sizes)
+            for index, weight in enumerate(self.weights):
+                if shape := _matrix_shape(weight):
+                    step = orthogonalize(tf.reshape(nesterov[index], shape), self.execution.dtype)
+                    changes[index] = rate * _MUON_STEP * math.sqrt(max(shape[-2:])) * step
         for weight, factor, change in zip(self.weights, self.factors, changes, strict=True):
             weight.assign(keep * weight - factor * tf.reshape(change, weight.shape))
         self._count(finite)
@@ -136,6 +149,14 @@ class Optimizer(tf.Module):
             growth = tf.where(self.iterations % _SCALE_GROWS_EVERY == 0, 2.0, 1.0)
             scale = self.loss_scale * tf.where(finite, growth, 0.5)
             self.loss_scale.assign(tf.clip_by_value(scale, 2.0**-10, 2.0**24))
+
+
+def _matrix_shape(weight: tf.Variable) -> list[int]:
+    """[..., inputs, outputs] of a kernel. Empty for a weight too thin for Muon."""
+    shape = weight.shape.as_list()
+    if len(shape) == 4:  # A convolution's taps are inputs too.
+        shape = [math.prod(shape[:3]), shape[3]]
+    return shape if len(shape) > 1 and min(shape[-2:]) >= _MUON_MIN_SIDE else []
 
 
 def _flatten(tensors: list[tf.Tensor]) -> tf.Tensor:

@@ -24,6 +24,20 @@ def straight_through(value: tf.Tensor, surrogate: tf.Tensor) -> tf.Tensor:
     return tf.stop_gradient(value) + (surrogate - tf.stop_gradient(surrogate))
 
 
+def orthogonalize(matrices: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """[..., M, N] with the same singular vectors, and all but tiny singular values near 1.
+
+    Five steps of Muon's Newton-Schulz iteration, with products in `dtype`.
+    """
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = tf.cast(tf.math.l2_normalize(matrices, [-2, -1], 1e-30), dtype)
+    for _ in range(5):
+        gram = tf.matmul(x, x, transpose_a=tall, transpose_b=not tall)
+        gain = 2.0315 * (gram @ gram) - 4.775 * gram
+        x = 3.4445 * x + (x @ gain if tall else gain @ x)
+    return tf.cast(x, tf.float32)
+
+
 def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """The mean over all entries, with those outside the boolean `mask` counted as zero.
 

@@ -79,7 +79,7 @@ class WorldModelConfig:
     continue_layers: Natural
     reward_head: ScalarHead
     image_scale: Scale
-    vector_scale: Scale
+    vector_scale: Auto | Scale
     barlow_scale: Scale
     reward_scale: Scale
     continue_scale: Scale
@@ -87,6 +87,7 @@ class WorldModelConfig:
     representation_scale: Scale
     free_nats: Scale
     free_nats_per: Literal["step", "batch"]
+    muon: bool
     lr: Scale
 
 
