@@ -72,9 +72,10 @@ defaults:
     deter: 128
     hidden: 128
     stoch: 16
-    classes: 8              # 0 makes the latent Gaussian
+    classes: 0              # of each categorical variable; 0 makes the latent Gaussian
     unimix: 0.01
     prior_layers: 1
+    boost_action: true      # scale a short action up, to weigh as much as the latent beside it
 
   world_model:
     objective: reconstruction  # barlow needs no decoder
@@ -83,17 +84,17 @@ defaults:
     reward_layers: 1
     continue_layers: 1
     reward_head: twohot
-    image_scale: 1          # the scales weigh squared errors summed over an observation
+    image_scale: 2          # the scales weigh squared errors summed over an observation
     vector_scale: auto      # auto is 250 / entries, and at most 50
     barlow_scale: 0.05
     reward_scale: 1
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
-    representation_scale: 0.1  # KL, training the posterior
-    free_nats: 1
+    representation_scale: 0.5  # KL, training the posterior
+    free_nats: 4
     free_nats_per: step     # or batch: the floor applies after averaging
-    muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed
-    lr: 3e-3
+    muon: true              # orthogonalise the steps of its matrices: dearer, but fewer are needed
+    lr: 2e-3
 
   actor_critic:
     horizon: 16
@@ -216,10 +217,10 @@ defaults:
 
 recipe+pixels:
   pretrain: 100
-  train_every: 8
+  batch_size: 8
   replay_capacity: 200000
-  rssm: {deter: 192, stoch: 24}
-  world_model: {image_scale: 2, muon: true, lr: 2e-3}
+  rssm: {deter: 192, stoch: 24, classes: 8}
+  world_model: {representation_scale: 0.1, free_nats: 1}
 
 # Domains
 
@@ -272,7 +273,7 @@ dreamer_v1:
   observation: {normalize: none}
   network: {units: 400, activation: elu, norm: none, init: glorot, cnn: unpadded, cnn_depth: 32}
   optimizer: {kind: adam, epsilon: 1e-7, clip: 100, adaptive_clip: 0, shrink: 0, warmup: 0}
-  rssm: {cell: gru, deter: 200, hidden: 200, stoch: 30, classes: 0, unimix: 0, prior_layers: 1}
+  rssm: {cell: gru, deter: 200, hidden: 200, stoch: 30, classes: 0, unimix: 0, prior_layers: 1, boost_action: false}
   world_model: &v1_model
     objective: reconstruction
     encoder_layers: 4
@@ -326,7 +327,7 @@ dreamer_v2:
   observation: {normalize: none}
   network: {units: 400, activation: elu, norm: none, init: glorot, cnn: unpadded, cnn_depth: 48}
   optimizer: {kind: adam, epsilon: 1e-5, clip: 100, adaptive_clip: 0, shrink: 1e-6, warmup: 0}
-  rssm: {cell: norm_gru, deter: 1024, hidden: 1024, stoch: 32, classes: 32, unimix: 0, prior_layers: 1}
+  rssm: {cell: norm_gru, deter: 1024, hidden: 1024, stoch: 32, classes: 32, unimix: 0, prior_layers: 1, boost_action: false}
   world_model:
     <<: *v1_model
     reward_layers: 4
@@ -386,7 +387,7 @@ dreamer_v3: &v3
   observation: {normalize: symlog}
   network: {units: 1024, activation: silu, norm: rms, init: lecun, cnn: pooled, cnn_depth: 64}
   optimizer: {kind: laprop, epsilon: 1e-20, clip: 0, adaptive_clip: 0.3, shrink: 0, warmup: 1000}
-  rssm: {cell: block_gru, deter: 8192, hidden: 1024, stoch: 32, classes: 64, unimix: 0.01, prior_layers: 2}
+  rssm: {cell: block_gru, deter: 8192, hidden: 1024, stoch: 32, classes: 64, unimix: 0.01, prior_layers: 2, boost_action: false}
   world_model: &v3_model
     objective: reconstruction
     encoder_layers: 3

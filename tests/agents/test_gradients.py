@@ -152,6 +152,17 @@ def test_the_automatic_vector_scale_falls_with_the_vectors_length(entries, scale
     assert errors[0] == errors[1] < errors[2]
 
 
+@pytest.mark.parametrize(("stoch", "gain"), [(18, 3), (1, 1)])
+def test_a_short_action_is_boosted_to_the_latents_weight(stoch, gain):
+    reached = []
+    for boost, factor in ((True, 1), (False, gain)):
+        _, learner, _, noise = setting(rssm={"stoch": stoch, "boost_action": boost})
+        model, action = learner.model, factor * tf.constant([[0.3, -0.1]] * 4)
+        start = tf.nest.map_structure(tf.ones_like, model.initial(4))
+        reached.append(model.transition(start, action, noise).deter)
+    np.testing.assert_allclose(*reached, atol=1e-6)
+
+
 def test_padding_adds_no_loss():
     _, learner, batch, noise = setting()
     last = tf.range(6)[None] == tf.fill([4, 1], 5)

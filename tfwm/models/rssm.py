@@ -1,5 +1,6 @@
 """The recurrent state-space model of Hafner et al. (2019), with Gaussian or categorical latents."""
 
+import math
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -30,6 +31,7 @@ class RSSM(tf.Module):
         deter, hidden = config.deter, config.hidden
         cell = BlockGRU if config.cell == "block_gru" else GRU
         self.cell = cell(scope / "cell", config, self.stoch_size, action, style)
+        self.action_gain = math.sqrt(max(1, config.stoch / action)) if config.boost_action else 1.0
         self.prior = MLP(scope / "prior", deter, [hidden] * config.prior_layers, outputs, style)
         # The posterior's first layer is split, so that its embedding half runs ahead of the loop.
         scope, both = scope / "posterior", deter + embed
@@ -51,12 +53,12 @@ class RSSM(tf.Module):
 
     def imagine(self, state: Latent, action: tf.Tensor, noise: Noise) -> Latent:
         """One step of the prior, for rows [N]."""
-        deter = self.cell(*state, self.cell.embed(action))
+        deter = self.cell(*state, self._embed(action))
         return Latent(deter, self._sample(self.prior(deter), noise))
 
     def observe(self, state: Latent, action: tf.Tensor, embed: tf.Tensor, noise: Noise) -> Latent:
         """One step of the posterior, for rows [N]."""
-        return self._filter(state, self.cell.embed(action), self.evidence(embed), noise)[0]
+        return self._filter(state, self._embed(action), self.evidence(embed), noise)[0]
 
     def observe_sequence(
         self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, noise: Noise
@@ -71,9 +73,12 @@ class RSSM(tf.Module):
             first, *rest = inputs
             return self._filter(clear(first, state), *rest)
 
-        embedded = self.cell.embed(clear(is_first, action))
+        embedded = self._embed(clear(is_first, action))
         inputs = swap_axes((is_first, embedded, self.evidence(embed), noise))
         return swap_axes(recur(step, self.initial(action.shape[0]), inputs, self.execution))
+
+    def _embed(self, action: tf.Tensor) -> tf.Tensor:
+        return self.cell.embed(self.action_gain * action)
 
     def _filter(
         self, state: Latent, embedded: tf.Tensor, evidence: tf.Tensor, noise: Noise

@@ -64,6 +64,7 @@ class RSSMConfig:
     classes: Natural
     unimix: Fraction
     prior_layers: Count
+    boost_action: bool
 
     def __post_init__(self) -> None:
         if self.cell == "block_gru" and self.deter % 8:

@@ -65,6 +65,7 @@ rssm:
   classes: 4
   unimix: 0.01
   prior_layers: 1
+  boost_action: true
 world_model:
   objective: reconstruction
   encoder_layers: 1
@@ -72,16 +73,17 @@ world_model:
   reward_layers: 1
   continue_layers: 1
   reward_head: twohot
-  image_scale: 1.0
-  vector_scale: 50.0
+  image_scale: 2.0
+  vector_scale: auto
   barlow_scale: 0.05
   reward_scale: 1.0
   continue_scale: 1.0
   dynamics_scale: 1.0
-  representation_scale: 0.1
-  free_nats: 1.0
+  representation_scale: 0.5
+  free_nats: 4.0
   free_nats_per: step
-  lr: 0.003
+  muon: true
+  lr: 0.002
 actor_critic:
   horizon: 3
   starts: 8
