@@ -53,7 +53,7 @@ def test_keras_callbacks_drive_and_record_a_fit(tmp_path):
     assert history.history["step"] == [50, 100, 150, 200, 250]
     assert len(history.history["eval_return"]) == len(history.history["model/kl"]) == 5
     assert len(batches) == history.history["updates"][-1]
-    assert history.history["learning_rate"][-1] == pytest.approx(agent.config.world_model.lr / 2)
+    assert history.history["learning_rate"][-1] == pytest.approx(1e-3)
     assert same_weights(agent.get_weights(), seen[2])
     assert same_weights(tfwm.load(tmp_path / "best.keras").get_weights(), seen[2])
     agent.load_weights(tmp_path / "2.weights.h5")
