@@ -32,6 +32,7 @@ class Suite(NamedTuple):
     seeds: int = 3
     episodes: int = 10
     reward_unit: float = 1.0  # Returns are divided by it, to compare with the unscaled task.
+    beside_random: bool = False  # Whether random actions are scored on the same episodes.
 
 
 SUITES = {
@@ -52,20 +53,22 @@ SUITES = {
     "vision_cartpole_balance": Suite(f"{VISION}cartpole_balance --steps 50000", 2),
     "vision_walker_walk": Suite(f"{VISION}walker_walk --steps 100000", 1),
     "vision_explored_balance": Suite(
-        "--configs dmc_vision plan2explore --task dmc_cartpole_balance --steps 50000", 1
+        "--configs dmc_vision plan2explore --task dmc_cartpole_balance --steps 50000",
+        seeds=1,
+        beside_random=True,
     ),
     "dreamer_v3": Suite(
         "--configs dmc_proprio dreamer_v3 size1m --task dmc_cartpole_balance --steps 50000", 1
     ),
     **{
-        name: Suite(f"--configs {name} laptop {SMALL} {flags}", 1, 20)
+        name: Suite(f"--configs {name} laptop {SMALL} {flags}", 1, 20, beside_random=True)
         for name, flags in {
             "dreamer_v1": "--task gym_Pendulum-v1 --steps 15000",
             "dreamer_v2": "--task gym_CartPole-v1 --steps 15000",
             "r2dreamer": "--task gym_CartPole-v1 --steps 15000",
         }.items()
     },
-    "crafter": Suite("--configs crafter --steps 60000", 1, 30),
+    "crafter": Suite("--configs crafter --steps 30000", 1, 50, beside_random=True),
 }
 
 
@@ -81,7 +84,10 @@ def measure(suite: Suite, seed: int, run: Path) -> dict[str, Any]:
         before = os.times()
         tfwm("train", *suite.flags.split(), "--seed", seed, "--logdir", run)
         after = os.times()
-        score = json.loads(tfwm("eval", run, "--episodes", suite.episodes, "--json"))
+        evaluation = ("eval", run, "--episodes", suite.episodes, "--json")
+        score = json.loads(tfwm(*evaluation))
+        if suite.beside_random:
+            score["random"] = json.loads(tfwm(*evaluation, "--behavior", "random"))
         cpu = sum(after[2:4]) - sum(before[2:4])
         times = {"minutes": (after.elapsed - before.elapsed) / 60, "cpu_minutes": cpu / 60}
         result.write_text(json.dumps(score | times))
@@ -124,9 +130,11 @@ def main() -> None:
         runs = {s: args.logdir.resolve() / f"{name}-{s}" for s in args.seeds or range(suite.seeds)}
         for seed, run in runs.items():
             result = measure(suite, seed, run)
-            score = result["mean_return"] / suite.reward_unit
+            score = f"{result['mean_return'] / suite.reward_unit:.1f}"
+            if suite.beside_random:
+                score += f" (Random {result['random']['mean_return']:.1f})"
             times = f"{result['minutes']:.1f} | {result['cpu_minutes']:.1f}"
-            print(f"| {name} | {seed} | {score:.0f} | {times} |")
+            print(f"| {name} | {seed} | {score} | {times} |")
         draw(name, list(runs.values()), args.published)
 
 

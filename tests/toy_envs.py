@@ -181,6 +181,15 @@ class Clock(Base):
         return self.time == self.shortest + self.np_random_seed % self.spread
 
 
+class Reporting(Clock):
+    """Succeeds if its seed is even, and reports the time beside things not to be logged."""
+
+    def step(self, action):
+        info = {"is_success": np.bool_(self.np_random_seed % 2 == 0), "log_time": self.time + 1}
+        info |= {"log_text": "high", "log_pair": np.ones(2), "log_gap": np.nan, "other": 1}
+        return *super().step(action)[:4], info
+
+
 class FiveSteps(Base):
     """Pays 1 a step and shows no clock. Step five terminates it, or else truncates it."""
 

@@ -143,6 +143,15 @@ def test_atari_settings():
     assert 0 < info["episode_frame_number"] <= 30
 
 
+def test_crafter_reports_its_achievements():
+    environment = load("crafter_reward", task_args={"area": (16, 16)})
+    environment.reset(3)
+    environment._env.unwrapped._game._player.achievements["collect_wood"] = 3
+    idle(environment)
+    info = environment.info()
+    assert (len(info), info["log_collect_wood"], sum(info.values())) == (22, 1, 1)
+
+
 def test_crafter_is_seeded_and_its_limit_is_not_a_death():
     environment = load("crafter_noreward", time_limit=1, task_args={"area": (16, 16)})
     np.testing.assert_array_equal(environment.reset(3)["obs"], environment.reset(3)["obs"])

@@ -175,7 +175,7 @@ class Agent:
     def evaluate(
         self, source: Any = None, episodes: int = 10, seed: int = 0, *, task: str | None = None
     ) -> dict[str, Any]:
-        """Returns `mean_return`, `std_return`, `episodes` and `returns`.
+        """Returns `mean_return`, `std_return`, `episodes`, `returns` and, if reported, `info`.
 
         Episode i is reset with `seed` + i. `source` defaults to the agent's named task.
         """

@@ -44,11 +44,13 @@ def evaluate(args: argparse.Namespace) -> int:
             frames += camera.frames
     if args.json:
         pooled = evaluation.score([x for result in results.values() for x in result["returns"]])
-        print(json.dumps(pooled | ({"tasks": results} if len(results) > 1 else {})))
+        print(json.dumps(pooled | ({"tasks": results} if len(results) > 1 else results[names[0]])))
     else:
         for name, result in results.items():
             score = f"{result['mean_return']:.2f} ± {result['std_return']:.2f}"
             print(f"{name}: mean return {score} over {result['episodes']} episodes")
+            for key, mean in result.get("info", {}).items():
+                print(f"  {key}: {mean:.3g}")
     if video and not frames:
         raise UsageError(
             f"{names[0]} cannot render, so there is no video. Give it a render method."

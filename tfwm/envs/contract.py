@@ -1,6 +1,6 @@
 """Calls an environment, and explains when it does not speak Gymnasium's protocol."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -41,8 +41,8 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> Any:
     return result[0]
 
 
-def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, Any, Any]:
-    """Steps `env` and returns (observation, reward, terminated, truncated)."""
+def checked_step(env: gymnasium.Env, action: Any) -> Sequence[Any]:
+    """Steps `env` and returns (observation, reward, terminated, truncated, info)."""
     try:
         result = env.step(action)
     except ValueError as error:
@@ -52,7 +52,7 @@ def checked_step(env: gymnasium.Env, action: Any) -> tuple[Any, Any, Any, Any]:
         raise UsageError(f"{_STEP}, but received 4 values. {_REMEDY}") from error
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise UsageError(f"{_STEP}, but received {_outline(result)}. {_REMEDY}")
-    return result[0], result[1], result[2], result[3]
+    return result
 
 
 def _outline(result: object) -> str:

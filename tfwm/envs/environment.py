@@ -11,6 +11,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.envs.contract import checked_reset, checked_step, require_env
 from tfwm.envs.frames import as_rgb, observed_frame, resize
+from tfwm.envs.info import Info, read_info
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
 from tfwm.envs.spaces import add_frame, describe_spaces, needs_frame
@@ -36,6 +37,7 @@ class Environment:
         self._recorder = Recorder(self.spaces, options)
         self._row: Rows = {}
         self._frame: Array | None = None
+        self._info: Any = {}
 
     def reset(self, seed: int | None = None) -> Rows:
         """Starts an episode and returns its first row."""
@@ -48,10 +50,14 @@ class Environment:
         native = self._recorder.decide(action)
         complete = False
         while not complete:
-            observation, reward, terminated, truncated = checked_step(self._env, native)
+            observation, reward, terminated, truncated, self._info = checked_step(self._env, native)
             complete = self._recorder.add_frame(reward, terminated, truncated)
         self._row = self._recorder.row(self._complete(observation))
         return self._row, self._recorder.frames
+
+    def info(self) -> Info:
+        """What the latest step reported."""
+        return read_info(self._info)
 
     def render(self) -> Array | None:
         """The present scene as uint8 [H, W, 3], or else an observed image, or else None."""

@@ -19,7 +19,7 @@ from tfwm.envs.tasks import make_task
 
 
 class Server:
-    """Answers the commands `open`, `reset`, `step` and `render`."""
+    """Answers the commands `open`, `reset`, `step`, `info` and `render`."""
 
     _env: Environment
 
@@ -47,6 +47,8 @@ class Server:
             case "step":
                 row, frames = self._env.step(arrays["action"])
                 return {"frames": frames}, row
+            case "info":
+                return {"info": self._env.info()}, {}
             case "render":
                 frame = self._env.render()
                 return {}, {} if frame is None else {"frame": frame}

@@ -66,15 +66,20 @@ class ActionHead(tf.Module):
     def distribution(self, output: tf.Tensor) -> Joined:
         """From the network's `output`, which a loop can stack where it cannot a distribution."""
         size = self.shapes.continuous
-        spread, centre, *logits = tf.split(output, [size, size, *self.shapes.choices], -1)
+        spread, centre, *logits = self._split(output)
         parts = [tfd.Independent(self._continuous(centre, spread), 1)] if size else []
         parts += [one_hot(group, self.config.unimix) for group in logits]
         return Joined(parts, like=output[..., size:])
 
     def saturation(self, output: tf.Tensor) -> tf.Tensor:
         """[...]: the squared distance by which the centres lie beyond 1, where tanh flattens."""
+        _, centre, *_ = self._split(output)
+        return tf.reduce_sum(tf.square(tf.nn.relu(tf.abs(centre) - 1)), -1)
+
+    def _split(self, output: tf.Tensor) -> list[tf.Tensor]:
+        """The spreads, the centres, and each choice's logits."""
         size = self.shapes.continuous
-        return tf.reduce_sum(tf.square(tf.nn.relu(tf.abs(output[..., size : 2 * size]) - 1)), -1)
+        return tf.split(output, [size, size, *self.shapes.choices], -1)
 
     def _continuous(self, centre: tf.Tensor, spread: tf.Tensor) -> tfd.Distribution:
         kind, floor = self.config.distribution, self.config.min_std

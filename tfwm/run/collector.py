@@ -8,6 +8,7 @@ from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
 from tfwm.data.replay import Replay
 from tfwm.envs.group import EnvGroup
+from tfwm.envs.info import Info
 
 
 class Collector:
@@ -15,7 +16,7 @@ class Collector:
 
     def __init__(self, group: EnvGroup, replay: Replay, rng: np.random.Generator) -> None:
         self.group, self.replay, self.rng = group, replay, rng
-        self.finished: list[tuple[float, int]] = []  # Each ended episode's return and decisions.
+        self.finished: list[tuple[float, int, Info]] = []  # Return, decisions and info.
         self._rows: Rows = {}
         self._policy: Policy | None = None
         self._state = np.zeros(0)
@@ -39,7 +40,8 @@ class Collector:
         self._returns = np.where(ended, 0, self._returns + self._rows["reward"])
         self._lengths = np.where(ended, 0, self._lengths + 1)
         for index in np.flatnonzero(self._rows["is_last"]):
-            self.finished.append((float(self._returns[index]), int(self._lengths[index])))
+            total, length = float(self._returns[index]), int(self._lengths[index])
+            self.finished.append((total, length, self.group.info(int(index))))
         return frames, size - len(seeds)
 
     def _act(self, policy: Policy) -> Array:

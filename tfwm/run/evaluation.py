@@ -9,6 +9,7 @@ import numpy as np
 from tfwm.agents.policy import Policy
 from tfwm.core.errors import UsageError
 from tfwm.envs.group import EnvGroup
+from tfwm.envs.info import Info, mean_info
 
 ENDLESS_LIMIT = 10_000  # Decisions after which an episode with no known time limit is cut off.
 
@@ -31,11 +32,12 @@ def evaluate(
         raise UsageError("Evaluation needs 1 or more episodes and a seed of 0 or more.")
     size, limit = len(group), group.spaces.episode_length or ENDLESS_LIMIT
     # Members past the last episode run spare ones, which are not counted.
-    returns, started, finished = np.zeros(episodes + 1), 0, 0
+    returns, started = np.zeros(episodes + 1), 0
+    finished: list[Info] = []
     episode, length = np.zeros(size, int), np.zeros(size, int)
     ended = np.ones(size, bool)
     state, action = policy.initial(size), np.zeros([size, group.spaces.action_size], np.float32)
-    while finished < episodes:
+    while len(finished) < episodes:
         seeds = {}
         for member in np.flatnonzero(ended):
             seeds[int(member)], episode[member] = seed + started, min(started, episodes)
@@ -47,9 +49,10 @@ def evaluate(
         ended = rows["is_last"] | (length >= limit)
         if (ended & ~rows["is_last"]).any():
             log.warning("An episode was cut off after %d decisions. Set time_limit.", limit)
-        finished += int((ended & (episode < episodes)).sum())
+        finished += map(group.info, np.flatnonzero(ended & (episode < episodes)).tolist())
         action, state = policy(rows, state, rows["is_first"])
-    return score(returns[:episodes].tolist())
+    info = mean_info(finished)
+    return score(returns[:episodes].tolist()) | ({"info": info} if info else {})
 
 
 def score(returns: list[float]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tfwm.agents.assembly import Assembly
 from tfwm.core.rows import Array
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
+from tfwm.envs.info import Info
 from tfwm.run.directory import RunDirectory
 from tfwm.run.evaluation import evaluate
 from tfwm.run.listeners import Record
@@ -56,6 +58,7 @@ class Reporter:
         self.assembly, self.sources, self.progress, self.run = assembly, sources, progress, run
         self.logged_step = progress.step
         self._line, self._period = Means(), Means()
+        self._episodes = 0  # Since the last line.
         self._since = (time.perf_counter(), progress.frames)
         self._is_chief = run is None or run.worker.is_chief
         self._films = bool(run and self._is_chief and assembly.config.video)
@@ -65,14 +68,18 @@ class Reporter:
         self._line.add(record)
         self._period.add(record)
 
-    def add_episode(self, task: int, total: float, length: int) -> None:
+    def add_episode(self, task: int, total: float, length: int, info: Info) -> None:
         self.add({"train_return": total, "train_length": length})
+        self._line.add(self._name_info("train", task, info))
+        self._episodes += 1
         if len(self.assembly.tasks) > 1:
             self.add({f"train_return/{self.assembly.tasks[task].name}": total})
 
     def log(self, scores: Record) -> Record:
         """Writes a line with the means since the last one."""
         record = self._counters() | scores | self._line.take()
+        if self._episodes:
+            record["train_episodes"], self._episodes = self._episodes, 0
         now = (time.perf_counter(), self.progress.frames)
         if now[1] > self._since[1]:
             record["fps"] = (now[1] - self._since[1]) / (now[0] - self._since[0])
@@ -96,10 +103,11 @@ class Reporter:
             scores["train_error"] = self._error(self.sources.datasets)
         if not (assembly.config.eval_eps and self.sources.evaluation and self._is_chief):
             return scores
-        returns = {
-            f"eval_return/{task.name}": self._evaluate(index, poll)
-            for index, task in enumerate(assembly.tasks)
-        }
+        returns = {}
+        for index, task in enumerate(assembly.tasks):
+            result = self._evaluate(index, poll)
+            returns[f"eval_return/{task.name}"] = result["mean_return"]
+            scores |= self._name_info("eval", index, result.get("info", {}))
         scores["eval_return"] = float(np.mean(list(returns.values())))
         return scores | (returns if len(returns) > 1 else {})
 
@@ -108,7 +116,7 @@ class Reporter:
             rng = np.random.default_rng(self.progress.step)
             self._film("open_loop", lambda: open_loop_video(dreams, data, rng))
 
-    def _evaluate(self, task: int, poll: Callable[[], None]) -> float:
+    def _evaluate(self, task: int, poll: Callable[[], None]) -> dict[str, Any]:
         group, episodes = self.sources.evaluation[task], self.assembly.config.eval_eps
         camera = Camera(group, on=self._films)
 
@@ -119,7 +127,12 @@ class Reporter:
         policy = self.assembly.policy("evaluate", task)
         result = evaluate(policy, group, episodes, EVALUATION_SEED, watch)
         self._film("policy", lambda: camera.frames)
-        return result["mean_return"]
+        return result
+
+    def _name_info(self, phase: str, task: int, info: Info) -> Record:
+        tasks = self.assembly.tasks
+        suffix = f"/{tasks[task].name}" if len(tasks) > 1 else ""
+        return {f"{phase}_info/{key}{suffix}": value for key, value in info.items()}
 
     def _film(self, name: str, make_frames: Callable[[], Array | list[Array]]) -> None:
         if not (self._films and self.run):

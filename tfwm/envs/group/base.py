@@ -6,6 +6,7 @@ from typing import Self
 
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
+from tfwm.envs.info import Info
 
 
 class EnvGroup(abc.ABC):
@@ -27,6 +28,10 @@ class EnvGroup(abc.ABC):
         Returns:
             Rows [N], and the frames that the members used in all.
         """
+
+    @abc.abstractmethod
+    def info(self, member: int) -> Info:
+        """What `member` reported about the episode that the latest step ended."""
 
     @abc.abstractmethod
     def render(self) -> Array | None:

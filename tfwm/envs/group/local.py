@@ -10,6 +10,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.environment import Environment
 from tfwm.envs.group.base import EnvGroup, common_spaces
+from tfwm.envs.info import Info
 from tfwm.envs.options import EnvOptions
 
 
@@ -43,6 +44,9 @@ class LocalGroup(EnvGroup):
             for index, member in enumerate(self._members)
         ]
         return stack_rows([row for row, _ in results]), sum(frames for _, frames in results)
+
+    def info(self, member: int) -> Info:
+        return self._members[member].info()
 
     def render(self) -> Array | None:
         return self._members[0].render()

@@ -15,6 +15,7 @@ from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.core.spaces import Spaces
 from tfwm.envs import channel
 from tfwm.envs.group.base import EnvGroup, common_spaces
+from tfwm.envs.info import Info
 from tfwm.envs.options import EnvOptions
 
 GRACE_SECONDS = 3.0  # How long workers get to close their environments before they are killed.
@@ -47,6 +48,10 @@ class ProcessGroup(EnvGroup):
                 worker.ask({"command": "step"}, {"action": actions[index]})
         replies = [worker.reply() for worker in self._workers]
         return stack_rows([row for _, row in replies]), sum(reply["frames"] for reply, _ in replies)
+
+    def info(self, member: int) -> Info:
+        self._workers[member].ask({"command": "info"}, {})
+        return self._workers[member].reply()[0]["info"]
 
     def render(self) -> Array | None:
         self._workers[0].ask({"command": "render"}, {})

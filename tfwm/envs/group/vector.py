@@ -11,6 +11,7 @@ from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.environment import CANNOT_RENDER, episode_length
 from tfwm.envs.frames import as_rgb, observed_frame, resize
 from tfwm.envs.group.base import EnvGroup
+from tfwm.envs.info import Info, member_info, read_info
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
 from tfwm.envs.spaces import add_frame, describe_spaces, needs_frame
@@ -51,6 +52,7 @@ class VectorGroup(EnvGroup):
         self.spaces = describe_spaces(observation_space, action_space, options, length)
         self._recorders = [Recorder(self.spaces, options) for _ in range(env.num_envs)]
         self._rows: dict[int, Rows] = {}
+        self._infos: dict[int, dict[str, Any]] = {}  # Everyone's, at each member's last decision.
 
     def __len__(self) -> int:
         return self._env.num_envs
@@ -70,6 +72,9 @@ class VectorGroup(EnvGroup):
             self._rows[index] = self._recorders[index].first_row(observations[index])
         rows = stack_rows([self._rows[index] for index in range(len(self))])
         return rows, sum(recorder.frames for recorder in self._recorders)
+
+    def info(self, member: int) -> Info:
+        return read_info(member_info(self._infos[member], member))
 
     def render(self) -> Array | None:
         frames = self._env.render() if self._env.render_mode == "rgb_array" else None
@@ -104,6 +109,7 @@ class VectorGroup(EnvGroup):
                 replaced = ended[index] and self._mode is AutoresetMode.SAME_STEP
                 final = info["final_obs"][index] if replaced else observations[index]
                 self._rows[index] = self._recorders[index].row(final)
+                self._infos[index] = info.get("final_info", {}) if replaced else info
                 deciding.remove(index)
             if self._mode is AutoresetMode.DISABLED and ended.any():
                 self._env.reset(options={"reset_mask": ended})  # Or it refuses to step again.

@@ -54,4 +54,5 @@ class CrafterEnv(gymnasium.Env):
     def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         image, reward, done, info = self._game.step(action)
         died = info["discount"] == 0
-        return image, reward, died, bool(done) and not died, info
+        unlocked = {f"log_{name}": count > 0 for name, count in info["achievements"].items()}
+        return image, reward, died, bool(done) and not died, info | unlocked

@@ -1,0 +1,38 @@
+"""The figures that an environment reports about an episode, in the `info` of its last step."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+Info = dict[str, float]
+
+
+def read_info(info: Any) -> Info:
+    """The finite numbers under `is_success` and under keys that start with `log_`."""
+    return {
+        key: float(value)
+        for key, value in (info.items() if isinstance(info, Mapping) else ())
+        if key == "is_success" or str(key).startswith("log_")
+        if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
+    }
+
+
+def member_info(info: Any, member: int) -> dict[str, Any]:
+    """One member's part of a vector environment's `info`, where `_key` says who has `key`."""
+    if isinstance(info, list):  # From Gymnasium's DictInfoToList.
+        return info[member]
+    return {
+        key: values[member]
+        for key, values in info.items()
+        if isinstance(values, np.ndarray) and values.ndim
+        if f"_{key}" not in info or info[f"_{key}"][member]
+    }
+
+
+def mean_info(episodes: list[Info]) -> Info:
+    """Each key's mean over the episodes that have it."""
+    keys = sorted({key for info in episodes for key in info})
+    return {key: float(np.mean([info[key] for info in episodes if key in info])) for key in keys}
