@@ -75,7 +75,7 @@ defaults:
     classes: 0              # of each categorical variable; 0 makes the latent Gaussian
     unimix: 0.01
     prior_layers: 1
-    boost_action: true      # scale a short action up, to weigh as much as the latent beside it
+    boost_action: false     # scale a short action up, to weigh as much as the latent beside it
 
   world_model:
     objective: reconstruction  # barlow needs no decoder
@@ -85,13 +85,13 @@ defaults:
     continue_layers: 1
     reward_head: twohot
     image_scale: 2          # the scales weigh squared errors summed over an observation
-    vector_scale: auto      # auto is 250 / entries, and at most 50
+    vector_scale: auto      # auto is 6000 / entries squared, within 2 and 250
     barlow_scale: 0.05
     reward_scale: 1
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
-    free_nats: 4
+    free_nats: 1
     free_nats_per: step     # or batch: the floor applies after averaging
     muon: true              # orthogonalise the steps of its matrices: dearer, but fewer are needed
     lr: 2e-3
@@ -219,8 +219,8 @@ recipe+pixels:
   pretrain: 100
   batch_size: 8
   replay_capacity: 200000
-  rssm: {deter: 192, stoch: 24, classes: 8}
-  world_model: {representation_scale: 0.1, free_nats: 1}
+  rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
+  world_model: {representation_scale: 0.1}
 
 # Domains
 

@@ -142,7 +142,7 @@ def test_a_slow_critic_is_copied_after_the_first_update_and_then_periodically():
     assert equal == [True, False, False, True, False]
 
 
-@pytest.mark.parametrize(("entries", "scale"), [(2, 50), (25, 10)])
+@pytest.mark.parametrize(("entries", "scale"), [(2, 250), (20, 15), (100, 2)])
 def test_the_automatic_vector_scale_falls_with_the_vectors_length(entries, scale):
     errors = []
     for chosen in ("auto", scale, 2 * scale):

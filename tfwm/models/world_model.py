@@ -110,8 +110,9 @@ class RSSMWorldModel(WorldModel):
 
     def _scale(self, loss: str) -> float:
         scale = getattr(self.config, f"{loss}_scale")
-        # A long vector's summed error would otherwise drown the reward's.
-        return min(50.0, 250 / self.shapes.vector) if scale == "auto" else scale
+        # A short vector can be modelled precisely. Asked as much of a long one, the posterior
+        # takes in more than the prior can learn to predict.
+        return min(250.0, max(2.0, 6000 / self.shapes.vector**2)) if scale == "auto" else scale
 
     def _kl(
         self, posterior: tf.Tensor, deter: tf.Tensor, real: tf.Tensor
