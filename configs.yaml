@@ -14,7 +14,7 @@ defaults:
   steps: 100000             # simulator frames in all, action repeat included
   prefill: 1000             # random frames before learning; auto is five episodes
   pretrain: 200             # updates right after the prefill; auto is one per prefill decision
-  train_every: 4            # decisions per update; 0.5 is two updates per decision
+  train_every: 3            # decisions per update; 0.5 is two updates per decision
   replay_capacity: 1000000  # rows, one per decision
   batch_size: 16
   batch_length: 32
@@ -217,6 +217,7 @@ defaults:
 
 recipe+pixels:
   pretrain: 100
+  train_every: 4
   batch_size: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
