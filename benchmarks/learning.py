@@ -22,6 +22,7 @@ from tfwm.run.metrics import read_metrics
 
 HERE = Path(__file__).parent
 PENDULUM = "--task gym_Pendulum-v1 --steps 5000"
+DREAMER_V3 = "--configs dmc_proprio dreamer_v3 size1m"
 TDMPC2 = "--configs tdmpc2 size1m laptop"
 PROPRIO, VISION = "--configs dmc_proprio --task dmc_", "--configs dmc_vision --task dmc_"
 SMALL = "--network.units 128 --rssm.deter 128 --rssm.hidden 128 --prefill 1000 --train_every 4"
@@ -57,9 +58,8 @@ SUITES = {
         seeds=1,
         beside_random=True,
     ),
-    "dreamer_v3": Suite(
-        "--configs dmc_proprio dreamer_v3 size1m --task dmc_cartpole_balance --steps 50000", 1
-    ),
+    "dreamer_v3": Suite(f"{DREAMER_V3} --task dmc_cartpole_balance --steps 50000", 1),
+    "dreamer_v3_laptop": Suite(f"{DREAMER_V3} laptop --task dmc_cartpole_balance --steps 50000", 1),
     **{
         name: Suite(f"--configs {name} laptop {SMALL} {flags}", 1, 20, beside_random=True)
         for name, flags in {

@@ -42,9 +42,11 @@ def evaluate(args: argparse.Namespace) -> int:
             policy = assembly.policy("evaluate", index)
             results[name] = evaluation.evaluate(policy, group, args.episodes, args.seed, camera)
             frames += camera.frames
-    if args.json:
+    if args.json and len(results) == 1:
+        print(json.dumps(results[names[0]]))
+    elif args.json:
         pooled = evaluation.score([x for result in results.values() for x in result["returns"]])
-        print(json.dumps(pooled | ({"tasks": results} if len(results) > 1 else results[names[0]])))
+        print(json.dumps(pooled | {"tasks": results}))
     else:
         for name, result in results.items():
             score = f"{result['mean_return']:.2f} ± {result['std_return']:.2f}"

@@ -30,9 +30,3 @@ def member_info(info: Any, member: int) -> dict[str, Any]:
         if isinstance(values, np.ndarray) and values.ndim
         if f"_{key}" not in info or info[f"_{key}"][member]
     }
-
-
-def mean_info(episodes: list[Info]) -> Info:
-    """Each key's mean over the episodes that have it."""
-    keys = sorted({key for info in episodes for key in info})
-    return {key: float(np.mean([info[key] for info in episodes if key in info])) for key in keys}

@@ -9,7 +9,7 @@ import numpy as np
 from tfwm.agents.policy import Policy
 from tfwm.core.errors import UsageError
 from tfwm.envs.group import EnvGroup
-from tfwm.envs.info import Info, mean_info
+from tfwm.run.means import Means
 
 ENDLESS_LIMIT = 10_000  # Decisions after which an episode with no known time limit is cut off.
 
@@ -32,12 +32,12 @@ def evaluate(
         raise UsageError("Evaluation needs 1 or more episodes and a seed of 0 or more.")
     size, limit = len(group), group.spaces.episode_length or ENDLESS_LIMIT
     # Members past the last episode run spare ones, which are not counted.
-    returns, started = np.zeros(episodes + 1), 0
-    finished: list[Info] = []
+    returns, infos = np.zeros(episodes + 1), Means()
+    started = finished = 0
     episode, length = np.zeros(size, int), np.zeros(size, int)
     ended = np.ones(size, bool)
     state, action = policy.initial(size), np.zeros([size, group.spaces.action_size], np.float32)
-    while len(finished) < episodes:
+    while finished < episodes:
         seeds = {}
         for member in np.flatnonzero(ended):
             seeds[int(member)], episode[member] = seed + started, min(started, episodes)
@@ -49,9 +49,11 @@ def evaluate(
         ended = rows["is_last"] | (length >= limit)
         if (ended & ~rows["is_last"]).any():
             log.warning("An episode was cut off after %d decisions. Set time_limit.", limit)
-        finished += map(group.info, np.flatnonzero(ended & (episode < episodes)).tolist())
+        for member in np.flatnonzero(ended & (episode < episodes)):
+            infos.add(group.info(int(member)))
+            finished += 1
         action, state = policy(rows, state, rows["is_first"])
-    info = mean_info(finished)
+    info = dict(sorted(infos.take().items()))
     return score(returns[:episodes].tolist()) | ({"info": info} if info else {})
 
 

@@ -1,6 +1,5 @@
 """Measures a run: averages its metrics, evaluates it, and films it."""
 
-import collections
 import logging
 import math
 import time
@@ -17,6 +16,7 @@ from tfwm.envs.info import Info
 from tfwm.run.directory import RunDirectory
 from tfwm.run.evaluation import evaluate
 from tfwm.run.listeners import Record
+from tfwm.run.means import Means
 from tfwm.run.progress import Progress
 from tfwm.run.sources import Sources
 from tfwm.run.videos import Camera, encode_gif, open_loop_video
@@ -25,28 +25,6 @@ EVALUATION_SEED = 1_000_000  # Far from the seeds that people pass to `tfwm eval
 ERROR_BATCHES = 20
 
 log = logging.getLogger("tfwm")
-
-
-class Means:
-    """Averages the values added under each name. Counts of skipped updates keep their latest."""
-
-    def __init__(self) -> None:
-        self._totals: Record = collections.defaultdict(float)
-        self._counts: dict[str, int] = collections.defaultdict(int)
-
-    def add(self, record: Record) -> None:
-        for name, value in record.items():
-            if not math.isfinite(value):  # From an update that was skipped.
-                continue
-            keep = not name.endswith("/skipped")
-            self._totals[name] = value + self._totals[name] if keep else value
-            self._counts[name] = self._counts[name] * keep + 1
-
-    def take(self) -> Record:
-        means = {name: total / self._counts[name] for name, total in self._totals.items()}
-        self._totals.clear()
-        self._counts.clear()
-        return means
 
 
 class Reporter:
@@ -70,10 +48,10 @@ class Reporter:
 
     def add_episode(self, task: int, total: float, length: int, info: Info) -> None:
         self.add({"train_return": total, "train_length": length})
-        self._line.add(self._name_info("train", task, info))
+        self._line.add(self._of_task(task, info, "train_info/"))
         self._episodes += 1
         if len(self.assembly.tasks) > 1:
-            self.add({f"train_return/{self.assembly.tasks[task].name}": total})
+            self.add(self._of_task(task, {"train_return": total}))
 
     def log(self, scores: Record) -> Record:
         """Writes a line with the means since the last one."""
@@ -103,13 +81,12 @@ class Reporter:
             scores["train_error"] = self._error(self.sources.datasets)
         if not (assembly.config.eval_eps and self.sources.evaluation and self._is_chief):
             return scores
-        returns = {}
-        for index, task in enumerate(assembly.tasks):
-            result = self._evaluate(index, poll)
-            returns[f"eval_return/{task.name}"] = result["mean_return"]
-            scores |= self._name_info("eval", index, result.get("info", {}))
-        scores["eval_return"] = float(np.mean(list(returns.values())))
-        return scores | (returns if len(returns) > 1 else {})
+        returns: Record = {}
+        for task in range(len(assembly.tasks)):
+            result = self._evaluate(task, poll)
+            returns |= self._of_task(task, {"eval_return": result["mean_return"]})
+            scores |= self._of_task(task, result.get("info", {}), "eval_info/")
+        return scores | {"eval_return": float(np.mean(list(returns.values())))} | returns
 
     def film_model(self, data: Dataset | Replay) -> None:
         if (dreams := self.assembly.dreams) and self.progress.updates:
@@ -129,10 +106,11 @@ class Reporter:
         self._film("policy", lambda: camera.frames)
         return result
 
-    def _name_info(self, phase: str, task: int, info: Info) -> Record:
+    def _of_task(self, task: int, figures: Record, prefix: str = "") -> Record:
+        """Among several tasks, a figure's name ends in its task's."""
         tasks = self.assembly.tasks
         suffix = f"/{tasks[task].name}" if len(tasks) > 1 else ""
-        return {f"{phase}_info/{key}{suffix}": value for key, value in info.items()}
+        return {prefix + key + suffix: value for key, value in figures.items()}
 
     def _film(self, name: str, make_frames: Callable[[], Array | list[Array]]) -> None:
         if not (self._films and self.run):
