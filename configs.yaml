@@ -7,17 +7,17 @@ defaults:
   task: []                  # dmc_walker_walk, gym_Pendulum-v1, atari_pong, crafter_reward, path.py:Name
   task_args: {}             # keyword arguments for the environment's constructor
   logdir: ""                # the run directory; by default logdir/TASK-PRESETS-SEED
-  seed: 0
+  seed: 0                   # of weights, sampling and environments
   envs: 1                   # copies of each task; several run in worker processes
-  action_repeat: 1
+  action_repeat: 1          # frames per decision
   time_limit: 0             # frames in an episode; 0 keeps the environment's own
   steps: 100000             # simulator frames in all, action repeat included
-  prefill: 1000             # random frames before learning; auto is five episodes
+  prefill: 1000             # random frames before learning; auto is five episodes, and at least 1,000 decisions
   pretrain: 200             # updates right after the prefill; auto is one per prefill decision
   train_every: 3            # decisions per update; 0.5 is two updates per decision
   replay_capacity: 1000000  # rows, one per decision
-  batch_size: 16
-  batch_length: 32
+  batch_size: 16            # windows per update
+  batch_length: 32          # rows in a window
   discount: auto            # auto is 1 - 5 / episode length, within 0.95 and 0.995
   normalize_reward: scale   # scale divides by the mean size of non-zero rewards; tanh; none
 
@@ -53,15 +53,15 @@ defaults:
 
   network:
     units: 128              # width of encoders, decoders, heads, actors and critics
-    activation: silu
-    norm: layer
-    init: glorot
+    activation: silu        # of hidden layers
+    norm: layer             # layer, rms or none, before each activation
+    init: glorot            # how kernels start
     cnn: strided            # unpadded is DreamerV1's and V2's, pooled is DreamerV3's
-    cnn_depth: 16
+    cnn_depth: 16           # channels of the first convolution
 
   optimizer:
-    kind: adam
-    epsilon: 1e-6
+    kind: adam              # adam or laprop
+    epsilon: 1e-6           # added to the gradient's running size
     clip: 100               # global gradient norm; 0 is off
     adaptive_clip: 0        # each tensor's gradient norm, as a share of its own norm; 0 is off
     shrink: 0               # weights are multiplied by 1 - shrink at each step
@@ -69,12 +69,12 @@ defaults:
 
   rssm:
     cell: norm_gru          # gru, norm_gru, block_gru
-    deter: 128
-    hidden: 128
-    stoch: 16
+    deter: 128              # size of the recurrent state
+    hidden: 128             # width of the layers around it
+    stoch: 16               # random variables in the latent
     classes: 0              # of each categorical variable; 0 makes the latent Gaussian
-    unimix: 0.01
-    prior_layers: 1
+    unimix: 0.01            # share of uniform mixed into each categorical
+    prior_layers: 1         # hidden layers that predict the latent
     boost_action: false     # scale a short action up, to weigh as much as the latent beside it
 
   world_model:
@@ -83,47 +83,47 @@ defaults:
     decoder_layers: 2
     reward_layers: 1
     continue_layers: 1
-    reward_head: twohot
+    reward_head: twohot     # the reward's distribution
     image_scale: 2          # the scales weigh squared errors summed over an observation
     vector_scale: auto      # auto is 6000 / entries squared, within 2 and 250
-    barlow_scale: 0.05
+    barlow_scale: 0.05      # weight of the correlations between different entries
     reward_scale: 1
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
-    free_nats: 1
+    free_nats: 1            # KL below this is not penalised
     free_nats_per: step     # or batch: the floor applies after averaging
     muon: true              # orthogonalise the steps of its matrices: dearer, but fewer are needed
     lr: 2e-3
 
   actor_critic:
-    horizon: 16
+    horizon: 16             # of imagination
     starts: 128             # states of a batch that imagination starts from; 0 is all
-    return_lambda: 0.95
+    return_lambda: 0.95     # 0 trusts the critic, 1 the imagined rewards
     gradient: auto          # dynamics for continuous actions, else reinforce; both mixes them
-    distribution: truncated_normal
+    distribution: truncated_normal  # of continuous actions
     min_std: 0.2
     saturation_scale: 0.01  # keeps the centre where tanh still passes a gradient
-    unimix: 0.01
-    entropy: 3e-3
+    unimix: 0.01            # share of uniform mixed into each choice
+    entropy: 3e-3           # weight of the entropy bonus
     discrete_entropy: 3e-3  # replaces entropy when an action has a discrete part
-    normalize_returns: true
+    normalize_returns: true  # divide advantages by the spread of returns, if above 1
     actor_layers: 2
     critic_layers: 2
-    critic_head: twohot
+    critic_head: twohot     # the value's distribution
     slow_critic: none       # a slow copy to bootstrap from (target) or to stay near (regularizer)
-    slow_rate: 0.02
-    slow_every: 1
+    slow_rate: 0.02         # share that the slow copy takes from the critic
+    slow_every: 1           # updates between those blends
     replay_value_scale: 0   # a value loss on real steps, which trains the model too
     actor_lr: 1e-3
     critic_lr: 1e-3
 
   plan2explore:
-    members: 5
+    members: 5              # networks in the ensemble
     layers: 2
     target: stoch           # what the ensemble predicts: stoch, deter, embed, feat
     offset: 1               # how many steps ahead
-    use_action: true
+    use_action: true        # whether they see the action
     log: false              # reward the logarithm of the disagreement
     intrinsic_scale: 1
     extrinsic_scale: 0      # above 0, the explorer also sees the task reward
@@ -139,34 +139,34 @@ defaults:
     lr: 1e-3
 
   mppi:
-    horizon: 12
+    horizon: 12             # decisions in a plan
     iterations: 2           # two more with 20 or more action entries
-    samples: 32
+    samples: 32             # plans scored in each iteration
     guided: 8               # how many of the samples the guide proposes
-    elites: 4
+    elites: 4               # the best of them, which set the next iteration
     particles: 1            # draws of a stochastic model's noise that each sample is scored on
     temperature: 1          # multiplies the scores
     normalize_scores: true  # divide the scores by the elites' std first
     start_from_guide: true  # centre the search on the guide's plan, not on the last one
     min_std: 0.05
-    max_std: 0.5
+    max_std: 0.5            # the spread that a search starts with
 
   tdmpc2:
     encoder_units: 256
     encoder_layers: 2
     units: 512
-    latent: 512
-    critics: 5
+    latent: 512             # a multiple of 8
+    critics: 5              # members of the Q ensemble
     task_units: 96          # the task embedding, with several tasks
     frames: 3               # stacked when the observation has an image
-    dropout: 0.01
-    rho: 0.5
+    dropout: 0.01           # in Q's first layer
+    rho: 0.5                # step t of a window weighs rho to the power of t
     consistency_scale: 20
     reward_scale: 0.1
     value_scale: 0.1
     termination_scale: 1    # 0 removes the head
-    entropy: 1e-4
-    target_rate: 0.01
+    entropy: 1e-4           # weight of the prior's entropy bonus
+    target_rate: 0.01       # share that Q's target takes from it at each update
     lr: 3e-4
     encoder_lr: 9e-5
 
@@ -177,25 +177,25 @@ defaults:
     lr_decay: true          # along a cosine, to a tenth at the last of `updates`
 
   diffusion:
-    levels: 20
+    levels: 20              # of noise
     schedule: cosine        # or vp
     predict: action         # or noise
     sampler: ddpm           # or ddim, which visits ddim_steps of the levels
     ddim_steps: 10
     units: 128
-    blocks: 2
-    expansion: 2
+    blocks: 2               # residual blocks
+    expansion: 2            # how many times wider a block is inside
     dropout: 0
     average: 0.995          # decay of the averaged weights that act
     lr: 2e-3
 
   idql:
-    expectile: 0.8
+    expectile: 0.8          # of Q that the value follows; nearer 1 is greedier
     samples: 32             # candidate actions per decision
     explore: resample       # or argmax
     units: 128
     layers: 2
-    target_rate: 0.02
+    target_rate: 0.02       # share that Q's target takes from it at each update
     lr: 1e-3
 
   ibc:
@@ -203,15 +203,15 @@ defaults:
     units: 64
     blocks: 1
     spectral_norm: false
-    counter_examples: auto
+    counter_examples: auto  # wrong actions per training example
     samples: auto           # candidate actions per decision
-    rounds: 3
-    langevin_steps: 10
-    langevin_rate: 0.5
+    rounds: 3               # of resampling, without derivatives
+    langevin_steps: 10      # length of a chain
+    langevin_rate: 0.5      # its first step size
     langevin_noise: 1
     langevin_clip: 0.5
     polish_rate: 0.5        # the rate of a second chain, without noise, when acting; 0 is none
-    gradient_penalty: 1
+    gradient_penalty: 1     # weight of the penalty on the energy's slope
     average: 0.995          # decay of the averaged weights that act
     lr: 1e-2
 

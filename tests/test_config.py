@@ -7,6 +7,7 @@ from tfwm.cli.flags import parse_flags
 from tfwm.core.config.keys import key_types, to_settings
 from tfwm.core.config.loading import defaults, defaults_path, load_config, preset_names
 from tfwm.core.config.yaml_files import read_mapping
+from tfwm.run.settings import write_settings
 
 CLEAN = "steps: 100000\nvideo: false\nworld_model:\n  lr: 0.001\nexpl_behavior: random\n"
 
@@ -147,3 +148,9 @@ def test_bad_files_are_refused_with_the_place(tmp_path, text, message):
 def test_bad_flags_are_refused_with_the_fix(line, message):
     with pytest.raises(UsageError, match=message):
         from_flags(line)
+
+
+def test_a_runs_config_repeats_it_elsewhere(tmp_path):
+    presets = ["dmc_proprio", "tdmpc2", "size1m"]
+    write_settings(tmp_path, load_config(presets, {"logdir": str(tmp_path)}), presets)
+    assert load_config([str(tmp_path / "config.yaml")]) == load_config(presets)

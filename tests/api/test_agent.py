@@ -191,3 +191,57 @@ def test_the_model_is_a_valid_gymnasium_environment(agent, tmp_path):
 def test_wrong_input_is_a_usage_error(agent, call, message):
     with pytest.raises(tfwm.UsageError, match=message):
         call(agent)
+
+
+def test_a_scheduled_rate_reaches_the_compiled_update():
+    agent, seen = tiny_agent(Toy(), eval_every=100), []
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, _: [1e-3, 0.0, 1e-3][epoch]),
+        keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: seen.append([w.numpy() for w in agent.optimizer.weights])
+        ),
+    ]
+    agent.fit(Toy(), steps=300, callbacks=callbacks, verbose=0)
+    assert same_weights(seen[0], seen[1]) and not same_weights(seen[1], seen[2])
+
+
+def test_loading_keeps_a_scheduled_rate_unless_another_is_given(tmp_path):
+    agent = tiny_agent(Toy())
+    agent.optimizer.learning_rate = 0.25
+    agent.save(tmp_path)
+    assert tfwm.load(tmp_path).optimizer.learning_rate.numpy() == 0.25
+    assert tfwm.load(tmp_path, world_model={"lr": 0.5}).optimizer.learning_rate.numpy() == 0.5
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "episodes/steps-0-9.npz"])
+def test_fit_leaves_the_files_of_a_folder_that_is_no_run(agent, tmp_path, name):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_text("seed: 1\n")
+    with pytest.raises(tfwm.UsageError, match="Choose another logdir"):
+        agent.fit(Toy(), steps=1, logdir=tmp_path, verbose=0)
+    assert path.read_text() == "seed: 1\n"
+
+
+def test_settings_for_the_source_are_kept(tmp_path):
+    given = []
+    agent = tiny_agent(
+        lambda length: given.append(length) or Toy(), task_args={"length": np.int64(7)}
+    )
+    assert given == [7]
+    agent.save(tmp_path)
+    assert tfwm.load(tmp_path).config.task_args == {"length": 7}
+    assert tiny_agent(Toy(), "idql", dataset="demos.hdf5").config.dataset == ("demos.hdf5",)
+
+
+def test_fine_tuning_from_python_runs_at_the_full_rate():
+    agent = tiny_agent(Toy(), "idql", prefill=0)
+    assert agent.optimizer.decay_steps
+    agent.fit([toy_dataset(), Toy()], updates=1, steps=1, verbose=0)
+    assert not any(optimizer.decay_steps for optimizer in agent._assembly.optimizers)
+
+
+def test_a_copied_reward_scale_is_unused_where_rewards_are_not_scaled(agent, tmp_path):
+    agent.save(tmp_path)
+    (codec,) = tiny_agent(Toy(), init_from=tmp_path, normalize_reward="none")._assembly.codecs
+    assert codec.reward_scale.value.numpy() != 1
+    assert codec.decode_reward(3.0) == codec._encode_reward(3.0) == 3.0

@@ -100,11 +100,10 @@ def test_a_restored_replay_samples_as_the_original_does(tmp_path, caplog):
     assert second.restore(41) == 40
     for store in (first, second):
         fill(store.replay, 41, 44)
-        assert store.pending == 3
     np.testing.assert_equal(
         *(store.replay.sample(32, 8, np.random.default_rng(1)) for store in (first, second))
     )
-    assert (second.flush(), second.pending) == (44, 0)
+    assert second.flush() == 44
     assert spans(tmp_path) == [(19, 33), (33, 41), (41, 44)]
     assert not caplog.records
 

@@ -8,6 +8,7 @@ from tests import toy_envs as toys
 from tests.helpers import TOY
 from tfwm.cli.check import check
 from tfwm.cli.main import main
+from tfwm.core.config.loading import load_config
 from tfwm.envs.audit import audit
 from tfwm.envs.environment import Environment
 from tfwm.envs.options import EnvOptions
@@ -109,8 +110,9 @@ def test_summary_announces_what_is_done_to_each_input():
 
 def test_replay_that_cannot_fit_says_so():
     spaces = Environment(toys.Toy(), EnvOptions()).spaces
-    assert replay_footprint(spaces, 1024) == ("Replay: 28.0 KiB for 1,024 rows", True)
-    line, fits = replay_footprint(spaces, 2**42)
+    small, huge = (load_config([], {"replay_capacity": n, "steps": 2**43}) for n in (1024, 2**42))
+    assert replay_footprint(spaces, small) == ("Replay: 28.0 KiB for 1,024 rows", True)
+    line, fits = replay_footprint(spaces, huge)
     assert not fits
     assert line.startswith("Replay: 112.0 TiB")
     assert line.endswith("Lower replay_capacity.")

@@ -128,14 +128,15 @@ from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
 
 group = open_group("tests.toy_envs:Faulty", EnvOptions(task_args={"fault": "hang", "at": 1}), 2)
-signal.signal(signal.SIGINT, lambda *_: None)
-os.killpg(0, signal.SIGINT)
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda *_: None)
+    os.killpg(0, number)
 group.step(np.zeros((2, 1), np.float32), {0: 0, 1: 1})
 group.step(np.zeros((2, 1), np.float32), {0: 0})
 """
 
 
-def test_workers_outlive_ctrl_c_but_not_their_parent(tmp_path, pytestconfig):
+def test_workers_outlive_a_signal_to_the_job_but_not_their_parent(tmp_path, pytestconfig):
     (script := tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     with subprocess.Popen(
         [sys.executable, script],

@@ -9,12 +9,13 @@ from tfwm.core.errors import UsageError
 from tfwm.nn.contracts import Batch, Shapes
 from tfwm.nn.encoders import ImageEncoder
 from tfwm.nn.execution import Execution
+from tfwm.nn.layers import drop
 from tfwm.nn.scope import Scope
 from tfwm.offline.diffusion_bc import DiffusionBC
 from tfwm.offline.energy_optimizers import Autoregressive, Langevin, energy_optimizer
 from tfwm.offline.ibc import IBC
 from tfwm.offline.idql import IDQL
-from tfwm.offline.residual import SpectralDense, drop
+from tfwm.offline.residual import SpectralDense
 from tfwm.ops.noise import Noise
 
 ROWS = 4
@@ -300,4 +301,4 @@ def test_spectral_norm_converges_and_passes_gradients_through_its_estimate():
 
 @pytest.mark.parametrize(("online", "steps"), [(False, 70), (True, 0)])
 def test_the_rate_decays_unless_fine_tuning_follows(online, steps):
-    assert build("idql", updates=70, online=online)[0].optimizer.decay_steps == steps
+    assert build("idql", updates=70, online=online)[0].q.optimizer.decay_steps == steps

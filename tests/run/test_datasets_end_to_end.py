@@ -110,3 +110,12 @@ def test_several_tasks_train_online_and_then_from_their_run(tmp_path, capsys):
     assert [agent.predict(np.zeros(3), task=name)[0].shape for name in names] == [(1,), (2,)]
     with pytest.raises(tfwm.UsageError, match="several tasks"):
         agent.predict(np.zeros(3))
+
+
+def test_a_run_recorded_with_another_action_repeat_is_refused(explored, tmp_path):
+    with pytest.raises(tfwm.UsageError, match="Set action_repeat to 1"):
+        tiny_agent(explored, "idql", action_repeat=2)
+    words = ["--behavior", "random", "--action_repeat", 2, "--steps", 40]
+    assert cli(*train_words(tmp_path, *words)) == 0
+    with pytest.raises(tfwm.UsageError, match="action_repeat 1 and 2"):
+        tfwm.load_dataset([explored, tmp_path])

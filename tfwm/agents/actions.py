@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfwm.core.spaces import Spaces
+from tfwm.core.spaces import Spaces, bounds
 
 
 class ActionCodec:
@@ -11,8 +11,7 @@ class ActionCodec:
 
     def __init__(self, spaces: Spaces) -> None:
         leaves = spaces.action
-        self.low = np.concatenate([leaf.low for leaf in leaves], dtype=np.float32)
-        self.high = np.concatenate([leaf.high for leaf in leaves], dtype=np.float32)
+        self.low, self.high = bounds(leaves)
         is_choice = np.array([leaf.kind == "discrete" for leaf in leaves for _ in leaf.low])
         self._ranges, self._picks = np.flatnonzero(~is_choice), np.flatnonzero(is_choice)
         self.continuous = len(self._ranges)

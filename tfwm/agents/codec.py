@@ -75,10 +75,12 @@ class Codec(tf.Module):
     def decode_reward(self, reward: tf.Tensor) -> tf.Tensor:
         if self.reward_rule == "tanh":
             return tf.atanh(tf.clip_by_value(reward, -0.999, 0.999))
-        return reward * self.reward_scale.value
+        return reward * self.reward_scale.value if self.reward_rule == "scale" else reward
 
     def _encode_reward(self, reward: tf.Tensor) -> tf.Tensor:
-        return tf.tanh(reward) if self.reward_rule == "tanh" else reward / self.reward_scale.value
+        if self.reward_rule == "tanh":
+            return tf.tanh(reward)
+        return reward / self.reward_scale.value if self.reward_rule == "scale" else reward
 
 
 def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Codec]:

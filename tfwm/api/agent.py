@@ -67,7 +67,8 @@ class Agent:
         # A preset's default task is not this agent's, if it was given something else.
         named = [env for env in evaluated if isinstance(env, str)]
         paths = [os.fspath(path) for path in data if isinstance(path, str | os.PathLike)]
-        config = dataclasses.replace(config, task=tuple(named), dataset=tuple(paths))
+        dataset = tuple(paths) if data else config.dataset
+        config = dataclasses.replace(config, task=tuple(named), dataset=dataset)
         self._adopt(Trainer(config, tasks, None), presets)
 
     def _adopt(self, trainer: Trainer, presets: Sequence[str] = ()) -> None:
@@ -137,6 +138,8 @@ class Agent:
         updates = read_count("updates", config.updates if updates is None else updates) * bool(data)
         has_data = bool(data or trainer.progress.offline_updates)
         require_learnable(config, collects=bool(envs), has_data=has_data)
+        if envs and config.method in OFFLINE_METHODS and not config.online:
+            trainer.rebuild(override(config, {"online": True}))  # Its rates must not decay.
 
         judges, held_out = sort_source(validation_data)
         live = [env for env in envs if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)]

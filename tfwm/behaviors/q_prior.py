@@ -13,7 +13,7 @@ from tfwm.core.config.schema import Config, TDMPC2Config
 from tfwm.nn.actions import perturb
 from tfwm.nn.contracts import Batch, Experience, Feedback, Guide, Metrics, Shapes, State, WorldModel
 from tfwm.nn.distributions import TanhNormal, TwoHot, draw, one_hot
-from tfwm.nn.layers import MLP, Hidden, blend, copy_weights
+from tfwm.nn.layers import MLP, Hidden, blend, copy_weights, drop
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -41,9 +41,8 @@ class QEnsemble(tf.Module):
     ) -> TwoHot:
         config, first = self.config, self.first
         x = first.dense(tf.concat([features, action], -1))
-        if dropout is not None and config.dropout:
-            kept = swap_axes(dropout.expand(config.critics)).uniform(config.units) > config.dropout
-            x *= tf.cast(kept, x.dtype) / (1 - config.dropout)
+        if dropout is not None:
+            x = drop(x, config.dropout, swap_axes(dropout.expand(config.critics)))
         return TwoHot(self.rest(first.activation(first.norm(x))), LIMIT)
 
     def pair(

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
-from tfwm.core.spaces import Spaces
+from tfwm.core.spaces import bounds
 from tfwm.envs.audit import Finding, audit
 from tfwm.envs.environment import Environment
 from tfwm.envs.options import EnvOptions
@@ -63,7 +63,7 @@ def _report(environment: Environment, config: Config, *, play: bool) -> list[Fin
         print(f"  Speed: {_frames_per_second(environment):,.0f} frames a second")
         frame = environment.render()
         print("  Video:", "none" if frame is None else f"{frame.shape[0]}x{frame.shape[1]}")
-    line, fits = replay_footprint(environment.spaces, _replay_rows(environment.spaces, config))
+    line, fits = replay_footprint(environment.spaces, config)
     if not fits:
         return [Finding(line, fatal=False)]
     print(f"  {line}")
@@ -71,9 +71,7 @@ def _report(environment: Environment, config: Config, *, play: bool) -> list[Fin
 
 
 def _frames_per_second(environment: Environment) -> float:
-    leaves = environment.spaces.action
-    low = np.concatenate([leaf.low for leaf in leaves])
-    high = np.concatenate([leaf.high for leaf in leaves])
+    low, high = bounds(environment.spaces.action)
     random = np.random.default_rng(0)
     row = environment.reset(0)
     frames, start = 0, time.perf_counter()
@@ -85,9 +83,3 @@ def _frames_per_second(environment: Environment) -> float:
         if time.perf_counter() - start > TIMED_SECONDS:
             break
     return frames / (time.perf_counter() - start)
-
-
-def _replay_rows(spaces: Spaces, config: Config) -> int:
-    decisions = config.steps // config.action_repeat
-    resets = decisions // spaces.episode_length if spaces.episode_length else 0
-    return min(config.replay_capacity, decisions + resets)

@@ -78,6 +78,6 @@ def export(args: argparse.Namespace) -> int:
 
 def _read(args: argparse.Namespace) -> tuple[Checkpoint, dict[str, Any]]:
     checkpoint = read_agent(args.run, args.checkpoint)
-    changes = {"behavior": args.behavior} if args.behavior else {}
+    changes = {"strategy": "single"} | ({"behavior": args.behavior} if args.behavior else {})
     check_behaviors(override(checkpoint.config, changes))
     return checkpoint, changes

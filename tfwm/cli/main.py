@@ -130,7 +130,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command = add("plot", "Draw learning curves, with a band across seeds.")
     command.add_argument("runs", metavar="RUN", nargs="+")
     command.add_argument("--out", metavar="FILE", default="curves.png")
-    command.add_argument("--x", default="frames", help="frames (default), minutes or updates")
+    command.add_argument("--x", default="step", help="step (default), frames, updates or minutes")
     command.add_argument("--y", help="a key of metrics.jsonl; by default the return")
     add_configured("check", "Step an environment and show what the agent would make of it.")
     command = add("data", "Describe a dataset.")

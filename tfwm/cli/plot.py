@@ -14,7 +14,7 @@ from tfwm.core.rows import Array
 from tfwm.run.metrics import read_metrics
 from tfwm.run.settings import MAY_CHANGE, read_settings
 
-_AXES = {"frames": ("step", 1), "minutes": ("seconds", 60), "updates": ("updates", 1)}
+_AXES = {name: (name, 1) for name in ("step", "frames", "updates")} | {"minutes": ("seconds", 60)}
 _DEFAULT_KEYS = ("eval_return", "train_return", "held_out_error")
 
 log = logging.getLogger("tfwm")

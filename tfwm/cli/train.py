@@ -68,7 +68,6 @@ def _introduce(config: Config, sources: Sources) -> None:
     for dataset in sources.datasets:
         log.info("%s", dataset)
     if sources.collection:
-        rows = min(config.replay_capacity, config.steps // config.action_repeat)
         widest = max((task.spaces for task in sources.tasks), key=lambda spaces: spaces.row_bytes)
-        line, fits = replay_footprint(widest, rows)
+        line, fits = replay_footprint(widest, config)
         log.log(logging.INFO if fits else logging.WARNING, "%s", line)

@@ -80,11 +80,13 @@ class Spaces:
 
     Attributes:
         episode_length: The most decisions in an episode, where that is known.
+        action_repeat: The frames in a decision, where that is known.
     """
 
     observation: tuple[Leaf, ...]
     action: tuple[Leaf, ...]
     episode_length: int | None = None
+    action_repeat: int | None = None
 
     def __post_init__(self) -> None:
         for name, prefix in (("observation", "obs"), ("action", "action")):
@@ -173,7 +175,16 @@ class Spaces:
             tuple(map(leaf, stored["observation"])),
             tuple(map(leaf, stored["action"])),
             stored["episode_length"],
+            stored["action_repeat"],
         )
+
+
+def bounds(leaves: Sequence[Leaf]) -> tuple[Array, Array]:
+    """The lowest and highest action, float32 [A] each."""
+    return (
+        np.concatenate([leaf.low for leaf in leaves], dtype=np.float32),
+        np.concatenate([leaf.high for leaf in leaves], dtype=np.float32),
+    )
 
 
 def _check_names(leaves: Sequence[Leaf], name: str, prefix: str) -> None:

@@ -8,20 +8,12 @@ import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
-from tfwm.core.spaces import Leaf
+from tfwm.core.spaces import Leaf, bounds
 from tfwm.data.table import Table
 
 ROUNDING = 1e-3
 
 log = logging.getLogger("tfwm")
-
-
-def bounds(leaves: Sequence[Leaf]) -> tuple[Array, Array]:
-    """The lowest and highest action, [A] each."""
-    return (
-        np.concatenate([leaf.low for leaf in leaves]).astype(np.float32),
-        np.concatenate([leaf.high for leaf in leaves]).astype(np.float32),
-    )
 
 
 def with_bounds(leaves: Sequence[Leaf], low: Array, high: Array) -> tuple[Leaf, ...]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Rows, index_rows
-from tfwm.core.spaces import Leaf, Spaces
-from tfwm.data.actions import action_mismatch, bounds, fit_actions, with_bounds
+from tfwm.core.spaces import Leaf, Spaces, bounds
+from tfwm.data.actions import action_mismatch, fit_actions, with_bounds
 from tfwm.data.assemble import assemble, column_writers
 from tfwm.data.columns import slabs
 from tfwm.data.observations import fit_observations
@@ -189,9 +189,16 @@ def _common_spaces(tables: Sequence[Table]) -> Spaces:
                 f"Only one of dataset 1 and {name} stores its images as bytes. "
                 "Convert both to the same type."
             )
+    repeats = sorted({table.spaces.action_repeat or 0 for table in tables} - {0})
+    if len(repeats) > 1:
+        raise UsageError(
+            f"The datasets were recorded with action_repeat {repeats[0]} and {repeats[1]}, so "
+            "their steps last for different times. Use datasets that share one."
+        )
     limits = [table.spaces.episode_length or 0 for table in tables]
     return Spaces(
         first.observation,
         with_bounds(first.action, low, high),
         max(limits) if all(limits) else None,
+        max(repeats, default=None),
     )

@@ -28,11 +28,6 @@ class ReplayStore:
         # Each chunk, with the replay's number for the first step after it.
         self._chunks: collections.deque[tuple[Chunk, int]] = collections.deque()
 
-    @property
-    def pending(self) -> int:
-        """The rows per stream that are not yet written."""
-        return self.replay.added - self._flushed
-
     def flush(self) -> int:
         """Writes the new steps, deletes wholly evicted chunks, and returns the position."""
         replay = self.replay

@@ -34,7 +34,7 @@ def describe_spaces(
 ) -> Spaces:
     """What the agent sees of an environment, the rendered frame included, and what it may do."""
     observation = observation_leaves(observation_space, options)
-    return Spaces(observation, action_leaves(action_space), episode_length)
+    return Spaces(observation, action_leaves(action_space), episode_length, options.action_repeat)
 
 
 def observation_leaves(space: gymnasium.Space, options: EnvOptions) -> tuple[Leaf, ...]:

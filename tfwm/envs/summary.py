@@ -2,6 +2,7 @@
 
 import psutil
 
+from tfwm.core.config.schema import Config
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.envs.spaces import label
 
@@ -23,8 +24,11 @@ def summarize(spaces: Spaces, image_size: int) -> list[str]:
     return lines
 
 
-def replay_footprint(spaces: Spaces, rows: int) -> tuple[str, bool]:
-    """A line on the memory that `rows` rows of replay take, and whether this machine has it."""
+def replay_footprint(spaces: Spaces, config: Config) -> tuple[str, bool]:
+    """A line on the memory that a run's replay will take, and whether this machine has it."""
+    decisions = config.steps // config.action_repeat
+    resets = decisions // spaces.episode_length if spaces.episode_length else 0
+    rows = min(config.replay_capacity, decisions + resets)
     needed, total = rows * spaces.row_bytes, psutil.virtual_memory().total
     line = f"Replay: {_size(needed)} for {rows:,} rows"
     if needed <= total:

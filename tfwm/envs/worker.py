@@ -56,7 +56,10 @@ class Server:
 
 
 def main(descriptor: int, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when to stop.
+    # The parent decides when to stop. A simulator's own children can still be terminated.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)  # A simulator's own children must not hide our death.
     threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
     with contextlib.ExitStack() as cleanup, Connection(descriptor) as connection:

@@ -78,7 +78,7 @@ class LatentEncoder(tf.Module):
             size += image.size
         if shapes.vector:
             inputs = shapes.vector + task_units
-            widths = [config.encoder_units] * max(1, config.encoder_layers - 1)
+            widths = [config.encoder_units] * (config.encoder_layers - 1)
             self.parts["vector"] = MLP(scope / "vector", inputs, widths, 0, STYLE)
             size += config.encoder_units
         fits = size == config.latent and not shapes.vector

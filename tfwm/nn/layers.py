@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfwm.core.config.schema import Activation, Init, NetworkConfig, Norm
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import leading_shape
+from tfwm.ops.noise import Noise
 from tfwm.ops.products import product
 from tfwm.ops.transforms import mish
 
@@ -174,3 +175,11 @@ def copy_weights(target: tf.Module, source: tf.Module) -> None:
 
 def _row(members: int, width: int) -> tuple[int, ...]:
     return (members, 1, width) if members else (width,)
+
+
+def drop(x: tf.Tensor, rate: float, noise: Noise) -> tf.Tensor:
+    """Dropout on `x` whose leading axes are those of `noise`."""
+    if not rate:
+        return x
+    kept = tf.cast(noise.uniform(*x.shape[noise.keys.shape.rank :]) > rate, tf.float32)
+    return x * tf.cast(tf.math.divide_no_nan(kept, 1 - rate), x.dtype)

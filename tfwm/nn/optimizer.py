@@ -57,11 +57,21 @@ class Optimizer(tf.Module):
         own = scope / "optimizer"
         self.mean = own.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
         self.square = own.variable("square", np.zeros(sum(self.sizes)), trainable=False)
-        self.learning_rate = own.variable("learning_rate", lr, trainable=False)
+        self.configured_rate = lr
+        self._learning_rate = own.variable("learning_rate", lr, trainable=False)
         self.iterations = own.variable("iterations", 0, trainable=False)
         self.skipped = own.variable("skipped", 0, trainable=False)
         self.failing = own.variable("failing", 0, trainable=False)  # Skips in a row.
         self.loss_scale = own.variable("loss_scale", 2.0**15, trainable=False)
+
+    @property
+    def learning_rate(self) -> tf.Variable:
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        # Keras's callbacks set the attribute, but the compiled update reads the variable.
+        self._learning_rate.assign(value)
 
     def step(self, tape: tf.GradientTape, loss: tf.Tensor) -> Metrics:
         """One step on the scalar `loss`, which `tape` recorded."""

@@ -17,7 +17,6 @@ class DiffusionBC(Learner):
         self.shapes, self.execute = shapes, config.offline.execute
         self.window = Window(config.offline.chunk + 1, observed=(0,))
         self.actor = DiffusionActor(scope / "actor", config, shapes)
-        self.optimizer = self.actor.denoiser.optimizer
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
         return self.actor.update(decisions(augment(batch, noise.split("shift"))), noise)

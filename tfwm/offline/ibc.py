@@ -40,7 +40,6 @@ class IBC(Learner):
             layer=SpectralDense if own.spectral_norm else Dense,
         )
         self.energy = Averaged(scope / "energy", build, config, lr=own.lr, decay=own.average)
-        self.optimizer = self.energy.optimizer
         self.spectral = [part for part in self.energy.submodules if isinstance(part, SpectralDense)]
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:

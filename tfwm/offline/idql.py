@@ -65,7 +65,6 @@ class IDQL(Learner):
         self.value_optimizer = scheduled_optimizer(scope / "value", self.value, own.lr, config)
         build = functools.partial(TwinQ, config=config, shapes=shapes)
         self.q = Averaged(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
-        self.optimizer = self.q.optimizer
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
         data, result = self._examples(augment(batch, noise.split("shift")))

@@ -5,7 +5,7 @@ import tensorflow as tf
 from tfwm.core.config.schema import Init, NetworkConfig
 from tfwm.nn.contracts import Observation, Shapes
 from tfwm.nn.encoders import Encoder
-from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Style
+from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Style, drop
 from tfwm.nn.scope import Scope
 from tfwm.ops.noise import Noise
 
@@ -91,11 +91,3 @@ class ResidualMLP(tf.Module):
         for index, block in enumerate(self.blocks):
             x += block(x if noise is None else drop(x, self.dropout, noise.split(index)))
         return tf.cast(self.output(self.activation(x)), tf.float32)
-
-
-def drop(x: tf.Tensor, rate: float, noise: Noise) -> tf.Tensor:
-    """Dropout on `x` [B, ...]."""
-    if not rate:
-        return x
-    kept = tf.cast(noise.uniform(*x.shape[1:]) > rate, tf.float32)
-    return x * tf.cast(tf.math.divide_no_nan(kept, 1 - rate), x.dtype)

@@ -23,7 +23,7 @@ def require_usable(path: Path) -> None:
     """Refuses a path that is a file, or a folder whose files a new run would overwrite."""
     if path.exists() and not path.is_dir():
         raise UsageError(f"logdir is {path}, which is a file. Choose a folder.")
-    names = ("checkpoints", "metrics.jsonl", "agent.npz")
+    names = ("episodes", "checkpoints", "metrics.jsonl", "agent.npz")
     taken = [name for name in names if (path / name).exists()]
     if taken and ("agent.npz" in taken or not (path / "config.yaml").exists()):
         raise UsageError(f"{path} holds {taken[-1]} but no run to resume. Choose another logdir.")

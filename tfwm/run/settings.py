@@ -42,7 +42,7 @@ def read_settings(directory: Path) -> tuple[Settings, list[str]] | None:
     path = directory / "config.yaml"
     if not path.exists():
         return None
-    content = dict(read_mapping(path))
+    content = read_mapping(path)
     if "format_version" not in content:
         raise UsageError(f"{path} was not written by tfwm. Choose another logdir.")
     check_version(content.pop("format_version"), path)

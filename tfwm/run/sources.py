@@ -119,6 +119,12 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
         parts = [source] if isinstance(source, Dataset) else load_tasks(source)
         name = Path(name_of(source)).name
         named += [(f"{name}-{i}" if len(parts) > 1 else name, d) for i, d in enumerate(parts)]
+    for name, dataset in named:
+        if (repeat := dataset.spaces.action_repeat) not in (None, config.action_repeat):
+            raise UsageError(
+                f"{name} was recorded with action_repeat {repeat}, but here it is "
+                f"{config.action_repeat}. Set action_repeat to {repeat}."
+            )
     if not sources.tasks:
         named = [(name, select(d, EnvOptions.from_config(config))) for name, d in named]
         # TD-MPC2 takes each dataset as a task; the other methods pool them.

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import transfer
-from tfwm.core.config.keys import override
+from tfwm.core.config.keys import flatten, override
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.tasks import Task
@@ -44,8 +44,13 @@ class Trainer(TrainingState):
     @classmethod
     def load(cls, checkpoint: Checkpoint, changes: Mapping[str, Any]) -> "Trainer":
         """For use away from its run: it writes nowhere, and needs no other worker."""
-        config = override(checkpoint.config, {"logdir": "", "strategy": "auto", **changes})
-        return cls(config, checkpoint.tasks, checkpoint)
+        strategy = "single" if checkpoint.config.strategy == "single" else "auto"
+        config = override(checkpoint.config, {"logdir": "", "strategy": strategy, **changes})
+        trainer = cls(config, checkpoint.tasks, checkpoint)
+        if any(key.endswith((".lr", "_lr")) for key in flatten(changes)):
+            for optimizer in trainer.assembly.optimizers:  # They hold the checkpoint's rates.
+                optimizer.learning_rate = optimizer.configured_rate
+        return trainer
 
     def rebuild(self, config: Config) -> None:
         """Goes on under other execution settings."""
@@ -61,8 +66,8 @@ class Trainer(TrainingState):
         if self._run is None or self._run.path != path:
             self._run = RunDirectory(path, find_worker(config))
         with self._run as run:
-            latest = read_latest(path)
-            if latest and (stored := read_settings(path)):
+            stored, latest = read_settings(path), read_latest(path)
+            if stored and latest:
                 require_same_learning(path, stored[0], config)
                 presets = stored[1]
             reached = latest and (latest.progress.step, latest.progress.updates)

@@ -11,6 +11,7 @@ from tfwm.core.config.keys import Settings, flatten, merge, to_config
 from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import read_mapping
 from tfwm.core.errors import UsageError, choose
+from tfwm.core.files import check_version
 
 _IMPLICIT = ("defaults", "recipe", "pixels")
 
@@ -56,7 +57,7 @@ def requested(
     settings = {} if only_own else settings
     for place, name in enumerate(names):
         if is_file(name):
-            own = flatten(read_mapping(Path(name).expanduser()), name)
+            own = _read_file(name)
             merge(settings, {key: own[key] for key in own if winners.get(key, -1) < place})
     merge(settings, flatten(overrides))
     return settings
@@ -85,6 +86,15 @@ def defaults_path() -> Path:
 @functools.cache
 def _sections() -> dict[str, Any]:
     return YAML(typ="safe").load(defaults_path())
+
+
+def _read_file(name: str) -> Settings:
+    content = read_mapping(Path(name).expanduser())
+    if "format_version" in content:  # A run's config.yaml, whose presets are already applied.
+        check_version(content.pop("format_version"), Path(name))
+        content.pop("configs", None)
+        content.pop("logdir", None)
+    return flatten(content, name)
 
 
 def _is_method(name: str) -> bool:

@@ -171,7 +171,7 @@ class MPPIConfig:
 @dataclass(frozen=True)
 class TDMPC2Config:
     encoder_units: Count
-    encoder_layers: Count
+    encoder_layers: Several
     units: Count
     latent: Count
     critics: Several

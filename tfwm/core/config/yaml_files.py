@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.scalarbool import ScalarBoolean
 
@@ -15,7 +16,7 @@ MAX_DEPTH = 16
 MAX_VALUES = 20_000  # Counted with aliases expanded.
 
 
-def read_mapping(path: Path) -> Mapping[Any, Any]:
+def read_mapping(path: Path) -> dict[Any, Any]:
     """The mapping in a YAML file, which remembers the line of each key."""
     try:
         with path.open("rb") as file:
@@ -25,7 +26,7 @@ def read_mapping(path: Path) -> Mapping[Any, Any]:
     if len(text) > MAX_BYTES:
         raise UsageError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a config file.")
     content = parse(text, str(path))
-    if content is not None and not isinstance(content, Mapping):
+    if content is not None and not isinstance(content, dict):
         raise UsageError(f"{path} must hold a mapping of keys to values, such as 'seed: 1'.")
     return content or {}
 
@@ -51,6 +52,8 @@ def parse(text: bytes | str, source: str) -> Any:
 
 def plain(value: Any) -> Any:
     """`value` as the built-in types that JSON and YAML share; anything else becomes its text."""
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if _is_list(value):

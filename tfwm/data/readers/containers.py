@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
-from tfwm.core.errors import UsageError, import_extra
+from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.data.fields import NUMBERS, Field, FieldPath, Fields, LazyArray, reading
 
@@ -67,7 +68,6 @@ def numbered(names: Any, prefix: str) -> list[str]:
 
 @contextlib.contextmanager
 def open_hdf5(path: Path) -> Iterator[Container]:
-    h5py = import_extra("h5py", "datasets", f"Reading {path}")
     with reading(path):
         file = h5py.File(path, "r")
     with file:

@@ -40,7 +40,9 @@ def open_group(source: EnvSource, options: EnvOptions, count: int = 1) -> EnvGro
         return VectorGroup(source, options)
     if callable(source):
         name = getattr(source, "__name__", "the environment's function")
-        arguments = options.task_args if inspect.isclass(source) else {}
+        # A function without parameters has its settings built in.
+        has_settings = inspect.isclass(source) or inspect.signature(source).parameters
+        arguments = options.task_args if has_settings else {}
         make = functools.partial(construct, source, arguments, name)
         return LocalGroup.create(make, options, count)
     raise UsageError(

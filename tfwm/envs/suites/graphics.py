@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 OPENGL_ADVICE = (
-    "Install a headless OpenGL (Debian and Ubuntu: apt install libegl1 libgl1-mesa-dri, or "
-    "libosmesa6), and leave MUJOCO_GL unset or set it to egl or osmesa before MuJoCo is imported."
+    "Install a headless OpenGL (Debian and Ubuntu: apt install libegl1 libgl1-mesa-dri "
+    "libopengl0, or libosmesa6), and leave MUJOCO_GL unset or set it to egl or osmesa before "
+    "MuJoCo is imported."
 )
 
 _PROBE = "import mujoco; c = mujoco.GLContext(16, 16); c.make_current(); c.free()"

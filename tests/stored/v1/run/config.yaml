@@ -65,7 +65,7 @@ rssm:
   classes: 4
   unimix: 0.01
   prior_layers: 1
-  boost_action: true
+  boost_action: false
 world_model:
   objective: reconstruction
   encoder_layers: 1
@@ -80,7 +80,7 @@ world_model:
   continue_scale: 1.0
   dynamics_scale: 1.0
   representation_scale: 0.5
-  free_nats: 4.0
+  free_nats: 1.0
   free_nats_per: step
   muon: true
   lr: 0.002
