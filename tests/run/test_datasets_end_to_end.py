@@ -17,6 +17,7 @@ from tests.helpers import (
     train_words,
 )
 from tests.toy_envs import Toy
+from tfwm.data.dataset import merge
 from tfwm.run.checkpoints import read_agent
 
 
@@ -118,4 +119,4 @@ def test_a_run_recorded_with_another_action_repeat_is_refused(explored, tmp_path
     words = ["--behavior", "random", "--action_repeat", 2, "--steps", 40]
     assert cli(*train_words(tmp_path, *words)) == 0
     with pytest.raises(tfwm.UsageError, match="action_repeat 1 and 2"):
-        tfwm.load_dataset([explored, tmp_path])
+        merge([tfwm.load_dataset(run) for run in (explored, tmp_path)])
