@@ -63,9 +63,9 @@ SUITES = {
     **{
         name: Suite(f"--configs {name} laptop {SMALL} {flags}", 1, 20, beside_random=True)
         for name, flags in {
-            "dreamer_v1": "--task gym_Pendulum-v1 --steps 15000",
-            "dreamer_v2": "--task gym_CartPole-v1 --steps 15000",
-            "r2dreamer": "--task gym_CartPole-v1 --steps 15000",
+            "dreamer_v1": "--task gym_Pendulum-v1 --steps 10000",
+            "dreamer_v2": "--task gym_CartPole-v1 --steps 5000",
+            "r2dreamer": "--task gym_CartPole-v1 --steps 10000",
         }.items()
     },
     "crafter": Suite("--configs crafter --steps 30000", 1, 50, beside_random=True),
