@@ -97,6 +97,15 @@ def test_a_lost_replay_is_announced_and_refilled_before_learning(run, capsys):
     assert by_step[350] == updates < by_step[400] <= updates + 5
 
 
+def test_a_run_without_checkpoints_starts_again_and_keeps_its_episodes(run, capsys):
+    shutil.rmtree(run / "checkpoints")
+    assert cli(*train_words(run, "--steps", 100)) == 0
+    (aside,) = run.glob("episodes-*")
+    assert aside.name in capsys.readouterr().err
+    assert tfwm.load_dataset(aside).steps == 300
+    assert_whole(run, 100)
+
+
 def test_a_second_process_is_refused(run, capsys):
     with RunDirectory(run, Worker()):
         assert cli(*train_words(run, "--steps", 400)) == 2

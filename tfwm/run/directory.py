@@ -1,5 +1,7 @@
 """The files of one run, held under a lock. No TensorFlow."""
 
+import logging
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import filelock
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.files import atomic_write, writing
+from tfwm.data.chunks import list_chunks
 from tfwm.data.replay import Replay
 from tfwm.data.store import ReplayStore
 from tfwm.run.checkpoints import BEST, Checkpoint, checkpoint_path, list_checkpoints
@@ -17,6 +20,8 @@ from tfwm.run.progress import Progress
 from tfwm.run.settings import write_settings
 
 KEPT_CHECKPOINTS = 3
+
+log = logging.getLogger("tfwm")
 
 
 def require_usable(path: Path) -> None:
@@ -70,9 +75,12 @@ class RunDirectory:
         if [store.replay for store in self.stores] == list(replays):
             return
         self.stores = []
+        aside = self.path / time.strftime("episodes-%Y%m%d-%H%M%S")
         for index, replay in enumerate(replays):
             folder = self.path / "episodes" / (f"task-{index}" if len(replays) > 1 else "")
             folder /= f"worker-{self.worker.index}" if self.worker.index else ""
+            if not list_checkpoints(self.path):
+                _move_chunks(folder, aside / folder.relative_to(self.path / "episodes"))
             self.stores.append(ReplayStore(folder, replay))
             if not len(replay):
                 self.stores[-1].restore(position)
@@ -93,3 +101,12 @@ class RunDirectory:
             file.write(gif)
         if self.metrics:
             self.metrics.write_gif(name, step, gif)
+
+
+def _move_chunks(source: Path, target: Path) -> None:
+    """Keeps the episodes of a run that has no checkpoint left, and so starts again."""
+    if chunks := list_chunks(source):
+        log.warning("The run has no checkpoint and starts again. Its episodes move to %s.", target)
+        target.mkdir(parents=True, exist_ok=True)
+        for chunk in chunks:
+            chunk.path.rename(target / chunk.path.name)
