@@ -26,6 +26,7 @@ DREAMER_V3 = "--configs dmc_proprio dreamer_v3 size1m"
 TDMPC2 = "--configs tdmpc2 size1m laptop"
 PROPRIO, VISION = "--configs dmc_proprio --task dmc_", "--configs dmc_vision --task dmc_"
 SMALL = "--network.units 128 --rssm.deter 128 --rssm.hidden 128 --prefill 1000 --train_every 4"
+FEW_CLASSES = "--rssm.stoch 16 --rssm.classes 8"
 
 
 class Suite(NamedTuple):
@@ -63,9 +64,9 @@ SUITES = {
     **{
         name: Suite(f"--configs {name} laptop {SMALL} {flags}", 1, 20, beside_random=True)
         for name, flags in {
-            "dreamer_v1": "--task gym_Pendulum-v1 --steps 10000",
-            "dreamer_v2": "--task gym_CartPole-v1 --steps 5000",
-            "r2dreamer": "--task gym_CartPole-v1 --steps 10000",
+            "dreamer_v1": "--task dmc_cartpole_balance --action_repeat 2 --steps 30000",
+            "dreamer_v2": f"{FEW_CLASSES} --task gym_CartPole-v1 --steps 8000",
+            "r2dreamer": f"{FEW_CLASSES} --task gym_CartPole-v1 --steps 15000",
         }.items()
     },
     "crafter": Suite("--configs crafter --steps 30000", 1, 50, beside_random=True),
