@@ -587,6 +587,8 @@ tdmpc2+laptop:
   batch_size: 128
   eval_every: 20000
   eval_eps: 3
+  observation: {normalize: standard}
+  tdmpc2: {target_rate: 0.05}  # a short run has too few updates for a slow target
   mppi: {samples: 128, iterations: 3, guided: 8, elites: 16}
 
 debug:
