@@ -7,6 +7,7 @@ Agents are kept under --logdir, so `--mppi '{"horizon": 8}'` tries another plann
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,12 +34,13 @@ LAPTOP = ["tdmpc2", "size1m", "laptop"]
 
 def compare(name: str, seed: int, logdir: Path, mppi: dict[str, Any]) -> None:
     task, presets, frames, episodes = COMPARISONS[name]
-    for count in frames:
-        path = logdir / f"{name}-{seed}-{count}"
-        if not path.exists():
-            agent = tfwm.Agent(task, presets, seed=seed, eval_eps=0)
-            agent.fit(steps=count, verbose=0)
-            agent.save(path)
+    paths = {count: logdir / f"{name}-{seed}-{count}" for count in frames}
+    if not all(path.exists() for path in paths.values()):
+        agent = tfwm.Agent(task, presets, seed=seed, eval_eps=0)
+        for done, count in itertools.pairwise((0, *frames)):
+            agent.fit(steps=count - done, verbose=0)
+            agent.save(paths[count])
+    for count, path in paths.items():
         # Each training seed has its own episodes, so tuning on one leaves the others unseen.
         actor, planner = (
             np.array(tfwm.load(path, **how).evaluate(None, episodes, 1000 * seed)["returns"])
