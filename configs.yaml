@@ -271,7 +271,7 @@ dreamer_v1:
   discount: 0.99
   normalize_reward: none
   expl_noise: 0.3
-  observation: {normalize: none}
+  observation: {normalize: standard}
   network: {units: 400, activation: elu, norm: none, init: glorot, cnn: unpadded, cnn_depth: 32}
   optimizer: {kind: adam, epsilon: 1e-7, clip: 100, adaptive_clip: 0, shrink: 0, warmup: 0}
   rssm: {cell: gru, deter: 200, hidden: 200, stoch: 30, classes: 0, unimix: 0, prior_layers: 1, boost_action: false}
@@ -283,7 +283,7 @@ dreamer_v1:
     continue_layers: 3
     reward_head: normal
     image_scale: 0.5
-    vector_scale: 0.5
+    vector_scale: auto  # the paper has no vectors, so they are treated as in our recipe
     reward_scale: 1
     continue_scale: 10
     dynamics_scale: 1
@@ -333,6 +333,7 @@ dreamer_v2:
     <<: *v1_model
     reward_layers: 4
     continue_layers: 4
+    vector_scale: 0.5
     continue_scale: 1
     dynamics_scale: 0.8
     representation_scale: 0.2

@@ -64,7 +64,7 @@ SUITES = {
     **{
         name: Suite(f"--configs {name} laptop {SMALL} {flags}", 1, 20, beside_random=True)
         for name, flags in {
-            "dreamer_v1": "--task dmc_cartpole_balance --action_repeat 2 --steps 30000",
+            "dreamer_v1": "--task gym_CartPole-v1 --steps 8000",
             "dreamer_v2": f"{FEW_CLASSES} --task gym_CartPole-v1 --steps 8000",
             "r2dreamer": f"{FEW_CLASSES} --task gym_CartPole-v1 --steps 15000",
         }.items()
