@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.scalarbool import ScalarBoolean
 
@@ -52,7 +51,7 @@ def parse(text: bytes | str, source: str) -> Any:
 
 def plain(value: Any) -> Any:
     """`value` as the built-in types that JSON and YAML share; anything else becomes its text."""
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(type(value), "tolist"):  # NumPy's values, without waiting for its import.
         return plain(value.tolist())
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from tfwm.core.errors import UsageError
@@ -68,6 +67,8 @@ def numbered(names: Any, prefix: str) -> list[str]:
 
 @contextlib.contextmanager
 def open_hdf5(path: Path) -> Iterator[Container]:
+    import h5py
+
     with reading(path):
         file = h5py.File(path, "r")
     with file:
