@@ -26,7 +26,7 @@ class Comparison(NamedTuple):
 
 
 COMPARISONS = {
-    "pendulum": Comparison("gym_Pendulum-v1", [], (1600, 5000), 50),
+    "pendulum": Comparison("gym_Pendulum-v1", [], (1001, 5000), 50),
     "cartpole_swingup": Comparison("dmc_cartpole_swingup", ["dmc_proprio"], (10_000, 50_000), 10),
 }
 LAPTOP = ["tdmpc2", "size1m", "laptop"]
