@@ -6,11 +6,14 @@ import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import ActorCritic, Rollout
 from tfwm.core.config.schema import Config, IntrinsicConfig
+from tfwm.nn.actions import uniform_action
 from tfwm.nn.contracts import Behavior, Experience, Feedback, Metrics, State, WorldModel
 from tfwm.nn.normalizers import Magnitude
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.noise import Noise
+
+_REDRAW = 1 / 2000  # The chance per step of a new lot, so that an endless episode has both kinds.
 
 
 class Explorer(Behavior):
@@ -26,6 +29,7 @@ class Explorer(Behavior):
     ) -> None:
         super().__init__()
         self.scales, self.predictor, self.execution = own, predictor, scope.execution
+        self.shapes = model.shapes
         self.optimizer = Optimizer(scope / "predictor", [predictor], own.lr, config.optimizer)
         self.intrinsic_size = Magnitude(scope / "intrinsic_size", own.momentum)
         self.extrinsic_size = Magnitude(scope / "extrinsic_size", own.momentum)
@@ -45,10 +49,21 @@ class Explorer(Behavior):
             reward += self.scales.extrinsic_scale * self.extrinsic_size(rollout.reward)
         return reward
 
+    def initial(self, rows: int | tf.Tensor) -> tf.Tensor:
+        """Each row's lot, which says whether its episode is a random one. Zero is not yet drawn."""
+        return tf.zeros([rows, 1])
+
     def act(
-        self, state: State, carry: State, noise: Noise, *, sample: bool
-    ) -> tuple[tf.Tensor, State]:
-        return self.actor_critic.act(state, carry, noise, sample=sample)
+        self, state: State, carry: tf.Tensor, noise: Noise, *, sample: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        action, _ = self.actor_critic.act(state, (), noise, sample=sample)
+        if not (sample and self.scales.random_share):
+            return action, carry
+        # A good explorer leaves the start at once and for good, but that is where tasks begin.
+        redraw = (carry == 0) | (noise.split("redraw").uniform(1) < _REDRAW)
+        lot = tf.where(redraw, noise.split("lot").uniform(1), carry)
+        aimless = uniform_action(self.shapes, noise.split("random"))
+        return tf.where(lot < self.scales.random_share, aimless, action), lot
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
         metrics = self.execution.region(self._fit_predictor, pure=False)(experience)

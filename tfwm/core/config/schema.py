@@ -124,6 +124,7 @@ class IntrinsicConfig:
     lr: Scale
     intrinsic_scale: Scale
     extrinsic_scale: Scale
+    random_share: Fraction
     momentum: Fraction
 
 

@@ -110,6 +110,7 @@ plan2explore:
   lr: 0.001
   intrinsic_scale: 1.0
   extrinsic_scale: 0.0
+  random_share: 0.5
   momentum: 0.99
   members: 2
   target: stoch
@@ -121,6 +122,7 @@ model_loss:
   lr: 0.001
   intrinsic_scale: 1.0
   extrinsic_scale: 0.0
+  random_share: 0.5
   momentum: 0.99
   target: kl
 mppi:
