@@ -48,7 +48,7 @@ SUITES = {
     "no_velocity": Suite("--task pendulums.py:no_velocity --steps 12000", 1, 50),
     "tdmpc2_pendulum": Suite(f"{TDMPC2} {PENDULUM}", episodes=20),
     "tdmpc2_cartpole": Suite(f"{TDMPC2} --task gym_CartPole-v1 --steps 15000", 1),
-    "tdmpc2_swingup": Suite(f"{TDMPC2} dmc_proprio --task dmc_cartpole_swingup --steps 40000", 1),
+    "tdmpc2_swingup": Suite(f"{TDMPC2} dmc_proprio --task dmc_cartpole_swingup --steps 60000", 1),
     "cartpole_swingup": Suite(f"{PROPRIO}cartpole_swingup --steps 50000"),
     "cup_catch": Suite(f"{PROPRIO}cup_catch --steps 100000", 2),
     "walker_walk": Suite(f"{PROPRIO}walker_walk --steps 100000", 2),
