@@ -128,6 +128,7 @@ defaults:
     intrinsic_scale: 1
     extrinsic_scale: 0      # above 0, the explorer also sees the task reward
     random_share: 0.5       # of its episodes take random actions, which stay near the start
+    center: true            # pay only for more novelty than the batch has on average
     momentum: 0.99          # of each reward's running size; 1 turns normalisation off
     lr: 1e-3
 
@@ -137,6 +138,7 @@ defaults:
     intrinsic_scale: 1
     extrinsic_scale: 0
     random_share: 0.5
+    center: true
     momentum: 0.99
     lr: 1e-3
 
@@ -353,8 +355,8 @@ dreamer_v2:
     slow_rate: 1
     slow_every: 100
     critic_lr: 2e-4
-  plan2explore: {members: 10, layers: 4, target: stoch, log: false, random_share: 0, momentum: 1, lr: 3e-4}
-  model_loss: {layers: 4, random_share: 0, momentum: 1, lr: 3e-4}
+  plan2explore: {members: 10, layers: 4, target: stoch, log: false, random_share: 0, center: false, momentum: 1, lr: 3e-4}
+  model_loss: {layers: 4, random_share: 0, center: false, momentum: 1, lr: 3e-4}
 
 dreamer_v2+dmc_vision: &v2_dmc
   prefill: 2000

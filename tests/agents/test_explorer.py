@@ -1,4 +1,4 @@
-"""Which of an explorer's episodes are random."""
+"""What an explorer is paid for, and which of its episodes are random."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tests.helpers import tiny_agent
 from tests.toy_envs import Toy
+from tfwm.behaviors.actor_critic import Rollout
 from tfwm.ops.noise import Noise
 
 ROWS = 2000
@@ -42,3 +43,19 @@ def test_a_share_of_episodes_is_random_throughout(name, share):
 @pytest.mark.parametrize(("share", "sample"), [(0, True), (1, False)])
 def test_no_share_and_no_sampling_leave_the_actor_alone(share, sample):
     assert not random_steps("plan2explore", share, 2, sample).any()
+
+
+@pytest.mark.parametrize("name", ["plan2explore", "model_loss"])
+@pytest.mark.parametrize(("center", "baseline"), [(True, 3), (False, 0)])
+def test_novelty_is_measured_from_its_mean_over_living_steps(name, center, baseline, monkeypatch):
+    agent = tiny_agent(Toy, name, **{name: {"center": center, "momentum": 1}})
+    explorer = agent._assembly.learner.behaviors["explore"]
+    # The second rollout ends with its first move, so the 100 after it does not count.
+    novelty, discount = tf.constant([[1.0, 2], [6, 100]]), tf.constant([[1.0, 0], [1, 1]])
+    monkeypatch.setattr(explorer, "intrinsic_reward", lambda rollout: novelty)
+    with tf.GradientTape() as tape:
+        tape.watch(novelty)
+        reward = explorer.reward(Rollout(None, None, None, discount))
+    np.testing.assert_allclose(reward, novelty - baseline, atol=1e-5)
+    # Through the baseline, a gain on all rollouts at once would cancel.
+    np.testing.assert_allclose(tape.gradient(reward, novelty), 1, atol=1e-5)

@@ -11,7 +11,9 @@ from tfwm.nn.contracts import Behavior, Experience, Feedback, Metrics, State, Wo
 from tfwm.nn.normalizers import Magnitude
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.ops.nests import detach
 from tfwm.ops.noise import Noise
+from tfwm.ops.returns import survival
 
 _REDRAW = 1 / 2000  # The chance per step of a new lot, so that an endless episode has both kinds.
 
@@ -44,7 +46,15 @@ class Explorer(Behavior):
         """[H, N]."""
 
     def reward(self, rollout: Rollout) -> tf.Tensor:
-        reward = self.scales.intrinsic_scale * self.intrinsic_size(self.intrinsic_reward(rollout))
+        novelty = self.intrinsic_reward(rollout)
+        if self.scales.center:
+            # Otherwise every value is large, and the critic's shortfall on a state that it has not
+            # met outweighs that state's novelty.
+            alive = survival(rollout.discount[:-1])
+            sums = tf.reduce_sum(alive * novelty), tf.reduce_sum(alive)
+            total, weight = self.execution.mean(detach(sums))
+            novelty -= total / weight
+        reward = self.scales.intrinsic_scale * self.intrinsic_size(novelty)
         if self.scales.extrinsic_scale:
             reward += self.scales.extrinsic_scale * self.extrinsic_size(rollout.reward)
         return reward

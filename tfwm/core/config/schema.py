@@ -125,6 +125,7 @@ class IntrinsicConfig:
     intrinsic_scale: Scale
     extrinsic_scale: Scale
     random_share: Fraction
+    center: bool
     momentum: Fraction
 
 

@@ -111,6 +111,7 @@ plan2explore:
   intrinsic_scale: 1.0
   extrinsic_scale: 0.0
   random_share: 0.5
+  center: true
   momentum: 0.99
   members: 2
   target: stoch
@@ -123,6 +124,7 @@ model_loss:
   intrinsic_scale: 1.0
   extrinsic_scale: 0.0
   random_share: 0.5
+  center: true
   momentum: 0.99
   target: kl
 mppi:
