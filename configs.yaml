@@ -48,6 +48,7 @@ defaults:
     inputs: auto            # vector, image or both; an image is rendered if the task has none
     exclude: []             # fields to leave out, such as arm/joints
     layouts: {}             # field: vector, channels_first or channels_last, where the guess is wrong
+    frame_stacks: true      # images with an axis of frames are images too; false flattens them
     image_size: 64          # images are resized to this square
     normalize: standard     # vectors: standard (running mean and std), symlog, none
 

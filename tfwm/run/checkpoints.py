@@ -10,7 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from tfwm.core.config.keys import flatten, merge, to_config, to_settings
+from tfwm.core.config.keys import merge, to_config, to_settings
+from tfwm.core.config.legacy import stored_settings
 from tfwm.core.config.loading import defaults
 from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import plain
@@ -68,7 +69,7 @@ class Checkpoint:
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged ({error}).") from error
         settings = defaults()
-        merge(settings, flatten(header["config"], str(path)))
+        merge(settings, stored_settings(header["config"], str(path)))
         tasks = tuple(Task(t["name"], Spaces.from_json(t["spaces"])) for t in header["tasks"])
         return cls(to_config(settings), tasks, Progress(**header["progress"]), weights, starts)
 

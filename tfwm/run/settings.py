@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tfwm.agents.pairing import check_behaviors
-from tfwm.core.config.keys import Settings, flatten, merge, nest, to_config, to_settings
+from tfwm.core.config.keys import Settings, merge, nest, to_config, to_settings
+from tfwm.core.config.legacy import stored_settings
 from tfwm.core.config.loading import defaults, is_file, requested, resolve_preset
 from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import dump, plain, read_mapping
@@ -48,7 +49,7 @@ def read_settings(directory: Path) -> tuple[Settings, list[str]] | None:
     check_version(content.pop("format_version"), path)
     presets = list(content.pop("configs"))
     settings = defaults()
-    merge(settings, flatten(content, str(path)))
+    merge(settings, stored_settings(content, str(path)))
     return settings, presets
 
 

@@ -31,6 +31,7 @@ class ObservationConfig:
     inputs: Literal["auto", "vector", "image", "both"]
     exclude: Names
     layouts: Arguments
+    frame_stacks: bool
     image_size: Annotated[int, Range("from 16 to 1024", 16, 1024)]
     normalize: Literal["standard", "symlog", "none"]
 
