@@ -446,9 +446,14 @@ dreamer_v3+dmc_proprio: &v3_proprio
   rssm: {deter: 512, hidden: 64, classes: 4}
 dreamer_v3+atari: &v3_atari {train_every: 4}
 dreamer_v3+crafter: &v3_crafter {train_every: 2}
-r2dreamer+dmc_vision: *v3_vision
-r2dreamer+dmc_proprio: *v3_proprio
-r2dreamer+atari: *v3_atari
+r2dreamer+dmc_vision: &r2_dmc
+  action_repeat: 2
+  train_every: 2
+  replay_capacity: 500000
+  network: {units: 256, cnn_depth: 16}
+  rssm: {deter: 2048, hidden: 256, classes: 16}
+r2dreamer+dmc_proprio: *r2_dmc
+r2dreamer+atari: {<<: *r2_dmc, action_repeat: 4, train_every: 8}
 r2dreamer+crafter: *v3_crafter
 
 tdmpc2:
@@ -589,6 +594,7 @@ dreamer_v3+laptop: *dreamer_laptop
 r2dreamer+laptop: *dreamer_laptop
 dreamer_v3+dmc_proprio+laptop: {train_every: 4}
 r2dreamer+dmc_proprio+laptop: {train_every: 4}
+r2dreamer+dmc_vision+laptop: {train_every: 4}
 tdmpc2+laptop:
   batch_size: 128
   eval_every: 20000

@@ -117,7 +117,7 @@ class Assembly:
                     f"{shape}. Use weights from the same method, behaviour and sizes."
                 )
         for name, variable in variables.items():
-            variable.assign(weights[name])
+            variable.assign(np.asarray(weights[name], variable.dtype.as_numpy_dtype))
 
     def _update(self, batches: list[Columns]) -> tf.Tensor:
         for codec, rows in zip(self.codecs, batches, strict=True):

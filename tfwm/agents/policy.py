@@ -26,7 +26,8 @@ class Policy:
     its recent observations and the controller's carry.
 
     Args:
-        restarts: Whether each episode restarts the random stream, making it repeatable.
+        restarts: Whether each episode restarts the random stream, making it repeatable. It
+            restarts from `first_key`, which is zero unless an evaluation gives one per episode.
         action_noise: See `perturb`.
     """
 
@@ -54,7 +55,8 @@ class Policy:
         self._sizes = [math.prod(part.shape) for part in tf.nest.flatten(self._layout)]
         self.state_size = 2 + sum(self._sizes)
         self.state_spec = tf.TensorSpec([None, self.state_size], tf.float32, "state")
-        self._signature = [self.observation_specs, self.state_spec, tf.TensorSpec([None], tf.bool)]
+        per_row = (tf.TensorSpec([None], dtype) for dtype in (tf.bool, tf.int32))
+        self._signature = [self.observation_specs, self.state_spec, *per_row]
         self._dtypes = [spec.dtype for spec in tf.nest.flatten(self._signature)]
 
     def initial(self, rows: int) -> Array:
@@ -65,10 +67,14 @@ class Policy:
         halves = rng.integers([-_HALF // 2, 0], [_HALF // 2, _HALF], size=(len(state), 2))
         return np.hstack([halves, state[:, 2:]], dtype=np.float32)
 
-    def __call__(self, rows: Rows, state: Array, is_first: Array) -> tuple[Array, Array]:
+    def __call__(
+        self, rows: Rows, state: Array, is_first: Array, first_key: Array | None = None
+    ) -> tuple[Array, Array]:
         """Acts on the observation columns of `rows` [B, ...]. Returns NumPy arrays."""
         observation = {key: rows[key] for key in self.observation_specs}
-        pairs = zip(tf.nest.flatten((observation, state, is_first)), self._dtypes, strict=True)
+        first_key = np.zeros(len(state), np.int32) if first_key is None else first_key
+        inputs = tf.nest.flatten((observation, state, is_first, first_key))
+        pairs = zip(inputs, self._dtypes, strict=True)
         # The public call spends longer on binding its arguments than a small policy takes.
         graph = self._graph
         action, state = graph._call_flat([tf.constant(*x) for x in pairs], graph.captured_inputs)
@@ -83,13 +89,13 @@ class Policy:
         return self.execution.compile(self.step, self._signature, acting=True)
 
     def step(
-        self, columns: Columns, state: tf.Tensor, is_first: tf.Tensor
+        self, columns: Columns, state: tf.Tensor, is_first: tf.Tensor, first_key: tf.Tensor = 0
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The graph itself. The action is raw and flat, [B, action_size]."""
         codec = self.codec
         key, memory = self._unpack(state)
         previous, frames, carry = clear(is_first, memory)
-        key = (clear(is_first, key) if self.restarts else key) + 1
+        key = (tf.where(is_first, first_key, key) if self.restarts else key) + 1
         noise = Noise(key).split("policy")
 
         newest = codec.observations.encode(columns)

@@ -41,7 +41,7 @@ def transfer(
         )
     for module in copied:
         for name, variable in modules[module].items():
-            variable.assign(weights[name])
+            variable.assign(weights[name].astype(variable.dtype.as_numpy_dtype))
     log.info("From %s: %s", source, ", ".join(copied))
     if fresh := [module for module in modules if module not in copied]:
         log.info("New: %s", ", ".join(fresh))

@@ -13,6 +13,7 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
+from tfwm.ops.gradients import custom_gradient
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import straight_through, symexp, symlog
 
@@ -238,7 +239,7 @@ def _tent(position: tf.Tensor, size: int) -> tf.Tensor:
     return tf.nn.relu(1 - tf.abs(position[..., None] - tf.range(size, dtype=tf.float32)))
 
 
-@tf.custom_gradient
+@custom_gradient
 def _interpolate(values: tf.Tensor, position: tf.Tensor) -> tuple[tf.Tensor, Any]:
     """`values` [..., K] at a fractional `position` [...]. It reads two, and never scatters."""
     size = values.shape[-1]

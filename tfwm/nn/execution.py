@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tfwm.ops.gradients import custom_gradient
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FEW_ROWS = contextvars.ContextVar("few_rows", default=False)
@@ -105,7 +107,7 @@ class Execution:
                 output = function(*inputs)
             return tape.gradient(output, list(inputs), upstream, unconnected_gradients="zero")
 
-        @tf.custom_gradient
+        @custom_gradient
         def forward(*inputs: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
             output = self.region(function)(*map(tf.stop_gradient, inputs))
             return output, lambda upstream: self.region(backward)(upstream, *inputs)

@@ -1,7 +1,6 @@
 """Dense layers, norms and the networks made of them.
 
-Layers take any leading axes and compute in the execution's type. `MLP.__call__` with an output
-layer, like everything that feeds a distribution, returns float32.
+Layers take any leading axes and compute in the execution's type. Output layers return float32.
 """
 
 import dataclasses
@@ -16,6 +15,8 @@ from tfwm.ops.nests import leading_shape
 from tfwm.ops.noise import Noise
 from tfwm.ops.products import product
 from tfwm.ops.transforms import mish
+
+_NARROW = 255  # Outputs, as of the widest two-hot head. More are latents or observations.
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "silu": lambda x: x * tf.sigmoid(x),
@@ -66,14 +67,32 @@ class Dense(tf.Module):
         self.kernel = scope.variable("kernel", gain * kernel)
         self.bias = scope.variable("bias", np.zeros(_row(members, outputs))) if bias else None
 
+    @property
+    def dtype(self) -> tf.DType:
+        return self.execution.dtype
+
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        x, kernel = (tf.cast(part, self.execution.dtype) for part in (x, self.kernel))
+        x, kernel = (tf.cast(part, self.dtype) for part in (x, self.kernel))
         if kernel.shape.rank == 2 and x.shape.rank != 2:
             rows = product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
             y = tf.reshape(rows, [*leading_shape(x, -1), kernel.shape[-1]])
         else:
             y = product(x, kernel)
         return y if self.bias is None else y + tf.cast(self.bias, y.dtype)
+
+
+class Output(Dense):
+    """A network's last layer. Values, energies, actions and their like are computed in float32.
+
+    In bfloat16, values near 100 lie 0.5 apart, which would hide the differences between actions.
+    """
+
+    @property
+    def dtype(self) -> tf.DType:
+        return tf.float32 if self.kernel.shape[-1] <= _NARROW else self.execution.dtype
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.cast(super().__call__(x), tf.float32)
 
 
 class Normalization(tf.Module):
@@ -151,7 +170,7 @@ class MLP(tf.Module):
             for index, width in enumerate(widths)
         ]
         self.output = (
-            Dense(scope / "out", sizes[-1], outputs, style.init, gain=gain, members=members)
+            Output(scope / "out", sizes[-1], outputs, style.init, gain=gain, members=members)
             if outputs
             else None
         )
@@ -159,7 +178,7 @@ class MLP(tf.Module):
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         for layer in self.hidden:
             x = layer(x)
-        return x if self.output is None else tf.cast(self.output(x), tf.float32)
+        return x if self.output is None else self.output(x)
 
 
 def blend(target: tf.Module, source: tf.Module, rate: float | tf.Tensor) -> None:

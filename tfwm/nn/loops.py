@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorflow.python.eager.record import stop_recording  # No public call pauses every tape.
 
 from tfwm.nn.execution import Execution
+from tfwm.ops.gradients import custom_gradient
 from tfwm.ops.nests import detach, each, merge_axes, prepend, split_axis
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -56,7 +57,7 @@ def rate_rows(function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> 
 
     values, slopes = detach(scan(step, (), detach(inputs), like=(inputs[0, :, 0], inputs[0])))
 
-    @tf.custom_gradient
+    @custom_gradient
     def attach(_: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
         return tf.identity(values), lambda upstream: upstream[..., None] * slopes
 
@@ -105,7 +106,7 @@ def recur(step: Step, initial: Any, inputs: Any, execution: Execution) -> tuple[
         nothing = each(lambda x: tf.zeros_like(x[0]), previous)
         return scan(backward_step, nothing, (previous, inputs, gradients), nothing, reverse=True)
 
-    @tf.custom_gradient
+    @custom_gradient
     def through_time(*flat: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
             direct = tf.nest.pack_sequence_as(repeated, list(map(tf.convert_to_tensor, upstream)))

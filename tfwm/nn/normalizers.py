@@ -4,11 +4,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.nn.scope import Scope
-from tfwm.ops.transforms import percentiles
+from tfwm.ops.transforms import percentiles, stray, symexp, symlog
+
+_LINEAR_RANGE = 5.0  # Standardised values are squashed gently beyond about this many stds.
+_FURTHEST = 1e6  # Stds.
+_STRAY_READING, _STRAY_REWARD = 1e3, 1e6  # A rare reward may well be thousands of usual ones.
 
 
 class Moments(tf.Module):
-    """The mean and spread of each of `size` columns, over everything seen so far."""
+    """The mean and spread of each of `size` columns, over everything seen but stray readings."""
 
     def __init__(self, scope: Scope, size: int) -> None:
         super().__init__()
@@ -22,16 +26,33 @@ class Moments(tf.Module):
         # The floor is above float32's rounding of the mean, so a constant column stays near zero.
         return tf.maximum(tf.sqrt(self.variance), 1e-5 * tf.abs(self.mean) + 1e-8)
 
+    def standardize(self, x: tf.Tensor) -> tf.Tensor:
+        """`x` [..., size] in stds from the mean, with long tails squashed."""
+        score = tf.clip_by_value((x - self.mean) / self.std, -_FURTHEST, _FURTHEST)
+        # A column that never varied has taught the networks nothing about what a change means.
+        constant = tf.sqrt(self.variance) <= 0.1 * self.std
+        score = tf.where(constant & (tf.abs(score) > 0.1), 0.0, score)
+        # Infinity stays an error, and does not pass for a large reading.
+        return _LINEAR_RANGE * symlog(score / _LINEAR_RANGE) * tf.where(tf.abs(x) < np.inf, 1.0, x)
+
+    def restore(self, x: tf.Tensor) -> tf.Tensor:
+        """The inverse of `standardize`."""
+        return symexp(x / _LINEAR_RANGE) * (self.std * _LINEAR_RANGE) + self.mean
+
     def update(self, values: tf.Tensor) -> None:
         """Takes in `values` [..., size]."""
         values = tf.reshape(values, [-1, values.shape[-1]])
-        mean = self.execution.mean(tf.reduce_mean(values, 0))
+        usual = _usual(values)
+        values = tf.where(stray(values - usual, _STRAY_READING), usual, values)
+        # From a real reading, so that the mean of a constant column is exact.
+        mean = self.execution.mean(usual + tf.reduce_mean(values - usual, 0))
         variance = self.execution.mean(tf.reduce_mean(tf.square(values - mean), 0))
         share = 1 / (self.batches + 1)
         shift = mean - self.mean
         pooled = (1 - share) * (self.variance + share * tf.square(shift)) + share * variance
-        _assign_finite(self.variance, pooled)
-        _assign_finite(self.mean, self.mean + share * shift)
+        finite = tf.math.is_finite(pooled)
+        self.variance.assign(tf.where(finite, pooled, self.variance))
+        self.mean.assign_add(tf.where(finite, share * shift, 0.0))
         self.batches.assign_add(1.0)
 
 
@@ -45,6 +66,8 @@ class RewardScale(tf.Module):
         self.value = scope.variable("value", 1.0, trainable=False)
 
     def update(self, reward: tf.Tensor) -> None:
+        reward = tf.reshape(reward, [-1])
+        reward = tf.where(stray(reward, _STRAY_REWARD), 0.0, reward)
         size, weight = self.execution.mean(
             (tf.reduce_mean(tf.abs(reward)), tf.reduce_mean(tf.cast(reward != 0, tf.float32)))
         )
@@ -86,6 +109,12 @@ class Spread(tf.Module):
         low, high = tf.unstack(percentiles(values, 5, 95))
         _assign_finite(self.value, 0.99 * self.value + 0.01 * tf.maximum(self.floor, high - low))
         return tf.maximum(1.0, self.value)
+
+
+def _usual(values: tf.Tensor) -> tf.Tensor:
+    """[N, size] to [size]: the median of five rows that lie far apart."""
+    rows = np.linspace(0, values.shape[0] - 1, 5).round().astype(np.int32)
+    return tf.sort(tf.gather(values, rows), 0)[2]
 
 
 def _assign_finite(variable: tf.Variable, value: tf.Tensor) -> None:

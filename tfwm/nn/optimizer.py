@@ -152,9 +152,9 @@ class Optimizer(tf.Module):
         return rate
 
     def _count(self, finite: tf.Tensor) -> None:
-        self.iterations.assign_add(tf.cast(finite, tf.int32))
-        self.skipped.assign_add(tf.cast(~finite, tf.int32))
-        self.failing.assign(tf.where(finite, 0, self.failing + 1))
+        self.iterations.assign_add(tf.cast(finite, tf.int64))
+        self.skipped.assign_add(tf.cast(~finite, tf.int64))
+        self.failing.assign(tf.cast(~finite, tf.int64) * (self.failing + 1))
         if self._scales_loss:
             growth = tf.where(self.iterations % _SCALE_GROWS_EVERY == 0, 2.0, 1.0)
             scale = self.loss_scale * tf.where(finite, growth, 0.5)

@@ -37,10 +37,13 @@ class Scope:
         return {name: value for name, value in self.registry.items() if name.startswith(prefix)}
 
     def variable(self, name: str, value: Any, *, trainable: bool = True) -> tf.Variable:
-        """A float32 variable, or int32 if `value` is a Python integer."""
+        """A float32 variable, or int64 if `value` is a Python integer.
+
+        Never int32: TensorFlow keeps those on the host, out of reach of XLA on a GPU.
+        """
         path = (self / name).path
         assert path not in self.registry, f"{path} was made twice"
-        dtype = np.int32 if isinstance(value, int) else np.float32
+        dtype = np.int64 if isinstance(value, int) else np.float32
         self.registry[path] = tf.Variable(np.asarray(value, dtype), trainable=trainable, name=path)
         return self.registry[path]
 

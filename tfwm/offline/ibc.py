@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tfwm.core.config.schema import Config
 from tfwm.nn.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
-from tfwm.nn.layers import Dense
 from tfwm.nn.scope import Scope
 from tfwm.offline.averaging import Averaged
 from tfwm.offline.chunks import chunk_controller
@@ -37,7 +36,7 @@ class IBC(Learner):
             outputs=1,
             units=own.units,
             blocks=own.blocks,
-            layer=SpectralDense if own.spectral_norm else Dense,
+            spectral=own.spectral_norm,
         )
         self.energy = Averaged(scope / "energy", build, config, lr=own.lr, decay=own.average)
         self.spectral = [part for part in self.energy.submodules if isinstance(part, SpectralDense)]

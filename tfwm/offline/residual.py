@@ -5,7 +5,7 @@ import tensorflow as tf
 from tfwm.core.config.schema import Init, NetworkConfig
 from tfwm.nn.contracts import Observation, Shapes
 from tfwm.nn.encoders import Encoder
-from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Style, drop
+from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Output, Style, drop
 from tfwm.nn.scope import Scope
 from tfwm.ops.noise import Noise
 
@@ -30,6 +30,10 @@ class SpectralDense(Dense):
         """[1, outputs]: the top singular vector times its singular value, once converged."""
         left = tf.math.l2_normalize(tf.matmul(self.direction, self.kernel, transpose_b=True))
         return tf.stop_gradient(left) @ self.kernel
+
+
+class SpectralOutput(SpectralDense, Output):
+    pass
 
 
 class Block(tf.Module):
@@ -67,10 +71,11 @@ class ResidualMLP(tf.Module):
         blocks: int,
         expansion: int = 1,
         dropout: float = 0.0,
-        layer: type[Dense] = Dense,
+        spectral: bool = False,
     ) -> None:
         super().__init__()
         style = Style.of(network)
+        layer, output = (SpectralDense, SpectralOutput) if spectral else (Dense, Output)
         self.dropout = dropout
         self.encoder = Encoder(scope / "encoder", shapes, network, layers=0)
         self.project = layer(scope / "context", self.encoder.size, units, style.init)
@@ -79,7 +84,7 @@ class ResidualMLP(tf.Module):
             Block(scope / index, units, expansion * units, style, layer) for index in range(blocks)
         ]
         self.activation = ACTIVATIONS[style.activation]
-        self.output = layer(scope / "out", units, outputs, style.init)
+        self.output = output(scope / "out", units, outputs, style.init)
 
     def context(self, observation: Observation) -> tf.Tensor:
         """[B, ...] to [B, units]."""
@@ -90,4 +95,4 @@ class ResidualMLP(tf.Module):
         x = self.embed(x) + context[:, None]
         for index, block in enumerate(self.blocks):
             x += block(x if noise is None else drop(x, self.dropout, noise.split(index)))
-        return tf.cast(self.output(self.activation(x)), tf.float32)
+        return self.output(self.activation(x))

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwm.ops.gradients import custom_gradient
+
 MANY_ROWS = 128
 
 
@@ -30,7 +32,7 @@ def side_by_side(x: tf.Tensor) -> tf.Tensor:
     return tf.concat(tf.unstack(x), -1)
 
 
-@tf.custom_gradient
+@custom_gradient
 def _product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
     shared = x.shape.rank < kernel.shape.rank
 

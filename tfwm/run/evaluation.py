@@ -25,6 +25,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores `episodes` episodes, of which episode i is reset with `seed` + i.
 
+    That seed also gives the episode its own stream of the policy's noise.
+
     Args:
         watch: Called after each step with the episode that the group's first member is in.
     """
@@ -35,12 +37,14 @@ def evaluate(
     returns, infos = np.zeros(episodes + 1), Means()
     started = finished = 0
     episode, length = np.zeros(size, int), np.zeros(size, int)
-    ended = np.ones(size, bool)
+    ended, keys = np.ones(size, bool), np.zeros(size, np.int32)
     state, action = policy.initial(size), np.zeros([size, group.spaces.action_size], np.float32)
     while finished < episodes:
         seeds = {}
         for member in np.flatnonzero(ended):
             seeds[int(member)], episode[member] = seed + started, min(started, episodes)
+            # Hashed with a label, so that it is unrelated to the environment's own stream.
+            keys[member] = np.random.default_rng([seed + started, 1]).integers(2**31)
             started += 1
         rows, _ = group.step(action, seeds)
         watch(int(episode[0]))
@@ -52,7 +56,7 @@ def evaluate(
         for member in np.flatnonzero(ended & (episode < episodes)):
             infos.add(group.info(int(member)))
             finished += 1
-        action, state = policy(rows, state, rows["is_first"])
+        action, state = policy(rows, state, rows["is_first"], keys)
     info = dict(sorted(infos.take().items()))
     return score(returns[:episodes].tolist()) | ({"info": info} if info else {})
 
