@@ -14,6 +14,7 @@ from tfwm.agents.policy import Policy
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.imports import import_callable
+from tfwm.core.memory import require_memory
 from tfwm.core.rows import Array, Rows
 from tfwm.core.tasks import Task
 from tfwm.data.dataset import Dataset
@@ -43,7 +44,6 @@ class Assembly:
         check_tasks(self.config, tasks)
         has_images = tasks[0].spaces.has_images
         self.execution = execution or choose_execution(config, has_images=has_images)
-        self._shares = _share_rows(config.batch_size, len(tasks), self.execution)
         self.scope = Scope(config.seed, self.execution)
         with self.execution.placement():
             self.codecs = build_codecs(self.scope / "inputs", self.config, tasks)
@@ -53,6 +53,21 @@ class Assembly:
         self.compiled_update = self.execution.compile_replicated(self._update)
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float], Policy] = {}
+
+    def require_trainable(self) -> None:
+        """Refuses a batch that does not suit this machine. An agent that only acts needs none."""
+        rows = sum(self._shares) * self.learner.window.length
+        row_bytes = min(task.spaces.row_bytes for task in self.tasks)
+        # At the least, the backward pass keeps the outputs of each hidden layer of one network.
+        weights = max(self.optimizers, key=lambda optimizer: sum(optimizer.sizes)).weights
+        outputs = sum(weight.shape[-1] for weight in weights if weight.shape.rank == 2)
+        seen = sum(self._shares) if self.learner.window.observed else rows
+        needed = rows * row_bytes + 2 * seen * outputs
+        require_memory(needed, f"A batch of {rows:,} rows", "Lower batch_size or batch_length.")
+
+    @functools.cached_property
+    def _shares(self) -> list[int]:
+        return _share_rows(self.config.batch_size, len(self.tasks), self.execution)
 
     def sample(
         self, sources: Sequence[Sequence[Dataset | Replay]], rng: np.random.Generator

@@ -43,9 +43,18 @@ def check_tasks(config: Config, tasks: Sequence[Task]) -> None:
                 f"observation.image_size is {size}; the {config.network.cnn} network needs "
                 f"{'64' if config.network.cnn == 'unpadded' else 'a multiple of 16'}."
             )
+    decodes = config.method == "rssm" and config.world_model.objective == "reconstruction"
+    if spaces.has_images and decodes and config.network.cnn == "pooled":
+        for key, value, step in (
+            ("rssm.deter", config.rssm.deter, 8),
+            ("network.cnn_depth", config.network.cnn_depth, 2),
+        ):
+            if value % step:
+                raise UsageError(
+                    f"{key} is {value}; the pooled network's decoder needs a multiple of {step}."
+                )
     if config.expl_behavior == "model_loss":
         model = config.world_model
-        decodes = model.objective == "reconstruction"
         present = {
             "kl": True,
             "reward": True,

@@ -1,10 +1,11 @@
 """Keras-style fitting, acting, saving and export for every method."""
 
 import dataclasses
+import logging
 import math
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,26 +15,33 @@ import numpy as np
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.dreams import Dreams
 from tfwm.agents.pairing import check_behaviors
+from tfwm.agents.relevance import warn_of_unused
 from tfwm.api import predictions
 from tfwm.api.callbacks import KerasCallbacks
 from tfwm.api.dream_env import DreamEnv
 from tfwm.api.inputs import read_count, sort_source
 from tfwm.api.summary import summary_lines
 from tfwm.api.weight_files import read_weights, write_weights
-from tfwm.core.config.keys import override
-from tfwm.core.config.loading import load_config
+from tfwm.core.config.keys import flatten, override, to_settings
+from tfwm.core.config.loading import departures, load_config
 from tfwm.core.config.schema import OFFLINE_METHODS, Config
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
 from tfwm.export.litert import export_litert
 from tfwm.export.saved_model import export_saved_model
-from tfwm.run.checkpoints import read_agent, save_agent
+from tfwm.run.checkpoints import Checkpoint, save_agent
 from tfwm.run.evaluation import evaluate
+from tfwm.run.provenance import require_same_data
+from tfwm.run.resuming import Request, StoredRun, open_agent
+from tfwm.run.settings import MAY_CHANGE, learning_changes
 from tfwm.run.sources import open_sources, require_learnable
 from tfwm.run.trainer import Trainer
+from tfwm.run.trust import remember, require_trusted_files
 
 PathLike = str | os.PathLike[str]
+
+log = logging.getLogger("tfwm")
 
 
 class Agent:
@@ -44,11 +52,17 @@ class Agent:
 
     Args:
         configs: Preset names and paths of YAML files. Later ones win.
+        trust: Allows any code that a stored run names, in `configs` or as a `logdir` to resume.
         **settings: Any config key, nested ones as dicts: `rssm={"deter": 256}`.
     """
 
     def __init__(
-        self, source: Any = None, configs: Sequence[PathLike] | PathLike = (), **settings: Any
+        self,
+        source: Any = None,
+        configs: Sequence[PathLike] | PathLike = (),
+        *,
+        trust: bool = False,
+        **settings: Any,
     ) -> None:
         names = [configs] if isinstance(configs, str | os.PathLike) else configs
         presets = [os.fspath(name) for name in names]
@@ -56,6 +70,8 @@ class Agent:
         if envs and all(isinstance(env, str) for env in envs):
             settings["task"] = envs
         config = check_behaviors(load_config(presets, settings))
+        if not trust:
+            require_trusted_files(config, presets, [*settings, *["task"] * bool(envs)])
         if source is None:
             envs, data = list(config.task), list(config.dataset)
         if not envs and not data:
@@ -69,10 +85,15 @@ class Agent:
         paths = [os.fspath(path) for path in data if isinstance(path, str | os.PathLike)]
         dataset = tuple(paths) if data else config.dataset
         config = dataclasses.replace(config, task=tuple(named), dataset=dataset)
-        self._adopt(Trainer(config, tasks, None), presets)
+        has_images = tasks[0].spaces.has_images
+        warn_of_unused(
+            check_behaviors(config), departures(presets, settings), has_images=has_images
+        )
+        request = Request.read(presets, settings | {"task": named, "dataset": dataset})
+        self._adopt(Trainer(config, tasks, None), request, trust=trust)
 
-    def _adopt(self, trainer: Trainer, presets: Sequence[str] = ()) -> None:
-        self._trainer, self._presets = trainer, presets
+    def _adopt(self, trainer: Trainer, request: Request | None, *, trust: bool) -> None:
+        self._trainer, self._request, self._trust = trainer, request, trust
         self._rng = np.random.default_rng(trainer.assembly.config.seed)
         self.stop_training = False
         self.history: Any = None
@@ -111,6 +132,7 @@ class Agent:
         callbacks: Sequence[Any] | None = None,
         verbose: int | str = 1,
         logdir: PathLike | None = None,
+        trust: bool = False,
     ) -> Any:
         """Trains for `steps` more frames in an environment, or `updates` more on a dataset.
 
@@ -121,10 +143,13 @@ class Agent:
                 By default, a fresh copy of a source that is a name or a function.
             callbacks: Keras's. An epoch is an evaluation period and a batch is an update.
             logdir: A run directory to write, which a new agent resumes if it is not empty.
+            trust: Allows any code that the run in `logdir` names.
 
         Returns:
             A `keras.callbacks.History`.
         """
+        path = Path(logdir).expanduser() if (logdir := logdir or self.config.logdir) else None
+        stored = self._take_settings(path, trust=trust or self._trust) if path else None
         config, trainer = self.config, self._trainer
         envs, data = sort_source(source)
         if source is None:
@@ -155,11 +180,9 @@ class Agent:
             held_out=held_out,
             tasks=self._assembly.tasks,
         ) as sources:
-            run = None
-            if logdir := logdir or config.logdir:
-                run = sources.enter_context(
-                    trainer.open_run(Path(logdir).expanduser(), self._presets)
-                )
+            if stored:
+                require_same_data(stored.path, stored.checkpoint.provenance, sources.fingerprints)
+            run = sources.enter_context(trainer.open_run(path, self._request)) if path else None
             progress = trainer.progress
             epochs = math.ceil((progress.step + steps + updates) / config.eval_every)
             epochs -= progress.step // config.eval_every
@@ -242,7 +265,10 @@ class Agent:
 
     def save(self, path: PathLike, overwrite: bool = True) -> None:
         """Writes a folder for `tfwm.load`, with everything but the replay."""
-        save_agent(_target(path, overwrite), self._trainer.checkpoint())
+        folder = _target(path, overwrite)
+        save_agent(folder, self._trainer.checkpoint())
+        if self._request:  # Its code was named by this user.
+            remember(self.config, folder)
 
     def export(
         self,
@@ -272,6 +298,16 @@ class Agent:
     def load_weights(self, path: PathLike) -> None:
         self._assembly.set_weights(read_weights(Path(path).expanduser()), os.fspath(path))
 
+    def _take_settings(self, path: Path, *, trust: bool) -> StoredRun | None:
+        """A new agent takes on the settings of the run that it is about to resume."""
+        if self._trainer.progress.step or not self._request or not (run := StoredRun.read(path)):
+            return None
+        own = {key: getattr(self.config, key) for key in MAY_CHANGE}
+        config = override(run.resume(self._request, trust=trust), own)
+        if learning_changes(to_settings(self.config), to_settings(config)):
+            self._trainer = Trainer(config, run.checkpoint.tasks, run.checkpoint)
+        return run
+
     def _dreams(self, purpose: str) -> Dreams:
         if self._assembly.dreams is None:
             lacks = "world model" if self.config.method in OFFLINE_METHODS else "decoder"
@@ -283,15 +319,34 @@ class Agent:
 
 
 def load(
-    path: PathLike, checkpoint: Literal["latest", "best"] = "latest", **settings: Any
+    path: PathLike,
+    checkpoint: Literal["latest", "best"] = "latest",
+    *,
+    trust: bool = False,
+    **settings: Any,
 ) -> Agent:
     """Opens a saved agent or a run directory.
 
     Args:
+        trust: Allows any code that it names, also code that came with it.
         **settings: Config keys to change, such as `behavior="mppi"` or `precision="float32"`.
     """
+    changes = flatten(settings)
+    agent = from_checkpoint(open_agent(path, checkpoint, changes, trust=trust), changes)
+    has_images = agent._assembly.tasks[0].spaces.has_images
+    warn_of_unused(agent.config, changes, has_images=has_images)
+    if changes.get("reward"):
+        log.warning(
+            "reward scores evaluations and relabels what fit learns from. Until then, the policy "
+            "and the planner follow the reward that they learned. To learn the new one, train "
+            "with reward, and with dataset and init_from set to the run."
+        )
+    return agent
+
+
+def from_checkpoint(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Agent:
     agent = Agent.__new__(Agent)
-    agent._adopt(Trainer.load(read_agent(path, checkpoint), settings))
+    agent._adopt(Trainer.load(checkpoint, changes), None, trust=False)
     return agent
 
 

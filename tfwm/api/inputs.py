@@ -1,6 +1,9 @@
 """Checks what users pass to an agent, and turns it into rows."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,7 @@ import numpy as np
 from tfwm.core.config.fields import Natural, coerce
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
-from tfwm.core.spaces import Spaces
+from tfwm.core.spaces import Leaf, Spaces
 from tfwm.data.dataset import Dataset
 
 
@@ -30,7 +33,7 @@ def read_count(name: str, value: Any) -> int:
 
 def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int, ...]]:
     """Its columns, and the leading axes that they share."""
-    rows = spaces.flatten_observation(observation)
+    rows = spaces.flatten_observation(_by_field(spaces.observation, observation))
     leading = set()
     for key, leaf in spaces.observations.items():
         leading.add(rows[key].shape[: rows[key].ndim - len(leaf.shape)])
@@ -44,13 +47,32 @@ def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int,
 
 def read_action(spaces: Spaces, action: Any, name: str, leading: tuple[int, ...] | None) -> Array:
     """Raw and flat, with the `leading` axes if those are given."""
-    flat = spaces.flatten_action(action)
+    flat = spaces.flatten_action(_by_field(spaces.action, action))
     if leading is not None and flat.shape[:-1] != leading:
         raise UsageError(
             f"{name} has the leading shape {list(flat.shape[:-1])}; expected {list(leading)}."
         )
     _require_finite(flat, name)
     return flat
+
+
+def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:
+    """A list of steps, each a dict or a tuple, as one dict or tuple of lists."""
+    roots = [leaf.path[0] for leaf in leaves if leaf.path]
+    if not roots or not isinstance(value, list | tuple) or not value:
+        return value
+    # A list may also stand for the tuple itself.
+    if isinstance(roots[0], int) and (isinstance(value, tuple) or len(value) == int(roots[-1]) + 1):
+        return value
+    steps = [_by_field(leaves, step) for step in value]
+    fields: dict[Any, Any] = {}
+    for leaf in leaves:
+        with contextlib.suppress(LookupError, TypeError):  # Reading it then names what is missing.
+            parent = functools.reduce(
+                lambda x, part: x.setdefault(part, {}), leaf.path[:-1], fields
+            )
+            parent[leaf.path[-1]] = [leaf.pick(step) for step in steps]
+    return fields
 
 
 def _require_finite(values: Array, name: str) -> None:

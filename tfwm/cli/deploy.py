@@ -12,7 +12,8 @@ from tfwm.core.config.keys import override
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
-from tfwm.run.checkpoints import Checkpoint, read_agent
+from tfwm.run.checkpoints import Checkpoint
+from tfwm.run.resuming import open_agent
 from tfwm.run.sources import open_sources
 from tfwm.run.videos import Camera, require_writable, write_video
 
@@ -20,14 +21,14 @@ log = logging.getLogger("tfwm")
 
 
 def evaluate(args: argparse.Namespace) -> int:
-    checkpoint, changes = _read(args)
+    checkpoint, changes = _read(args, unused=["task"] if args.task else [])
     config, video = checkpoint.config, args.video and Path(args.video).expanduser()
     if video:
         require_writable(video)
     names = [args.task] if args.task else config.task
     if not names:
         raise UsageError(f"{args.run} names no task to evaluate in. Give one with --task.")
-    indices = [find_task(checkpoint.tasks, name) for name in names]
+    indices = [find_task(checkpoint.tasks, args.task)] if args.task else range(len(names))
     tasks = [checkpoint.tasks[index] for index in indices]
     with open_sources(config, evaluate=names, tasks=tasks) as sources:
         load_tensorflow()
@@ -64,20 +65,22 @@ def evaluate(args: argparse.Namespace) -> int:
 
 
 def export(args: argparse.Namespace) -> int:
-    checkpoint, changes = _read(args)
+    checkpoint, changes = _read(args, unused=["task", "reward"])
     format = choose(args.format, ("savedmodel", "litert"), "format")
     find_task(checkpoint.tasks, args.task)
 
     load_tensorflow()
-    from tfwm.api import load
+    from tfwm.api.agent import from_checkpoint
 
-    load(args.run, args.checkpoint, **changes).export(args.out, format, task=args.task)  # type: ignore[arg-type]
+    from_checkpoint(checkpoint, changes).export(args.out, format, task=args.task)  # type: ignore[arg-type]
     log.info("Wrote %s, and checked it against the agent.", args.out)
     return 0
 
 
-def _read(args: argparse.Namespace) -> tuple[Checkpoint, dict[str, Any]]:
-    checkpoint = read_agent(args.run, args.checkpoint)
+def _read(args: argparse.Namespace, unused: list[str]) -> tuple[Checkpoint, dict[str, Any]]:
+    """`unused` are the keys whose stored code the command will not run."""
+    unused = unused + ["behavior"] * bool(args.behavior)
+    checkpoint = open_agent(args.run, args.checkpoint, unused, trust=args.trust)
     changes = {"strategy": "single"} | ({"behavior": args.behavior} if args.behavior else {})
     check_behaviors(override(checkpoint.config, changes))
     return checkpoint, changes

@@ -77,16 +77,22 @@ def _run(words: list[str]) -> int:
 
 def _run_configured(command: str, words: list[str]) -> int:
     from tfwm.cli.flags import parse_flags
+    from tfwm.core.config.fields import coerce
 
     presets, overrides = parse_flags(words)
+    trust = coerce("trust", overrides.pop("trust", False), bool)
     if command == "check":
         from tfwm.cli.check import check
         from tfwm.core.config.loading import load_config
+        from tfwm.run.trust import require_trusted_files
 
-        return check(*(load_config(presets, overrides, pixels=each) for each in (False, True)))
+        configs = [load_config(presets, overrides, pixels=each) for each in (False, True)]
+        if not trust:
+            require_trusted_files(configs[0], presets, overrides)
+        return check(*configs)
     from tfwm.cli.train import train
 
-    return train(presets, overrides)
+    return train(presets, overrides, trust=trust)
 
 
 def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
@@ -105,7 +111,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         add(
             name,
             purpose,
-            usage=f"tfwm {name} [--configs PRESET_OR_FILE ...] [--KEY VALUE ...]",
+            usage=f"tfwm {name} [--configs PRESET_OR_FILE ...] [--KEY VALUE ...] [--trust]",
             epilog=_CONFIG_HELP % ", ".join(preset_names()),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
@@ -116,6 +122,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         command.add_argument("--checkpoint", default="latest", help="latest (default) or best")
         command.add_argument("--task", help="one of the agent's tasks, or another that fits")
         command.add_argument("--behavior", help="actor_critic, mppi or random")
+        command.add_argument("--trust", action="store_true", help="run whatever code it names")
         return command
 
     add_configured("train", "Train an agent, or resume its run.")

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from tfwm.core.config.yaml_files import plain
 from tfwm.core.errors import UsageError, choose, import_extra, suggest
 from tfwm.core.files import atomic_write
 from tfwm.core.rows import Array
 from tfwm.run.metrics import read_metrics
-from tfwm.run.settings import MAY_CHANGE, read_settings
+from tfwm.run.settings import LOGGING, read_settings
 
 _AXES = {name: (name, 1) for name in ("step", "frames", "updates")} | {"minutes": ("seconds", 60)}
 _DEFAULT_KEYS = ("eval_return", "train_return", "held_out_error")
+_SAME_CURVE = (*LOGGING, "seed", "steps", "jit", "strategy")
+_MOST_KEYS = 5  # In a label.
 
 log = logging.getLogger("tfwm")
 
@@ -49,20 +52,29 @@ def plot(runs: Sequence[str], out: str, x: str, y: str | None) -> int:
 
 
 def group_runs(runs: Sequence[Path]) -> dict[str, list[Path]]:
-    """Runs that learn the same thing, under a label for the legend."""
-    groups, titles = collections.defaultdict(list), {}
+    """Runs that differ only in their seed, under a label that tells them from the others."""
+    groups, titles, settings = collections.defaultdict(list), {}, {}
     for run in runs:
         if (stored := read_settings(run)) is None:
             raise UsageError(f"{run} is not a run directory: it has no config.yaml.")
-        settings, presets = stored
-        key = repr([value for name, value in settings.items() if name not in (*MAY_CHANGE, "seed")])
-        groups[key].append(run)
-        titles[key] = " ".join([*(settings["task"] or settings["dataset"]), *presets])
+        own = stored.settings
+        # A dataset's budget also sets how the rates decay.
+        ignored = (*_SAME_CURVE, *(() if own["dataset"] else ("updates",)))
+        own = {name: plain(value) for name, value in own.items() if name not in ignored}
+        groups[key := repr(own)].append(run)
+        titles[key], settings[key] = (
+            " ".join([*(own["task"] or own["dataset"]), *stored.presets]),
+            own,
+        )
     labelled = {}
     for key, members in groups.items():
-        unique = titles[key] and list(titles.values()).count(titles[key]) == 1
+        own, rivals = settings[key], [settings[k] for k in groups if titles[k] == titles[key]]
+        differing = [name for name in own if any(other.get(name) != own[name] for other in rivals)]
+        label = " ".join([titles[key], *(f"{name}={own[name]}" for name in differing)]).strip()
+        if not label or len(differing) > _MOST_KEYS:
+            label = str(members[0])
         seeds = f" ({len(members)} seeds, mean and range)" if len(members) > 1 else ""
-        labelled[f"{titles[key] if unique else members[0]}{seeds}"] = members
+        labelled[label + seeds] = members
     return labelled
 
 

@@ -2,48 +2,63 @@
 
 import dataclasses
 import logging
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfwm.agents.pairing import check_behaviors, check_tasks
+from tfwm.agents.relevance import warn_of_unused
 from tfwm.cli.startup import load_tensorflow
-from tfwm.core.config.loading import load_config
+from tfwm.core.config.keys import flatten
+from tfwm.core.config.loading import departures, load_config
 from tfwm.core.config.schema import Config
 from tfwm.envs.summary import replay_footprint, summarize
-from tfwm.run.checkpoints import read_agent, read_latest
+from tfwm.run.checkpoints import read_agent
 from tfwm.run.cluster import find_worker
 from tfwm.run.directory import require_usable
-from tfwm.run.settings import default_logdir, resume_config
+from tfwm.run.provenance import require_same_data
+from tfwm.run.resuming import Request, StoredRun, default_run
 from tfwm.run.sources import Sources, open_configured
+from tfwm.run.trust import require_trusted_files
 
 log = logging.getLogger("tfwm")
 
 
-def train(presets: Sequence[str], overrides: Mapping[str, Any]) -> int:
+def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool = False) -> int:
     config = check_behaviors(load_config(presets, overrides))
-    path = Path(config.logdir).expanduser() if config.logdir else default_logdir(config, presets)
+    if not trust:
+        require_trusted_files(config, presets, flatten(overrides))
+    request = Request.read(presets, overrides)
+    if config.logdir:
+        path = Path(config.logdir).expanduser()
+        stored = StoredRun.read(path)
+    else:
+        path, stored = default_run(config, presets, request)
     require_usable(path)
-    if stored := resume_config(path, presets, overrides):
-        config, presets = stored
+    if stored:
+        config = stored.resume(request, trust=trust)
     worker = find_worker(config)
     with open_configured(config) as sources:
-        if not stored and sources.tasks[0].spaces.has_images:
+        has_images = sources.tasks[0].spaces.has_images
+        if stored:
+            require_same_data(path, stored.checkpoint.provenance, sources.fingerprints)
+        elif has_images:
             config = check_behaviors(load_config(presets, overrides, pixels=True))
         config = dataclasses.replace(config, logdir=str(path))
         check_tasks(config, sources.tasks)
         if config.init_from and not stored:
             read_agent(config.init_from)
         _introduce(config, sources)
+        own = departures(presets, overrides)
+        warn_of_unused(config, own, has_images=has_images, fixed_sources=True)
 
         load_tensorflow()
         from tfwm.nn.hardware import describe
         from tfwm.run.trainer import Trainer
 
-        # A resumed run has weights of its own, and what it began from may be gone.
-        start = read_latest(path) if config.init_from else None
-        trainer = Trainer(config, sources.tasks, start)
-        run = sources.enter_context(trainer.open_run(path, presets))
+        trainer = Trainer(config, sources.tasks, stored.checkpoint if stored else None)
+        run = sources.enter_context(trainer.open_run(path, request))
         progress = trainer.progress
         log.info("Running on %s", describe(trainer.assembly.execution))
         log.info(
@@ -57,7 +72,7 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any]) -> int:
     if signal:
         log.info("Saved at step %s. The same command resumes.", f"{progress.step:,}")
         return 128 + signal
-    log.info("Finished at step %s. Score it with: tfwm eval %s", f"{progress.step:,}", path)
+    log.info("Finished at step %s. %s", f"{progress.step:,}", _next_step(config, path))
     return 0
 
 
@@ -71,3 +86,12 @@ def _introduce(config: Config, sources: Sources) -> None:
         widest = max((task.spaces for task in sources.tasks), key=lambda spaces: spaces.row_bytes)
         line, fits = replay_footprint(widest, config)
         log.log(logging.INFO if fits else logging.WARNING, "%s", line)
+
+
+def _next_step(config: Config, path: Path) -> str:
+    if config.task:
+        return f"Score it with: {shlex.join(['tfwm', 'eval', str(path)])}"
+    words = ["tfwm", "export", str(path), str(path / "saved_model")]
+    if len(config.dataset) > 1 and config.method == "tdmpc2":  # Each is a task of its own.
+        words += ["--task", Path(config.dataset[0]).name]
+    return f"It has no task to be scored in. Export it with: {shlex.join(words)}"

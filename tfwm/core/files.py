@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from tfwm.core.errors import RunError, UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_version(version: int, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 import zlib
@@ -10,7 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, suggest
+
+CODE_KEYS = ("task", "reward", "behavior", "expl_behavior")
 
 
 def import_callable(reference: str, what: str) -> Callable[..., Any]:
@@ -29,6 +33,43 @@ def import_callable(reference: str, what: str) -> Callable[..., Any]:
     if name not in callables:
         raise UsageError(f"{source} has no class or function '{name}'. {suggest(name, callables)}")
     return callables[name]
+
+
+def named_code(config: Config) -> list[tuple[str, str]]:
+    """Each value of `config` that makes it import something, with its key."""
+    values = {key: getattr(config, key) for key in CODE_KEYS}
+    return [
+        (key, name)
+        for key, value in values.items()
+        for name in ([value] if isinstance(value, str) else value)
+        if ":" in name
+    ]
+
+
+def source_files(reference: str) -> list[Path]:
+    """The files that importing `reference` would run, its own last. None of them is run."""
+    source = reference.rpartition(":")[0]
+    if source.endswith(".py"):
+        path = Path(source).expanduser().absolute()
+        return [path] if path.is_file() else []
+    # As a task, `gym_module:ID` is a registered ID; as anything else, the module's whole name.
+    names = dict.fromkeys([source, source.removeprefix("gym_")])
+    return [file for name in names for file in _module_files(name)]
+
+
+def _module_files(module: str) -> list[Path]:
+    top, *inner = module.split(".")
+    try:
+        specs = [importlib.util.find_spec(top)]
+    except (ImportError, ValueError):  # An empty name, or a script's `__main__`.
+        return []
+    for name in inner:
+        places = specs[-1] and specs[-1].submodule_search_locations
+        specs.append(importlib.machinery.PathFinder.find_spec(name, list(places or ())))
+        if specs[-1] and not specs[-1].origin:  # A namespace would look itself up again.
+            specs[-1].submodule_search_locations = [str(Path(p, name)) for p in places or ()]
+    origins = (Path(spec.origin).absolute() for spec in specs if spec and spec.origin)
+    return [origin for origin in origins if origin.is_file()]
 
 
 @functools.cache

@@ -7,12 +7,11 @@ and `spaces` (JSON text) beside them.
 import dataclasses
 import json
 import re
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
+from tfwm.core.archives import read_archive
 from tfwm.core.errors import UsageError
 from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
 from tfwm.core.rows import Rows
@@ -48,13 +47,13 @@ class Chunk:
     def read(self) -> tuple[Spaces, Rows]:
         """The spaces, and their columns as [T, streams, ...]."""
         try:
-            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
-                check_version(int(stored["format_version"]), self.path)
-                spaces = Spaces.from_json(json.loads(str(stored["spaces"])))
-                rows = {key: stored[key] for key in spaces.columns}
+            stored = read_archive(self.path)
+            check_version(int(stored["format_version"]), self.path)
+            spaces = Spaces.from_json(json.loads(str(stored["spaces"])))
+            rows = {key: stored[key] for key in spaces.columns}
         except UsageError:
             raise
-        except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        except (OSError, KeyError, ValueError) as error:
             raise DamagedChunkError(f"{self.path} is damaged ({error}).") from error
         leading = (self.stop - self.start, *rows["is_first"].shape[1:2])
         for key, (shape, _) in spaces.columns.items():

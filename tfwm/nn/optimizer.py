@@ -147,9 +147,7 @@ class Optimizer(tf.Module):
         rate = tf.identity(self.learning_rate)
         if self.config.warmup:
             rate *= tf.minimum(1.0, count / self.config.warmup)
-        if self.decay_steps:
-            rate *= 0.55 + 0.45 * tf.cos(math.pi * tf.minimum(1.0, count / self.decay_steps))
-        return rate
+        return rate * cosine_decay(count, self.decay_steps)
 
     def _count(self, finite: tf.Tensor) -> None:
         self.iterations.assign_add(tf.cast(finite, tf.int64))
@@ -159,6 +157,11 @@ class Optimizer(tf.Module):
             growth = tf.where(self.iterations % _SCALE_GROWS_EVERY == 0, 2.0, 1.0)
             scale = self.loss_scale * tf.where(finite, growth, 0.5)
             self.loss_scale.assign(tf.clip_by_value(scale, 2.0**-10, 2.0**24))
+
+
+def cosine_decay(count: tf.Tensor | float, steps: int) -> tf.Tensor | float:
+    """The share of the rate that is left after `count` of `steps`. With no steps, all of it."""
+    return 0.55 + 0.45 * tf.cos(math.pi * tf.minimum(1.0, count / steps)) if steps else 1.0
 
 
 def _matrix_shape(weight: tf.Variable) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import Init
+from tfwm.core.memory import require_memory
 from tfwm.core.rows import Array
 from tfwm.nn.execution import Execution
 
@@ -53,6 +54,12 @@ class Scope:
     def kernel(self, shape: Iterable[int], init: Init, fan_in: int, fan_out: int) -> Array:
         """Initial weights: Glorot uniform, truncated LeCun normal, or normal with std 0.02."""
         rng, shape = self.rng(), tuple(shape)
+        made = sum(v.shape.num_elements() for v in self.registry.values())
+        require_memory(
+            4 * (made + 3 * math.prod(shape)),  # With the optimiser's two moments.
+            f"With {self.path}, which is {list(shape)}, the networks",
+            "Lower their sizes.",
+        )
         if init == "glorot":
             return rng.uniform(-1, 1, shape) * math.sqrt(6 / (fan_in + fan_out))
         values = rng.standard_normal(shape, np.float32)

@@ -43,8 +43,11 @@ def warm_decay(updates: tf.Tensor, limit: float) -> tf.Tensor:
     return tf.minimum(limit, 1 - (1 + tf.cast(updates, tf.float32)) ** -0.75)
 
 
-def scheduled_optimizer(scope: Scope, network: tf.Module, lr: float, config: Config) -> Optimizer:
+def decay_steps(config: Config) -> int:
+    """Over how many updates the offline methods' rates decay; zero if they do not."""
     # Fine-tuning follows the last of `updates`, and needs the full rate.
-    decays = config.offline.lr_decay and not config.online
-    steps = config.updates if decays else 0
-    return Optimizer(scope, [network], lr, config.optimizer, decay_steps=steps)
+    return config.updates if config.offline.lr_decay and not config.online else 0
+
+
+def scheduled_optimizer(scope: Scope, network: tf.Module, lr: float, config: Config) -> Optimizer:
+    return Optimizer(scope, [network], lr, config.optimizer, decay_steps=decay_steps(config))

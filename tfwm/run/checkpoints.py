@@ -4,23 +4,23 @@ import dataclasses
 import json
 import logging
 import os
-import zipfile
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from tfwm.core.config.keys import merge, to_config, to_settings
-from tfwm.core.config.legacy import stored_settings
+from tfwm.core.archives import read_archive
+from tfwm.core.config.keys import merge, to_config
+from tfwm.core.config.legacy import storable, stored_settings
 from tfwm.core.config.loading import defaults
 from tfwm.core.config.schema import Config
-from tfwm.core.config.yaml_files import plain
 from tfwm.core.errors import UsageError
 from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import Task
 from tfwm.run.progress import Progress
+from tfwm.run.provenance import Provenance
 
 SAVED_AGENT = "agent.npz"
 BEST = "checkpoints/best.npz"
@@ -41,13 +41,15 @@ class Checkpoint:
     progress: Progress
     weights: dict[str, Array]
     starts: Rows
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
     def write(self, path: Path) -> None:
         header = {
             "format_version": FORMAT_VERSION,
-            "config": plain(to_settings(self.config)),
+            "config": storable(self.config),
             "tasks": [{"name": name, "spaces": spaces.to_json()} for name, spaces in self.tasks],
             "progress": dataclasses.asdict(self.progress),
+            "provenance": dataclasses.asdict(self.provenance),
         }
         arrays = {f"weights/{name}": value for name, value in self.weights.items()}
         arrays |= {f"starts/{name}": value for name, value in self.starts.items()}
@@ -57,25 +59,27 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         try:
-            with np.load(path, allow_pickle=False) as archive:
-                header = json.loads(str(archive["header"]))
-                check_version(header["format_version"], path)
-                weights, starts = (
-                    {k.removeprefix(group): archive[k] for k in archive if k.startswith(group)}
-                    for group in ("weights/", "starts/")
-                )
+            arrays = read_archive(path)
+            header = json.loads(str(arrays["header"]))
+            check_version(header["format_version"], path)
+            settings = defaults()
+            merge(settings, stored_settings(header["config"], str(path)))
+            tasks = tuple(Task(t["name"], Spaces.from_json(t["spaces"])) for t in header["tasks"])
+            progress = Progress(**header["progress"])
+            provenance = Provenance(**header.get("provenance", {}))
         except UsageError:
             raise
-        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged ({error}).") from error
-        settings = defaults()
-        merge(settings, stored_settings(header["config"], str(path)))
-        tasks = tuple(Task(t["name"], Spaces.from_json(t["spaces"])) for t in header["tasks"])
-        return cls(to_config(settings), tasks, Progress(**header["progress"]), weights, starts)
+        weights, starts = (
+            {key.removeprefix(group): x for key, x in arrays.items() if key.startswith(group)}
+            for group in ("weights/", "starts/")
+        )
+        return cls(to_config(settings), tasks, progress, weights, starts, provenance)
 
 
 def save_agent(folder: Path, checkpoint: Checkpoint) -> None:
-    if folder.is_file() or list_checkpoints(folder):
+    if folder.is_file() or list_checkpoints(folder) or (folder / BEST).exists():
         kind = "a file" if folder.is_file() else "a run directory"
         raise UsageError(f"{folder} is {kind}. Save the agent in a folder of its own.")
     checkpoint.write(folder / SAVED_AGENT)
@@ -115,11 +119,24 @@ def read_agent(
         return Checkpoint.read(path)
     if (path / SAVED_AGENT).exists():
         return Checkpoint.read(path / SAVED_AGENT)
-    if not list_checkpoints(path):
+    has_best = (path / BEST).exists()
+    if not has_best and not list_checkpoints(path):
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise UsageError(f"{path} {problem}. Give a run directory or a saved agent.")
-    if which == "best" and not (path / BEST).exists():
+    if which == "best" and not has_best:
         raise UsageError(f"{path} was never evaluated, so it has no best checkpoint. Use latest.")
-    checkpoint = Checkpoint.read(path / BEST) if which == "best" else read_latest(path)
-    assert checkpoint
-    return checkpoint
+    if which == "latest":
+        if checkpoint := read_latest(path):
+            return checkpoint
+        log.warning("%s has only its best checkpoint left, so that is used.", path)
+    return Checkpoint.read(path / BEST)
+
+
+def folder_of(source: str | os.PathLike[str]) -> Path | None:
+    """The run or saved agent that `source` is or is part of. None for a file on its own."""
+    path = Path(source).expanduser().absolute()
+    if not path.is_file():
+        return path
+    if path.parent.name == "checkpoints":
+        return path.parent.parent
+    return path.parent if path.name == SAVED_AGENT else None

@@ -9,6 +9,7 @@ from tfwm.core.spaces import Spaces
 from tfwm.data.replay import Replay
 from tfwm.envs.group import EnvGroup
 from tfwm.envs.info import Info
+from tfwm.run.signals import environment_call
 
 
 class Collector:
@@ -34,7 +35,8 @@ class Collector:
         else:
             action = self._act(policy)
         seeds = {int(index): int(self.rng.integers(2**31)) for index in np.flatnonzero(ended)}
-        self._rows, frames = self.group.step(action, seeds)
+        with environment_call():
+            self._rows, frames = self.group.step(action, seeds)
         self.replay.add(self._rows)
 
         self._returns = np.where(ended, 0, self._returns + self._rows["reward"])

@@ -1,8 +1,9 @@
 """The files of one run, held under a lock. No TensorFlow."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import filelock
@@ -13,9 +14,15 @@ from tfwm.core.files import atomic_write, writing
 from tfwm.data.chunks import list_chunks
 from tfwm.data.replay import Replay
 from tfwm.data.store import ReplayStore
-from tfwm.run.checkpoints import BEST, Checkpoint, checkpoint_path, list_checkpoints
+from tfwm.run.checkpoints import (
+    BEST,
+    Checkpoint,
+    DamagedCheckpointError,
+    checkpoint_path,
+    list_checkpoints,
+)
 from tfwm.run.cluster import Worker
-from tfwm.run.metrics import MetricsWriter
+from tfwm.run.metrics import METRICS, MetricsWriter, read_metrics
 from tfwm.run.progress import Progress
 from tfwm.run.settings import write_settings
 
@@ -32,6 +39,11 @@ def require_usable(path: Path) -> None:
     taken = [name for name in names if (path / name).exists()]
     if taken and ("agent.npz" in taken or not (path / "config.yaml").exists()):
         raise UsageError(f"{path} holds {taken[-1]} but no run to resume. Choose another logdir.")
+    if (path / BEST).exists() and not list_checkpoints(path):
+        raise UsageError(
+            f"{path} has only its best checkpoint left, which a new start would overwrite. Go on "
+            f"from it in another logdir, with --init_from {path}."
+        )
 
 
 class RunDirectory:
@@ -58,12 +70,27 @@ class RunDirectory:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def begin(self, config: Config, presets: Sequence[str], progress: Progress) -> None:
+    def begin(
+        self,
+        config: Config,
+        presets: Sequence[str],
+        chosen: Iterable[str] | None,
+        progress: Progress,
+    ) -> None:
         """Stores the config, and forgets whatever was written after `progress`."""
         if not self.worker.is_chief:
             return
-        write_settings(self.path, config, presets)
+        write_settings(self.path, config, presets, chosen)
+        if not list_checkpoints(self.path) and read_metrics(self.path):
+            aside = self.path / time.strftime("metrics-%Y%m%d-%H%M%S.jsonl")
+            log.warning("The run has no checkpoint and starts again. Its log moves to %s.", aside)
+            (self.path / METRICS).rename(aside)
         self.metrics = MetricsWriter(self.path, progress.step)
+        # The best may be newer than the checkpoint that the run goes on from.
+        with contextlib.suppress(DamagedCheckpointError):
+            best = Checkpoint.read(self.path / BEST).progress.best_return
+            known = [score for score in (best, progress.best_return) if score is not None]
+            progress.best_return = max(known, default=None)
         for path in list_checkpoints(self.path):
             if path > checkpoint_path(self.path, progress):  # Only damaged ones are newer.
                 path.rename(path.with_suffix(".damaged"))

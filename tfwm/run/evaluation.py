@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from tfwm.agents.policy import Policy
+from tfwm.core.config.fields import Episodes, coerce
 from tfwm.core.errors import UsageError
 from tfwm.envs.group import EnvGroup
 from tfwm.run.means import Means
+from tfwm.run.signals import environment_call
 
 ENDLESS_LIMIT = 10_000  # Decisions after which an episode with no known time limit is cut off.
 
@@ -32,6 +34,7 @@ def evaluate(
     """
     if episodes < 1 or seed < 0:
         raise UsageError("Evaluation needs 1 or more episodes and a seed of 0 or more.")
+    coerce("episodes", episodes, Episodes)
     size, limit = len(group), group.spaces.episode_length or ENDLESS_LIMIT
     # Members past the last episode run spare ones, which are not counted.
     returns, infos = np.zeros(episodes + 1), Means()
@@ -46,8 +49,9 @@ def evaluate(
             # Hashed with a label, so that it is unrelated to the environment's own stream.
             keys[member] = np.random.default_rng([seed + started, 1]).integers(2**31)
             started += 1
-        rows, _ = group.step(action, seeds)
-        watch(int(episode[0]))
+        with environment_call():
+            rows, _ = group.step(action, seeds)
+            watch(int(episode[0]))
         np.add.at(returns, episode, rows["reward"])
         length = np.where(ended, 0, length + 1)
         ended = rows["is_last"] | (length >= limit)

@@ -1,5 +1,6 @@
 """The one training loop: updates on a dataset, then collection interleaved with updates."""
 
+import contextlib
 import logging
 import math
 import time
@@ -17,6 +18,7 @@ from tfwm.run.collector import Collector
 from tfwm.run.directory import RunDirectory
 from tfwm.run.listeners import Listener, Record
 from tfwm.run.reporter import Reporter
+from tfwm.run.signals import Stop
 from tfwm.run.sources import Sources
 from tfwm.run.state import TrainingState
 
@@ -25,10 +27,6 @@ MOST_FAILURES = 50  # Non-finite updates in a row; float16's loss scale settles 
 _SAMPLING, _COLLECTING = 0, 1  # Random streams.
 
 log = logging.getLogger("tfwm")
-
-
-class _Stop(Exception):
-    """Leaves the loop at a point where everything is consistent and can be saved."""
 
 
 class Loop:
@@ -74,9 +72,22 @@ class Loop:
                 self._report(final=progress.frames >= frames)
             if progress.evaluated < progress.step:
                 self._report(final=True)  # The last evaluation was interrupted.
-        except _Stop:
+        except Stop:
             pass
+        except BaseException:
+            self.rescue()
+            raise
         self._save()
+
+    def rescue(self) -> None:
+        """Saves after a failure, if there is something learned and whole to save."""
+        # Several workers can only save together.
+        if not (self.run and self.progress.updates) or self._failing or self.worker.count > 1:
+            return
+        if all(np.isfinite(weight).all() for weight in self.assembly.get_weights().values()):
+            with contextlib.suppress(RunError):  # The first failure is the one to report.
+                self._save()
+                log.warning("Saved at step %s.", f"{self.progress.step:,}")
 
     def _collect(self) -> None:
         self._begin_period()
@@ -203,13 +214,13 @@ class Loop:
         overdue = time.perf_counter() - self._saved_at >= self.config.save_every
         stop, save = self._total([self._wants_stop(), overdue])
         if stop:
-            raise _Stop
+            raise Stop
         if save and not self._failing:
             self._save()
 
     def _poll(self) -> None:
         if self._wants_stop():
-            raise _Stop
+            raise Stop
 
     def _wants_stop(self) -> bool:
         return any(listener.wants_stop() for listener in self.listeners)

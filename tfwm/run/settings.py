@@ -1,90 +1,95 @@
-"""A run's config.yaml, and which of its keys may change when it resumes. No TensorFlow."""
+"""A run's config.yaml, and how settings are compared with it. No TensorFlow."""
 
-import re
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tfwm.agents.pairing import check_behaviors
-from tfwm.core.config.keys import Settings, merge, nest, to_config, to_settings
-from tfwm.core.config.legacy import stored_settings
-from tfwm.core.config.loading import defaults, is_file, requested, resolve_preset
+from tfwm.core.config.keys import Settings, merge, nest, text_keys, to_settings
+from tfwm.core.config.legacy import storable, stored_settings
+from tfwm.core.config.loading import built_in, defaults
 from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import dump, plain, read_mapping
 from tfwm.core.errors import UsageError
 from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
-from tfwm.run.checkpoints import list_checkpoints
+from tfwm.core.imports import CODE_KEYS
+from tfwm.run.provenance import Code
 
+LOGGING = ("logdir", "eval_every", "eval_eps", "save_every", "video")
 MAY_CHANGE = (
     *("steps", "updates", "online", "replay_capacity"),  # Budgets.
-    *("logdir", "eval_every", "eval_eps", "save_every", "video"),  # Logging.
+    *LOGGING,
     *("envs", "precision", "jit", "strategy"),  # Execution.
 )
+_LISTED = 4
 
 
-def default_logdir(config: Config, presets: Sequence[str]) -> Path:
-    """Named after the task (or else the dataset), the presets and the seed."""
-    subjects = config.task or [Path(path).stem for path in config.dataset]
-    names = [Path(task).name.replace(".py:", "_") if ".py:" in task else task for task in subjects]
-    names += sorted(Path(name).stem if is_file(name) else resolve_preset(name) for name in presets)
-    return (
-        Path("logdir") / re.sub(r"[^\w.-]+", "_", "-".join([*names, f"seed{config.seed}"]))[-200:]
-    )
+class StoredSettings(NamedTuple):
+    """`chosen` names the keys that the user set, or is None if that was not recorded."""
+
+    settings: Settings
+    presets: list[str]
+    chosen: list[str] | None
 
 
-def write_settings(directory: Path, config: Config, presets: Sequence[str]) -> None:
-    content = {"format_version": FORMAT_VERSION, "configs": _built_in(presets)}
+def write_settings(
+    directory: Path, config: Config, presets: Sequence[str], chosen: Iterable[str] | None = None
+) -> None:
+    content: Settings = {"format_version": FORMAT_VERSION, "configs": built_in(presets)}
+    if chosen is not None:
+        content["chosen"] = sorted(key for key in chosen if key not in MAY_CHANGE)
     with atomic_write(directory / "config.yaml") as file:
-        file.write(dump(content | nest(to_settings(config))).encode())
+        file.write(dump(content | nest(storable(config))).encode())
 
 
-def read_settings(directory: Path) -> tuple[Settings, list[str]] | None:
-    """The stored settings and the presets that they came from, or None where there is no run."""
+def read_settings(directory: Path) -> StoredSettings | None:
+    """None where there is no run."""
     path = directory / "config.yaml"
     if not path.exists():
         return None
-    content = read_mapping(path)
+    content = read_mapping(path, text_keys())
     if "format_version" not in content:
         raise UsageError(f"{path} was not written by tfwm. Choose another logdir.")
     check_version(content.pop("format_version"), path)
-    presets = list(content.pop("configs"))
+    presets, chosen = plain(content.pop("configs", [])), plain(content.pop("chosen", None))
     settings = defaults()
     merge(settings, stored_settings(content, str(path)))
-    return settings, presets
+    return StoredSettings(settings, presets, chosen)
 
 
-def resume_config(
-    directory: Path, presets: Sequence[str], overrides: Mapping[str, Any]
-) -> tuple[Config, list[str]] | None:
-    """The stored config with what is now asked for, and its presets.
+def learning_changes(before: Settings, after: Settings, code: Code | None = None) -> list[str]:
+    """The keys of `after` under which something else is learned than under `before`.
 
-    None if there is no run, or one that never saved and so has nothing to lose.
+    Args:
+        code: A run's record of its files, by which two spellings of one file are equal.
     """
-    if (stored := read_settings(directory)) is None or not list_checkpoints(directory):
-        return None
-    before, stored_presets = stored
-    # The run's own presets are not read again: a later version may have retuned them.
-    same = sorted(_built_in(presets)) == sorted(stored_presets)
-    settings = dict(before)
-    merge(settings, requested(presets, overrides, only_own=same))
-    config = check_behaviors(to_config(settings))
-    require_same_learning(directory, before, config)
-    return config, stored_presets
-
-
-def require_same_learning(directory: Path, before: Settings, config: Config) -> None:
-    changes = [
-        f"{key} is {plain(before[key])} there and {plain(value)} here"
-        for key, value in to_settings(config).items()
-        if key not in MAY_CHANGE and plain(value) != plain(before[key])
+    return [
+        key
+        for key, value in after.items()
+        if key not in MAY_CHANGE
+        and _comparable(key, value, code or {}) != _comparable(key, before[key], code or {})
     ]
-    if changes:
-        more = f", and {len(changes) - 4} more keys differ" if len(changes) > 4 else ""
+
+
+def require_same_learning(directory: Path, before: Settings, config: Config, code: Code) -> None:
+    after = to_settings(config)
+    if keys := learning_changes(before, after, code):
+        changes = (f"{k} is {plain(before[k])} there and {plain(after[k])} here" for k in keys)
         raise UsageError(
-            f"{directory} holds a run that learns differently: {'; '.join(changes[:4])}{more}. "
+            f"{directory} holds a run that learns differently: {listing(changes)}. "
             "Restore its values to resume it, or choose another logdir."
         )
 
 
-def _built_in(presets: Sequence[str]) -> list[str]:
-    return [resolve_preset(name) for name in presets if not is_file(name)]
+def listing(items: Iterable[str]) -> str:
+    texts = list(items)
+    more = f", and {len(texts) - _LISTED} more keys" if len(texts) > _LISTED else ""
+    return "; ".join(texts[:_LISTED]) + more
+
+
+def _comparable(key: str, value: Any, code: Code) -> Any:
+    if key in CODE_KEYS:
+        names = [value] if isinstance(value, str) else value
+        return [f"{code[x][0]}:{x.rpartition(':')[2]}" if x in code else x for x in names]
+    # Through JSON, whose keys are all text, as were those that 0.1.0 stored.
+    return json.loads(json.dumps(plain(value)), parse_constant=str)

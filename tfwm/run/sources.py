@@ -9,11 +9,15 @@ from typing import Any
 
 from tfwm.core.config.schema import OFFLINE_METHODS, Config
 from tfwm.core.errors import UsageError
+from tfwm.core.memory import require_memory
 from tfwm.core.tasks import Task
 from tfwm.data.dataset import Dataset, conform, merge, relabel, select, split
 from tfwm.data.load import load_tasks
 from tfwm.envs.group import EnvGroup, open_group
 from tfwm.envs.options import EnvOptions
+from tfwm.run.provenance import fingerprint
+
+_WORKER_BYTES = 2**24  # Less than Python with NumPy takes.
 
 
 @dataclasses.dataclass
@@ -25,12 +29,15 @@ class Sources(contextlib.ExitStack):
     evaluation: list[EnvGroup] = dataclasses.field(default_factory=list)
     datasets: list[Dataset] = dataclasses.field(default_factory=list)
     held_out: list[Dataset] = dataclasses.field(default_factory=list)
+    fingerprints: list[str] = dataclasses.field(default_factory=list)  # Of the data as it was read.
 
     def __post_init__(self) -> None:
         super().__init__()
 
     def open(self, config: Config, envs: Sequence[Any], count: int = 1) -> list[EnvGroup]:
         options = EnvOptions.from_config(config)
+        workers = count * len(envs)
+        require_memory(workers * _WORKER_BYTES, f"{workers:,} environments", "Lower envs.")
         return [self.enter_context(open_group(env, options, count)) for env in envs]
 
 
@@ -119,6 +126,7 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
         parts = [source] if isinstance(source, Dataset) else load_tasks(source)
         name = Path(name_of(source)).name
         named += [(f"{name}-{i}" if len(parts) > 1 else name, d) for i, d in enumerate(parts)]
+    sources.fingerprints = sources.fingerprints or [fingerprint(dataset) for _, dataset in named]
     for name, dataset in named:
         if (repeat := dataset.spaces.action_repeat) not in (None, config.action_repeat):
             raise UsageError(

@@ -7,6 +7,7 @@ from tfwm.core.rows import Rows, concatenate_rows, index_rows
 from tfwm.data.replay import Replay
 from tfwm.run.checkpoints import Checkpoint
 from tfwm.run.progress import Progress
+from tfwm.run.provenance import Provenance
 
 KEPT_STARTS = 32
 
@@ -17,15 +18,19 @@ class TrainingState:
     progress: Progress = dataclasses.field(default_factory=Progress)
     replays: list[Replay] = dataclasses.field(default_factory=list)
     starts: Rows = dataclasses.field(default_factory=dict)
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
     def checkpoint(self) -> Checkpoint:
         assembly, progress = self.assembly, dataclasses.replace(self.progress)
         weights = assembly.get_weights()
-        return Checkpoint(assembly.config, assembly.tasks, progress, weights, self.starts)
+        return Checkpoint(
+            assembly.config, assembly.tasks, progress, weights, self.starts, self.provenance
+        )
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.assembly.set_weights(checkpoint.weights, "the checkpoint")
         self.progress, self.replays, self.starts = checkpoint.progress, [], checkpoint.starts
+        self.provenance = checkpoint.provenance
 
     def note_starts(self, rows: Rows) -> None:
         """Keeps the first few episode starts among the first task's `rows` [B, T, ...]."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,25 @@ import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import transfer
-from tfwm.core.config.keys import flatten, override
-from tfwm.core.config.schema import Config
+from tfwm.core.config.keys import flatten, override, to_settings
+from tfwm.core.config.schema import OFFLINE_METHODS, Config
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.tasks import Task
 from tfwm.data.replay import Replay
-from tfwm.run.checkpoints import Checkpoint, read_agent, read_latest
+from tfwm.nn.optimizer import cosine_decay
+from tfwm.offline.averaging import decay_steps
+from tfwm.run.checkpoints import Checkpoint, read_agent
 from tfwm.run.cluster import find_worker
 from tfwm.run.directory import RunDirectory, require_usable
 from tfwm.run.listeners import Listener, ProgressBar
 from tfwm.run.loop import Loop
-from tfwm.run.settings import read_settings, require_same_learning
+from tfwm.run.provenance import Provenance, describe_code
+from tfwm.run.resuming import Request, StoredRun
+from tfwm.run.settings import learning_changes, listing, require_same_learning
 from tfwm.run.signals import StopSignals
 from tfwm.run.sources import Sources
 from tfwm.run.state import TrainingState
+from tfwm.run.trust import remember
 
 log = logging.getLogger("tfwm")
 
@@ -36,21 +41,37 @@ class Trainer(TrainingState):
         self._run: RunDirectory | None = None
         if start:
             self.restore(start)
-        elif config.init_from:
+            return
+        self.assembly.require_trainable()
+        if config.init_from:
             other = read_agent(config.init_from)
             same_reward = (other.config.reward, other.tasks) == (config.reward, tuple(tasks))
             transfer(self.assembly, other.weights, config.init_from, same_reward=same_reward)
+        self.provenance.code = describe_code(config)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, changes: Mapping[str, Any]) -> "Trainer":
         """For use away from its run: it writes nowhere, and needs no other worker."""
         strategy = "single" if checkpoint.config.strategy == "single" else "auto"
-        config = override(checkpoint.config, {"logdir": "", "strategy": strategy, **changes})
+        config = override(
+            checkpoint.config, {"logdir": "", "strategy": strategy} | flatten(changes)
+        )
         trainer = cls(config, checkpoint.tasks, checkpoint)
-        if any(key.endswith((".lr", "_lr")) for key in flatten(changes)):
-            for optimizer in trainer.assembly.optimizers:  # They hold the checkpoint's rates.
-                optimizer.learning_rate = optimizer.configured_rate
+        trainer._take_rates(flatten(changes))
         return trainer
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Goes on from `checkpoint` under this agent's own config."""
+        super().restore(checkpoint)
+        config, count = self.assembly.config, float(self.progress.updates)
+        self._take_rates(learning_changes(to_settings(checkpoint.config), to_settings(config)))
+        shares = [float(cosine_decay(count, decay_steps(c))) for c in (checkpoint.config, config)]
+        if config.method in OFFLINE_METHODS and shares[1] > shares[0]:
+            log.warning(
+                "The learning rates had decayed to %.0f%%, and under the new budget they go back "
+                "up to %.0f%%. A new run with that budget decays them only once.",
+                *(100 * share for share in shares),
+            )
 
     def rebuild(self, config: Config) -> None:
         """Goes on under other execution settings."""
@@ -59,26 +80,21 @@ class Trainer(TrainingState):
         self.assembly.set_weights(weights, "the agent")
 
     @contextlib.contextmanager
-    def open_run(self, path: Path, presets: Sequence[str]) -> Iterator[RunDirectory]:
+    def open_run(self, path: Path, request: Request | None) -> Iterator[RunDirectory]:
         """Locks a run directory. A run that is there is resumed, if this agent can be its own."""
         config = dataclasses.replace(self.assembly.config, logdir=str(path))
+        self.assembly.require_trainable()
         require_usable(path)
         if self._run is None or self._run.path != path:
             self._run = RunDirectory(path, find_worker(config))
         with self._run as run:
-            stored, latest = read_settings(path), read_latest(path)
-            if stored and latest:
-                require_same_learning(path, stored[0], config)
-                presets = stored[1]
-            reached = latest and (latest.progress.step, latest.progress.updates)
-            if latest and not self.progress.step:
-                self.restore(latest)
-            elif reached not in (None, run.saved, (self.progress.step, self.progress.updates)):
-                raise UsageError(
-                    f"{path} holds a run that is not this agent's. "
-                    "Choose another logdir, or go on with that run from tfwm.load."
-                )
-            run.begin(config, presets, self.progress)
+            presets, chosen = (request.presets, list(request.chosen)) if request else ((), None)
+            if stored := StoredRun.read(path):
+                self._join(stored, config, run)
+                presets, chosen = stored.stored.presets, stored.chosen
+            self.provenance.code |= describe_code(config)
+            remember(config, path)
+            run.begin(config, presets, chosen, self.progress)
             yield run
 
     def train(
@@ -93,8 +109,10 @@ class Trainer(TrainingState):
     ) -> int | None:
         """Trains up to these totals. Returns the signal that stopped it early, if one did."""
         self._prepare_replays(sources, run)
+        if sources.datasets and not self.provenance.data:
+            self.provenance = Provenance(self.provenance.code, sources.fingerprints)
         with contextlib.ExitStack() as stack:
-            signals = stack.enter_context(StopSignals())
+            signals = stack.enter_context(StopSignals(lambda: loop.rescue()))
             listeners = [signals, *listeners]
             if show_bar:
                 unit = "frames" if sources.collection else "updates"
@@ -103,6 +121,11 @@ class Trainer(TrainingState):
             loop = Loop(self, sources, run, listeners)
             try:
                 loop.train(offline_updates, frames)
+            except (MemoryError, tf.errors.ResourceExhaustedError) as error:
+                raise RunError(
+                    f"Memory ran out ({type(error).__name__}). Lower "
+                    "replay_capacity or, in a new logdir, batch_size or the networks' sizes."
+                ) from error
             except tf.errors.OpError as error:
                 if loop.worker.count == 1:
                     raise
@@ -111,6 +134,29 @@ class Trainer(TrainingState):
                     "Start every worker again, and the job resumes from its last checkpoint."
                 ) from error
         return signals.received
+
+    def _join(self, stored: StoredRun, config: Config, run: RunDirectory) -> None:
+        """Takes over the run's state, unless this agent already has it."""
+        latest, settings = stored.checkpoint, stored.stored.settings
+        require_same_learning(stored.path, settings, config, latest.provenance.code)
+        reached = (latest.progress.step, latest.progress.updates)
+        if not self.progress.step:
+            self.restore(latest)
+        elif reached not in (run.saved, (self.progress.step, self.progress.updates)):
+            raise UsageError(
+                f"{stored.path} holds a run that is not this agent's. "
+                "Choose another logdir, or go on with that run from tfwm.load."
+            )
+        saved = to_settings(latest.config)
+        if edited := learning_changes(saved, settings):
+            changes = (f"{key} {settings[key]} in place of {saved[key]}" for key in edited)
+            log.warning("config.yaml was edited. Training goes on with %s.", listing(changes))
+
+    def _take_rates(self, changed: Iterable[str]) -> None:
+        """The optimisers hold the checkpoint's rates, which a change of a rate's key replaces."""
+        if any(key.endswith((".lr", "_lr")) for key in changed):
+            for optimizer in self.assembly.optimizers:
+                optimizer.learning_rate = optimizer.configured_rate
 
     def _prepare_replays(self, sources: Sources, run: RunDirectory | None) -> None:
         if not sources.collection:

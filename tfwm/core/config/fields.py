@@ -19,6 +19,13 @@ class Range:
 
 Natural = Annotated[int, Range("0 or more", 0)]
 Count = Annotated[int, Range("1 or more", 1)]
+# What takes memory or graph nodes has a limit, far above any use and far below a slip like 1e9.
+Width = Annotated[int, Range("from 1 to 100,000", 1, 1e5)]
+Depth = Annotated[int, Range("from 1 to 100", 1, 100)]
+Layers = Annotated[int, Range("from 0 to 100", 0, 100)]
+Length = Annotated[int, Range("from 1 to 10,000", 1, 1e4)]
+Samples = Annotated[int, Range("1 or more, and at most 1,000,000", 1, 1e6)]
+Episodes = Annotated[int, Range("0 or more, and at most 1,000,000", 0, 1e6)]
 Scale = Annotated[float, Range("0 or more", 0)]
 Positive = Annotated[float, Range("above 0", math.ulp(0))]
 Fraction = Annotated[float, Range("from 0 to 1", 0, 1)]

@@ -2,15 +2,19 @@
 
 import dataclasses
 import functools
+import logging
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from tfwm.core.config.fields import Arguments, coerce
+from tfwm.core.config.fields import Arguments, Names, coerce
 from tfwm.core.config.schema import Config
+from tfwm.core.config.yaml_files import plain
 from tfwm.core.errors import UsageError, suggest
 
 Settings: TypeAlias = dict[str, Any]
+
+log = logging.getLogger("tfwm")
 
 
 @functools.cache
@@ -26,6 +30,12 @@ def key_types() -> dict[str, Any]:
     return types
 
 
+@functools.cache
+def text_keys() -> list[str]:
+    """The keys that hold names and paths."""
+    return [key for key, hint in key_types().items() if hint in (str, Names)]
+
+
 def flatten(mapping: Mapping[Any, Any], source: str = "", prefix: str = "") -> Settings:
     """Checks nested or dotted settings. `source` is the file that they came from, if any."""
     settings: Settings = {}
@@ -33,12 +43,18 @@ def flatten(mapping: Mapping[Any, Any], source: str = "", prefix: str = "") -> S
         key = prefix + str(name).replace("-", "_")
         is_section = any(known.startswith(f"{key}.") for known in key_types())
         if is_section and (value is None or isinstance(value, Mapping)):
-            merge(settings, flatten(value or {}, source, f"{key}."))
-            continue
-        try:
-            merge(settings, _setting(key, value, is_section))
-        except UsageError as error:
-            raise UsageError(f"{_place(source, mapping, name)}{error}") from None
+            found = flatten(value or {}, source, f"{key}.")
+        else:
+            try:
+                found = _setting(key, plain(value) if source else value, is_section)
+            except UsageError as error:
+                raise UsageError(f"{_place(source, mapping, name)}{error}") from None
+        for twice, first, second in _clashes(settings, found):
+            problem = f"{twice} is set twice, to {first} and to {second}."
+            if source:
+                raise UsageError(f"{_place(source, mapping, name)}{problem} Remove one.")
+            log.warning("%s The second is used.", problem)
+        merge(settings, found)
     return settings
 
 
@@ -92,6 +108,17 @@ def _setting(key: str, value: Any, is_section: bool) -> Settings:
         f"Did you mean {' or '.join(map(repr, sectioned))}?" if sectioned else suggest(key, types)
     )
     raise UsageError(f"Unknown key '{key}'. {hint}")
+
+
+def _clashes(settings: Settings, later: Settings) -> Iterator[tuple[str, Any, Any]]:
+    for key in later.keys() & settings.keys():
+        first, second = settings[key], later[key]
+        if key_types().get(key) == Arguments:
+            names = first.keys() & second.keys()
+            pairs = [(f"{key}.{name}", first[name], second[name]) for name in names]
+        else:
+            pairs = [(key, first, second)]
+        yield from (pair for pair in pairs if plain(pair[1]) != plain(pair[2]))
 
 
 def _place(source: str, mapping: Any, name: Any) -> str:

@@ -1,24 +1,50 @@
-"""What a config stored by an earlier release means today."""
+"""Settings as runs store them, and what those of an earlier release mean today."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from tfwm.core.config.keys import Settings, flatten
-from tfwm.core.literals import decode
+from tfwm.core.config.keys import Settings, flatten, to_settings
+from tfwm.core.config.schema import Config
+from tfwm.core.literals import decode, encode
 
 ADDED: Settings = {
     "observation.frame_stacks": False,
 }
 """Each key that 0.1.0 lacks, with the value under which an older run behaves as it did."""
 
-RETUNED: dict[str, tuple[Any, ...]] = {}
-"""Each key whose defaults or presets have changed since 0.1.0, with the values that they gave it.
+RETUNED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "r2dreamer": {
+        "action_repeat": (1,),
+        "train_every": (1, 4),
+        "replay_capacity": (5_000_000,),
+        "network.units": (64, 1024),
+        "network.cnn_depth": (4, 64),
+        "rssm.deter": (512, 8192),
+        "rssm.hidden": (64, 1024),
+        "rssm.classes": (4, 64),
+    },
+}
+"""By preset, the values that 0.1.0 gave to keys which have another value today.
 
-That release did not record which keys a user chose, so these are what tells them apart.
+That release did not record which keys a user chose, so these are what tells the two apart.
 """
+
+log = logging.getLogger("tfwm")
+
+
+def storable(config: Config) -> Settings:
+    """Every key, as data that JSON and YAML can hold."""
+
+    def store(key: str, value: Any) -> Any:
+        def warn(lost: Any) -> None:
+            log.warning("%s holds a %s, which is stored as its text.", key, type(lost).__name__)
+
+        return list(value) if isinstance(value, tuple) else encode(value, warn)
+
+    return {key: store(key, value) for key, value in to_settings(config).items()}
 
 
 def stored_settings(content: Mapping[str, Any], source: str) -> Settings:
-    """The settings in a checkpoint or a run's config.yaml. They never take today's defaults."""
-    settings = ADDED | flatten(content, source)
-    return {key: decode(value) for key, value in settings.items()}
+    """The inverse of `storable`. A key that was added since takes its legacy value."""
+    return {key: decode(value) for key, value in (ADDED | flatten(content, source)).items()}

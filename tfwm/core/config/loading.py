@@ -7,9 +7,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from tfwm.core.config.keys import Settings, flatten, merge, to_config
+from tfwm.core.config.keys import Settings, flatten, merge, text_keys, to_config, to_settings
+from tfwm.core.config.legacy import stored_settings
 from tfwm.core.config.schema import Config
-from tfwm.core.config.yaml_files import read_mapping
+from tfwm.core.config.yaml_files import plain, read_mapping
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.files import check_version
 
@@ -42,10 +43,10 @@ def requested(
 ) -> Settings:
     """Only what `presets` and `overrides` set; with `only_own`, only what the user wrote."""
     names = [resolve_preset(name) for name in presets]
-    built_in = [name for name in names if not is_file(name)]
-    methods = [name for name in built_in if _is_method(name)]
-    _check_combination(built_in, methods)
-    chosen = ["recipe"] * (not methods) + ["pixels"] * pixels + sorted(built_in, key=_precedence)
+    ours = built_in(names)
+    methods = [name for name in ours if _is_method(name)]
+    _check_combination(ours, methods)
+    chosen = ["recipe"] * (not methods) + ["pixels"] * pixels + sorted(ours, key=_precedence)
     settings: Settings = {}
     winners: dict[str, int] = {}  # For each key, the place of the preset that set it.
     for count, name in enumerate(chosen, start=1):
@@ -61,6 +62,24 @@ def requested(
             merge(settings, {key: own[key] for key in own if winners.get(key, -1) < place})
     merge(settings, flatten(overrides))
     return settings
+
+
+def departures(presets: Sequence[str], overrides: Mapping[str, Any]) -> list[str]:
+    """The keys that the user's own files and `overrides` move away from the presets' values."""
+    usual = to_settings(load_config(built_in(presets)))
+    typed = [name for name in presets if not is_stored_config(name)]
+    own = requested(typed, overrides, only_own=True)
+    return [key for key, value in own.items() if plain(value) != plain(usual[key])]
+
+
+def built_in(presets: Sequence[str]) -> list[str]:
+    """Those that are not files, in their own spelling."""
+    return [resolve_preset(name) for name in presets if not is_file(name)]
+
+
+def is_stored_config(name: str) -> bool:
+    """Whether a preset is the config.yaml of a run."""
+    return is_file(name) and "format_version" in read_mapping(Path(name).expanduser())
 
 
 def preset_names() -> list[str]:
@@ -89,12 +108,14 @@ def _sections() -> dict[str, Any]:
 
 
 def _read_file(name: str) -> Settings:
-    content = read_mapping(Path(name).expanduser())
-    if "format_version" in content:  # A run's config.yaml, whose presets are already applied.
-        check_version(content.pop("format_version"), Path(name))
-        content.pop("configs", None)
-        content.pop("logdir", None)
-    return flatten(content, name)
+    content = read_mapping(Path(name).expanduser(), text_keys())
+    if "format_version" not in content:
+        return flatten(content, name)
+    # A run's config.yaml, whose presets are already applied.
+    check_version(content.pop("format_version"), Path(name))
+    for key in ("configs", "chosen", "logdir"):
+        content.pop(key, None)
+    return stored_settings(content, name)
 
 
 def _is_method(name: str) -> bool:

@@ -7,16 +7,22 @@ from tfwm.core.config.fields import (
     Arguments,
     Auto,
     Count,
+    Depth,
+    Episodes,
     Fraction,
+    Layers,
+    Length,
     Names,
     Natural,
     Positive,
     Range,
+    Samples,
     Scale,
+    Width,
 )
 from tfwm.core.errors import UsageError
 
-Several = Annotated[int, Range("2 or more", 2)]
+Several = Annotated[int, Range("2 or more, and at most 10,000", 2, 1e4)]
 Activation = Literal["silu", "elu", "relu", "mish"]
 Norm = Literal["none", "layer", "rms"]
 Init = Literal["glorot", "lecun", "small"]
@@ -38,12 +44,12 @@ class ObservationConfig:
 
 @dataclass(frozen=True)
 class NetworkConfig:
-    units: Count
+    units: Width
     activation: Activation
     norm: Norm
     init: Init
     cnn: Literal["strided", "unpadded", "pooled"]
-    cnn_depth: Count
+    cnn_depth: Width
 
 
 @dataclass(frozen=True)
@@ -59,12 +65,12 @@ class OptimizerConfig:
 @dataclass(frozen=True)
 class RSSMConfig:
     cell: Literal["gru", "norm_gru", "block_gru"]
-    deter: Count
-    hidden: Count
-    stoch: Count
-    classes: Natural
+    deter: Width
+    hidden: Width
+    stoch: Width
+    classes: Annotated[int, Range("from 0 to 100,000", 0, 1e5)]
     unimix: Fraction
-    prior_layers: Count
+    prior_layers: Depth
     boost_action: bool
 
     def __post_init__(self) -> None:
@@ -75,10 +81,10 @@ class RSSMConfig:
 @dataclass(frozen=True)
 class WorldModelConfig:
     objective: Literal["reconstruction", "barlow"]
-    encoder_layers: Count
-    decoder_layers: Natural
-    reward_layers: Natural
-    continue_layers: Natural
+    encoder_layers: Depth
+    decoder_layers: Layers
+    reward_layers: Layers
+    continue_layers: Layers
     reward_head: ScalarHead
     image_scale: Scale
     vector_scale: Auto | Scale
@@ -95,7 +101,7 @@ class WorldModelConfig:
 
 @dataclass(frozen=True)
 class ActorCriticConfig:
-    horizon: Count
+    horizon: Length
     starts: Natural
     return_lambda: Fraction
     gradient: Literal["auto", "dynamics", "reinforce", "both"]
@@ -106,8 +112,8 @@ class ActorCriticConfig:
     entropy: Scale
     discrete_entropy: Scale
     normalize_returns: bool
-    actor_layers: Natural
-    critic_layers: Natural
+    actor_layers: Layers
+    critic_layers: Layers
     critic_head: ScalarHead
     slow_critic: Literal["none", "target", "regularizer"]
     slow_rate: Fraction
@@ -121,7 +127,7 @@ class ActorCriticConfig:
 class IntrinsicConfig:
     """What Plan2Explore and ModelLoss have in common."""
 
-    layers: Natural
+    layers: Layers
     lr: Scale
     intrinsic_scale: Scale
     extrinsic_scale: Scale
@@ -146,12 +152,12 @@ class ModelLossConfig(IntrinsicConfig):
 
 @dataclass(frozen=True)
 class MPPIConfig:
-    horizon: Count
-    iterations: Count
-    samples: Count
+    horizon: Length
+    iterations: Length
+    samples: Samples
     guided: Natural
-    elites: Count
-    particles: Count
+    elites: Samples
+    particles: Length
     temperature: Scale
     normalize_scores: bool
     start_from_guide: bool
@@ -173,13 +179,13 @@ class MPPIConfig:
 
 @dataclass(frozen=True)
 class TDMPC2Config:
-    encoder_units: Count
-    encoder_layers: Several
-    units: Count
-    latent: Count
+    encoder_units: Width
+    encoder_layers: Annotated[int, Range("from 2 to 100", 2, 100)]
+    units: Width
+    latent: Width
     critics: Several
-    task_units: Count
-    frames: Count
+    task_units: Width
+    frames: Depth
     dropout: Fraction
     rho: Fraction
     consistency_scale: Scale
@@ -198,9 +204,9 @@ class TDMPC2Config:
 
 @dataclass(frozen=True)
 class OfflineConfig:
-    history: Count
-    chunk: Count
-    execute: Count
+    history: Length
+    chunk: Length
+    execute: Length
     lr_decay: bool
 
     def __post_init__(self) -> None:
@@ -213,14 +219,14 @@ class OfflineConfig:
 
 @dataclass(frozen=True)
 class DiffusionConfig:
-    levels: Count
+    levels: Length
     schedule: Literal["cosine", "vp"]
     predict: Literal["noise", "action"]
     sampler: Literal["ddpm", "ddim"]
-    ddim_steps: Count
-    units: Count
-    blocks: Count
-    expansion: Count
+    ddim_steps: Length
+    units: Width
+    blocks: Depth
+    expansion: Depth
     dropout: Fraction
     average: Fraction
     lr: Scale
@@ -236,10 +242,10 @@ class DiffusionConfig:
 @dataclass(frozen=True)
 class IDQLConfig:
     expectile: Fraction
-    samples: Count
+    samples: Samples
     explore: Literal["argmax", "resample"]
-    units: Count
-    layers: Count
+    units: Width
+    layers: Depth
     target_rate: Fraction
     lr: Scale
 
@@ -247,12 +253,12 @@ class IDQLConfig:
 @dataclass(frozen=True)
 class IBCConfig:
     optimizer: Literal["auto", "derivative_free", "autoregressive", "langevin"]
-    units: Count
-    blocks: Count
+    units: Width
+    blocks: Depth
     spectral_norm: bool
-    counter_examples: Auto | Count
-    samples: Auto | Count
-    rounds: Count
+    counter_examples: Auto | Samples
+    samples: Auto | Samples
+    rounds: Length
     langevin_steps: Several
     langevin_rate: Positive
     langevin_noise: Scale
@@ -269,7 +275,7 @@ class Config:
     task_args: Arguments
     logdir: str
     seed: Annotated[int, Range("from 0 to 4294967295", 0, 2**32 - 1)]
-    envs: Count
+    envs: Annotated[int, Range("from 1 to 1,024", 1, 1024)]
     action_repeat: Count
     time_limit: Natural
     steps: Natural
@@ -277,7 +283,7 @@ class Config:
     pretrain: Auto | Natural
     train_every: Positive
     replay_capacity: Count
-    batch_size: Count
+    batch_size: Samples
     batch_length: Several
     discount: Auto | Fraction
     normalize_reward: Literal["scale", "tanh", "none"]
@@ -294,7 +300,7 @@ class Config:
     init_from: str
     reward: str
     eval_every: Count
-    eval_eps: Natural
+    eval_eps: Episodes
     save_every: Scale
     video: bool
     precision: Precision

@@ -1,11 +1,12 @@
 """Reads and writes YAML."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.scalarbool import ScalarBoolean
 
 from tfwm.core.errors import UsageError
@@ -15,8 +16,8 @@ MAX_DEPTH = 16
 MAX_VALUES = 20_000  # Counted with aliases expanded.
 
 
-def read_mapping(path: Path) -> dict[Any, Any]:
-    """The mapping in a YAML file, which remembers the line of each key."""
+def read_mapping(path: Path, text_keys: Collection[str] = ()) -> dict[Any, Any]:
+    """The mapping in a YAML file, which remembers the line of each key. See `parse`."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -24,37 +25,54 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         raise UsageError(f"Could not read the config file {path}: {error.strerror}.") from None
     if len(text) > MAX_BYTES:
         raise UsageError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a config file.")
-    content = parse(text, str(path))
+    content = parse(text, str(path), text_keys)
     if content is not None and not isinstance(content, dict):
         raise UsageError(f"{path} must hold a mapping of keys to values, such as 'seed: 1'.")
     return content or {}
 
 
-def parse(text: bytes | str, source: str) -> Any:
+def parse(text: bytes | str, source: str, text_keys: Collection[str] = ()) -> Any:
+    """Dates stay as they were typed, and so does whatever the dotted `text_keys` hold."""
     reader = YAML()
     reader.max_depth = MAX_DEPTH
     try:
-        content = reader.load(text)
-    except YAMLError as error:
+        if (root := reader.compose(text)) is None:
+            return None
+        _keep_text(root, text_keys, source)
+        return reader.constructor.construct_document(root)
+    except UsageError:
+        raise
+    except (YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{source}, line {mark.line + 1}" if mark else source
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         raise UsageError(f"{place}: {problem}. Fix the YAML there, and save it as UTF-8.") from None
-    pending = [content]
+
+
+def _keep_text(root: Node, text_keys: Collection[str], source: str) -> None:
+    """Retags scalars, or YAML would read the folder 2026_12_29 as the number 20261229."""
+    pending = [("", root)]
     for _ in range(MAX_VALUES):
         if not pending:
-            return content
-        item = pending.pop()
-        pending += item.values() if isinstance(item, Mapping) else item if _is_list(item) else []
+            return
+        key, node = pending.pop()
+        if isinstance(node, MappingNode):
+            pending += [(f"{key}.{name.value}".lstrip("."), item) for name, item in node.value]
+        elif isinstance(node, SequenceNode):
+            pending += [(key, item) for item in node.value]
+        elif isinstance(node, ScalarNode):
+            kind = str(node.tag).rpartition(":")[2]
+            if kind == "timestamp" or (kind != "null" and key.replace("-", "_") in text_keys):
+                node.tag = "tag:yaml.org,2002:str"
     raise UsageError(f"{source} holds over {MAX_VALUES:,} values, the limit for a config file.")
 
 
 def plain(value: Any) -> Any:
-    """`value` as the built-in types that JSON and YAML share; anything else becomes its text."""
+    """`value` as the built-in types of YAML; anything else becomes its text."""
     if hasattr(type(value), "tolist"):  # NumPy's values, without waiting for its import.
         return plain(value.tolist())
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(k) if _is_list(k) else plain(k): plain(item) for k, item in value.items()}
     if _is_list(value):
         return [plain(item) for item in value]
     if isinstance(value, bool | ScalarBoolean):

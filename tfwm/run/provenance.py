@@ -1,0 +1,125 @@
+"""Which code and data a run was trained with, so that others are not taken for them."""
+
+import dataclasses
+import hashlib
+import logging
+import zlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from tfwm import __version__
+from tfwm.core.config.schema import Config
+from tfwm.core.errors import UsageError
+from tfwm.core.imports import named_code, source_files
+from tfwm.data.dataset import Dataset
+
+Code: TypeAlias = dict[str, list[str]]
+"""For each `path.py:Name` or `module:Name`, its file's absolute path and digest."""
+
+_SAMPLED_ROWS, _SAMPLED_BYTES = 4096, 2**24
+
+log = logging.getLogger("tfwm")
+
+
+@dataclasses.dataclass
+class Provenance:
+    """Empty for what 0.1.0 stored.
+
+    Attributes:
+        data: A `fingerprint` of each dataset.
+        version: Of the tfwm that read the datasets.
+    """
+
+    code: Code = dataclasses.field(default_factory=dict)
+    data: list[str] = dataclasses.field(default_factory=list)
+    version: str = __version__
+
+
+def describe_code(config: Config) -> Code:
+    files = {reference: source_files(reference) for _, reference in named_code(config)}
+    return {name: [str(found[-1]), _digest(found[-1])] for name, found in files.items() if found}
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Its totals, and a checksum of a fixed sample of its rows."""
+    count = int(np.clip(_SAMPLED_BYTES // dataset.spaces.row_bytes, 1, _SAMPLED_ROWS))
+    rows = dataset.sample(count, 1, np.random.default_rng(0))
+    checksum = zlib.crc32(b"".join(rows[key].tobytes() for key in sorted(rows)))
+    score = f", mean return {dataset.mean_return:.9g}" if dataset.has_rewards else ""
+    return f"{dataset.episodes:,} episodes, {dataset.steps:,} steps{score}, checksum {checksum:08x}"
+
+
+def require_same_data(run: Path, stored: Provenance, data: Sequence[str]) -> None:
+    if not (stored.data and data) or stored.data == list(data):
+        return
+    problem = (
+        f"{run} was trained on another dataset ({'; '.join(stored.data)}) than the one given now "
+        f"({'; '.join(data)})."
+    )
+    if stored.version != __version__:
+        log.warning("%s Or else tfwm %s read it differently.", problem, stored.version)
+        return
+    raise UsageError(
+        f"{problem} Restore it to resume, or go on in another logdir with --init_from {run}."
+    )
+
+
+def with_own_code(
+    config: Config,
+    stored: Provenance,
+    run: Path | None,
+    *,
+    typed: Collection[str] = (),
+    exempt: Collection[str] = (),
+) -> Config:
+    """`config` with full paths for the files that its names do not lead to from this folder.
+
+    Args:
+        typed: The keys that the user has just set. Their names stay, with a warning if need be.
+        exempt: The keys whose code will not be run.
+    """
+    for key, reference in named_code(config):
+        if key in exempt:
+            continue
+        found = source_files(reference)
+        here = found[-1] if found else None
+        if reference not in stored.code:
+            if here and run and key not in typed:
+                _require_home(reference, here, run, config.logdir)
+            continue
+        own, digest = Path(stored.code[reference][0]), stored.code[reference][1]
+        if here == own or (here and _digest(here) == digest):
+            continue
+        source, _, name = reference.rpartition(":")
+        if own.is_file() and key not in typed and (source.endswith(".py") or source == own.stem):
+            log.info("Using the run's own %s.", own)
+            value, full = getattr(config, key), f"{own}:{name}"
+            value = tuple(full if x == reference else x for x in value) if key == "task" else full
+            config = dataclasses.replace(config, **{key: value})
+        elif here:
+            log.warning("%s is %s here, but the run was trained with %s.", reference, here, own)
+    return config
+
+
+def _require_home(reference: str, here: Path, run: Path, logdir: str) -> None:
+    """With no record of the file, a relative `logdir` still shows where the run was started."""
+    source, parts = reference.rpartition(":")[0], Path(logdir).parts
+    if Path(source).is_absolute():
+        return
+    if not parts or run.resolve().parts[-len(parts) :] != parts:
+        log.info("Taking %s from %s.", reference, here)
+        return
+    home = run.resolve().parents[len(parts) - 1]
+    own = home / (source if source.endswith(".py") else f"{source.replace('.', '/')}.py")
+    if own.is_file() and _digest(own) != _digest(here):
+        raise UsageError(
+            f"{run} names {reference}, which here is {here} and not its own {own}. "
+            f"Run the command in {home}."
+        )
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,0 +1,154 @@
+"""Finds the run that a command or a `fit` goes on with, and its settings. No TensorFlow."""
+
+import dataclasses
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from tfwm.agents.pairing import check_behaviors
+from tfwm.core.config.keys import Settings, merge, to_config, to_settings
+from tfwm.core.config.legacy import ADDED, RETUNED
+from tfwm.core.config.loading import built_in, is_file, load_config, requested, resolve_preset
+from tfwm.core.config.schema import Config
+from tfwm.core.config.yaml_files import plain
+from tfwm.run.checkpoints import Checkpoint, folder_of, read_agent, read_latest
+from tfwm.run.provenance import with_own_code
+from tfwm.run.settings import (
+    MAY_CHANGE,
+    StoredSettings,
+    learning_changes,
+    listing,
+    read_settings,
+    require_same_learning,
+)
+from tfwm.run.trust import require_trusted
+
+log = logging.getLogger("tfwm")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a user asked for.
+
+    Attributes:
+        chosen: The settings of their own files, flags and keywords, without the presets'.
+    """
+
+    presets: Sequence[str]
+    chosen: Settings
+
+    @classmethod
+    def read(cls, presets: Sequence[str], overrides: Mapping[str, Any]) -> "Request":
+        return cls(built_in(presets), requested(presets, overrides, only_own=True))
+
+    def settings(self, *, pixels: bool) -> Settings:
+        """What a new run would have."""
+        return to_settings(check_behaviors(load_config(self.presets, self.chosen, pixels=pixels)))
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    stored: StoredSettings
+    checkpoint: Checkpoint
+
+    @classmethod
+    def read(cls, path: Path) -> "StoredRun | None":
+        """None if there is no run, or one that never saved and so has nothing to lose."""
+        stored = read_settings(path)
+        checkpoint = stored and read_latest(path)
+        return cls(path, stored, checkpoint) if stored and checkpoint else None
+
+    @property
+    def chosen(self) -> list[str]:
+        """The keys that its user set, as opposed to the defaults of its day."""
+        if self.stored.chosen is not None:
+            return self.stored.chosen
+        presets, own = self.stored.presets, to_settings(self.checkpoint.config)
+        usual = to_settings(load_config(presets, pixels=self._has_images))
+        earlier = [RETUNED.get(name, {}) for name in ("defaults", *presets)]
+        return [
+            key
+            for key in learning_changes(usual, own)
+            if key not in ADDED and not any(own[key] in values.get(key, ()) for values in earlier)
+        ]
+
+    def is_answer_to(self, request: Request) -> bool:
+        """Whether it is the same experiment: every key that either user chose is equal."""
+        changes = self._departures(request, to_settings(self.checkpoint.config))
+        return {*self.chosen, *request.chosen}.isdisjoint(changes)
+
+    def resume(self, request: Request, *, trust: bool) -> Config:
+        """Its settings with what is now asked for. Says which it keeps that a new run would not."""
+        before, settings = self.stored.settings, dict(self.stored.settings)
+        # Only what other presets would change: a later version may have retuned the run's own.
+        own, given = requested(self.stored.presets, {}), requested(request.presets, {})
+        merge(settings, {key: value for key, value in given.items() if value != own.get(key)})
+        merge(settings, request.chosen)
+        config = check_behaviors(to_config(settings))
+        require_same_learning(self.path, before, config, self.checkpoint.provenance.code)
+        if kept := self._departures(request, before):
+            kept.sort(key=lambda key: key not in self.chosen)
+            log.warning("Keeping the run's %s.", listing(f"{k} {plain(before[k])}" for k in kept))
+        config = with_own_code(config, self.checkpoint.provenance, self.path, typed=request.chosen)
+        if not trust:
+            require_trusted(config, self.path, self.path, request.chosen)
+        return config
+
+    def _departures(self, request: Request, own: Settings) -> list[str]:
+        """The keys in which `own` differs from what a new run of `request` would have."""
+        fresh = request.settings(pixels=self._has_images)
+        return learning_changes(fresh, own, self.checkpoint.provenance.code)
+
+    @property
+    def _has_images(self) -> bool:
+        return self.checkpoint.tasks[0].spaces.has_images
+
+
+def default_run(
+    config: Config, presets: Sequence[str], request: Request
+) -> tuple[Path, StoredRun | None]:
+    """The directory for a command with no `logdir`, and the run in it.
+
+    It is named after the task, the presets and the seed. If another experiment has that name, a
+    digest of the user's own settings is added.
+    """
+    subjects = config.task or [Path(path).stem for path in config.dataset]
+    names = [Path(task).name.replace(".py:", "_") if ".py:" in task else task for task in subjects]
+    names += sorted(Path(name).stem if is_file(name) else resolve_preset(name) for name in presets)
+    name = re.sub(r"[^\w.-]+", "_", "-".join([*names, f"seed{config.seed}"]))[-200:]
+    settings = to_settings(config)
+    own = [(key, plain(settings[key])) for key in sorted(request.chosen) if key not in MAY_CHANGE]
+    usual = Path("logdir", name)
+    other = Path("logdir", f"{name}-{hashlib.sha256(repr(own).encode()).hexdigest()[:6]}")
+    if not other.exists():
+        run = StoredRun.read(usual)
+        if run is None or run.is_answer_to(request):
+            return usual, run
+        log.info("%s holds a run with other settings.", usual)
+    return other, StoredRun.read(other)
+
+
+def open_agent(
+    source: str | os.PathLike[str],
+    which: Literal["latest", "best"],
+    exempt: Collection[str],
+    *,
+    trust: bool,
+) -> Checkpoint:
+    """A run's or saved agent's checkpoint, with code that is its own and safe to run.
+
+    Args:
+        exempt: The keys whose stored value will not be used.
+    """
+    checkpoint, folder = read_agent(source, which), folder_of(source)
+    checkpoint.config = with_own_code(
+        checkpoint.config, checkpoint.provenance, folder, exempt=exempt
+    )
+    if not trust:
+        require_trusted(checkpoint.config, source, folder, exempt)
+    return checkpoint
