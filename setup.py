@@ -16,14 +16,17 @@ class BuildWithConfigs(build_py):
             self.copy_file("configs.yaml", str(Path(self.build_lib, "tfwm", "configs.yaml")))
 
 
+# tests/test_install.py installs every floor. A cap needs a known break, named beside it.
+TENSORFLOW = "2.18.0"  # The oldest that TensorFlow Probability 0.25 accepts.
+FFMPEG = "imageio-ffmpeg>=0.6.0"  # Earlier ones bring an ffmpeg without -fps_mode.
 CPU_EXTRAS = {
-    "atari": ["ale-py>=0.12.1,<0.13"],
-    "crafter": ["crafter>=1.8.3,<1.9"],
-    "datasets": ["zarr>=3.1.6,<4", "pyarrow>=27,<28", "imageio-ffmpeg>=0.8.2,<0.9"],
-    "litert": ["ai-edge-litert>=2.4.1,<2.5"],
-    "plot": ["matplotlib>=3.11,<3.12"],
-    "pusht": ["gym-pusht>=0.1.8,<0.2"],
-    "video": ["imageio-ffmpeg>=0.8.2,<0.9", "pygame>=2.6.1,<2.7"],
+    "atari": ["ale-py>=0.10.0"],
+    "crafter": ["crafter>=1.8.1"],
+    "datasets": ["zarr>=3.1.0", "pyarrow>=16.0.0", FFMPEG],
+    "litert": ["ai-edge-litert>=1.0.1"],
+    "plot": ["matplotlib>=3.8.4"],
+    "pusht": ["gym-pusht>=0.1.8"],  # Earlier ones admit pymunk 7, and crash with it.
+    "video": [FFMPEG, "pygame>=2.5.2"],
 }
 
 setup(
@@ -33,40 +36,42 @@ setup(
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license_expression="MIT",
-    python_requires=">=3.11,<3.13",  # dm_control's labmaze has no wheel for 3.13.
+    python_requires=">=3.11",
+    classifiers=[f"Programming Language :: Python :: 3.{minor}" for minor in (11, 12, 13)],
     packages=find_packages(include=["tfwm", "tfwm.*"]),
     package_data={"tfwm": ["py.typed"]},
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["tfwm = tfwm.cli.main:main"]},
     install_requires=[
-        "dm_control>=1.0.54,<1.1",
-        "filelock>=4.7,<5",
-        "gymnasium>=1.4,<1.5",
-        "h5py>=3.14,<4",
-        "imageio>=2.39,<3",
-        "keras>=3.16,<4",
-        "mujoco>=4.2,<4.3",
-        "numpy>=2.4,<3",
-        "pillow>=13,<14",
-        "psutil>=7.2,<8",
-        "ruamel.yaml>=0.19.1,<0.20",
-        "tensorboard>=2.22,<2.23",
-        "tensorflow>=2.22,<2.23",
-        "tensorflow-probability[tf]>=0.25,<0.26",
-        "tqdm>=4.70,<5",
+        "dm_control>=1.0.15; python_version < '3.13'",  # Its labmaze has no wheel for 3.13.
+        "filelock>=3.14.0",
+        "gymnasium>=1.2.2",
+        "h5py>=3.11.0",
+        "imageio>=2.33.0",
+        "keras>=3.5.0",
+        "mujoco>=3.0.0",
+        "numpy>=1.26.0",
+        "pillow>=10.0.0",
+        "psutil>=5.9.4",
+        "ruamel.yaml>=0.17.21",
+        "setuptools; python_version >= '3.12'",  # TensorFlow Probability imports its distutils.
+        f"tensorboard>={TENSORFLOW}",
+        f"tensorflow>={TENSORFLOW}",
+        "tensorflow-probability[tf]>=0.25.0",
+        "tqdm>=4.64.0",
     ],
     extras_require={
         **CPU_EXTRAS,
         "all": sorted({name for names in CPU_EXTRAS.values() for name in names}),
-        "cuda": ["tensorflow[and-cuda]>=2.22,<2.23"],
+        "cuda": [f"tensorflow[and-cuda]>={TENSORFLOW}"],
         "dev": [
-            "build>=1,<2",
-            "hypothesis>=6.177,<7",
-            "import-linter>=2.18,<3",
-            "mypy>=2.5,<2.6",
-            "pytest>=9.2,<10",
-            "pytest-xdist>=3.9,<4",
-            "ruff>=0.17.8,<0.18",
+            "build>=1",
+            "hypothesis>=6.100",
+            "import-linter>=2.18",
+            "mypy>=2.5,<2.6",  # Each minor release of a linter changes its verdicts.
+            "pytest>=8",
+            "pytest-xdist>=3.9",
+            "ruff>=0.17.8,<0.18",  # Likewise.
         ],
     },
 )

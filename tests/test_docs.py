@@ -1,11 +1,12 @@
 """The manual's commands and snippets run, at the `debug` size, and its links lead somewhere."""
 
+import importlib.util
 import re
 import shlex
 
 import pytest
 
-from tests.helpers import ROOT, cli, python
+from tests.helpers import ROOT, cli, python, quick_first
 
 PAGES = [
     "README.md",
@@ -28,8 +29,7 @@ def test_every_link_leads_to_a_file():
     assert len(links) > 20 and [link for link in links if not link.exists()] == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", quick_first(1, PAGES))
 def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -39,6 +39,8 @@ def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
     assert commands
     for command in commands:
         program, *words = shlex.split(command, comments=True)
+        if "dmc_" in command and not importlib.util.find_spec("dm_control"):
+            continue  # It has no wheels for every Python.
         if words[0] == "train.py":
             assert cli("train", *words[1:], *SMALL) == 0, command
         elif program == "tfwm":
@@ -47,8 +49,7 @@ def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
             python(*words)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", quick_first(1, ["README.md", "docs/python.md"]))
 def test_the_python_of_a_page_runs(page, tmp_path):
     script = "".join(blocks(page, "python"))
     small = re.sub(r"steps=\d+", "steps=80", script).replace("configs=[", 'configs=["debug", ')
