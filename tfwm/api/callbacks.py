@@ -1,21 +1,49 @@
 """Drives Keras callbacks from the training loop. A batch is an update, an epoch an evaluation."""
 
-from collections.abc import Sequence
+import logging
+import math
+import types
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
+from tfwm.core.errors import UsageError
 from tfwm.run.listeners import Listener, Record
+
+_RESUME = "Pass logdir= to fit, which saves checkpoints and the replay, and resumes from them."
+_REFUSED = {
+    "BackupAndRestore": f"would bring back the weights, but no counters or replay. {_RESUME}",
+    "OrbaxCheckpoint": f"needs a Keras model. {_RESUME}",
+    "SwapEMAWeights": (
+        "needs a Keras optimiser. Leave it out: the methods that average their weights do so "
+        "themselves."
+    ),
+}
+_MONITORS = {"EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"}
+_WHAT_TO_WATCH = (
+    'Use monitor="eval_return", mode="max" (given an environment to evaluate in, such as '
+    'validation_data), monitor="held_out_error", mode="min" (with a dataset alone), or '
+    'monitor="loss".'
+)
+
+log = logging.getLogger("tfwm")
 
 
 class KerasCallbacks(Listener):
     """The callbacks see `agent` as their `model`."""
 
     def __init__(self, agent: Any, callbacks: Sequence[Any], epochs: int, verbose: int) -> None:
+        callbacks = check_callbacks(callbacks)
         self.agent, self.history = agent, keras.callbacks.History()
         self.callbacks = keras.callbacks.CallbackList(
             [*callbacks, self.history], model=agent, epochs=epochs, steps=None, verbose=verbose
         )
+        for callback in callbacks:
+            if "TensorBoard" in _keras_kinds(callback) and callback.histogram_freq:
+                callback.set_model(_WithLayers(agent))
+        self._watchers = list(filter(_watched, callbacks))
         self._epoch = self._batch = 0
         self._logs: Record = {}
 
@@ -40,10 +68,114 @@ class KerasCallbacks(Listener):
     def end_period(self, record: Record) -> None:
         self._logs = _with_loss(record)
         self.callbacks.on_epoch_end(self._epoch, self._logs)
+        for callback in self._watchers:
+            if not self._epoch and callback.monitor not in self.history.history:
+                name, key = type(callback).__name__, callback.monitor
+                log.warning("%s watches '%s', which was not logged. %s", name, key, _WHAT_TO_WATCH)
+            # A period with no update has a NaN loss, on which nothing would ever improve.
+            if math.isnan(getattr(callback, "best", None) or 0):
+                callback.best = None
         self._epoch += 1
 
     def wants_stop(self) -> bool:
         return self.agent.stop_training
+
+
+def check_callbacks(callbacks: Any) -> list[Any]:
+    """As a flat list. Refuses those that would fail or do nothing once training has begun."""
+    given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    flat, logs_may_grow = keras.tree.flatten(given), False
+    for callback in flat:
+        if isinstance(callback, type) or not hasattr(callback, "set_model"):
+            raise UsageError(
+                f"callbacks holds {callback!r}. Give instances of keras.callbacks.Callback; "
+                "keras.callbacks.LambdaCallback makes one from a function."
+            )
+        if problem := _problem(callback, logs_may_grow):
+            raise UsageError(f"{type(callback).__name__} {problem}")
+        logs_may_grow |= _runs_users_code(callback)
+    return flat
+
+
+def _problem(callback: Any, logs_may_grow: bool) -> str:
+    """With `logs_may_grow`, an earlier callback may add keys of its own to the logs."""
+    kinds = _keras_kinds(callback)
+    if refused := kinds & _REFUSED.keys():
+        return _REFUSED[refused.pop()]
+    if "TensorBoard" in kinds and callback.embeddings_freq:
+        return "has embeddings_freq, but an agent has no Embedding layer. Use histogram_freq."
+    if _runs_users_code(callback):  # A subclass may fill the logs or set the direction itself.
+        return ""
+    if not logs_may_grow:
+        if _watched(callback).startswith("val_"):
+            return f"watches '{callback.monitor}', which tfwm does not log. {_WHAT_TO_WATCH}"
+        if "ModelCheckpoint" in kinds and "{val_" in str(callback.filepath):
+            return "has a val_ key in its filepath, which tfwm does not log. Use {eval_return}."
+    if kinds & _MONITORS and _lacks_direction(callback):
+        return (
+            f"cannot tell whether '{callback.monitor}' should rise or fall. "
+            'Pass mode="max" for a return, or mode="min" for an error.'
+        )
+    return ""
+
+
+def _watched(callback: Any) -> str:
+    """The key on which one of Keras's callbacks bases its decisions, if any."""
+    decides = _keras_kinds(callback) & _MONITORS and getattr(callback, "save_best_only", True)
+    return callback.monitor if decides else ""
+
+
+def _lacks_direction(callback: Any) -> bool:
+    if callback.monitor.removeprefix("val_") == "loss":
+        return False
+    if callback.monitor_op is None:
+        return callback.mode == "auto"
+    # Before 3.11, Keras guesses that it should fall, and ModelCheckpoint keeps no mode.
+    guessed = getattr(callback, "mode", "auto") == "auto" and callback.monitor_op is not np.greater
+    return guessed and "_return" in callback.monitor
+
+
+def _keras_kinds(callback: Any) -> set[str]:
+    """By name, as not every version of Keras has every class."""
+    return {kind.__name__ for kind in type(callback).__mro__ if _is_from_keras(kind)}
+
+
+def _runs_users_code(callback: Any) -> bool:
+    return not _is_from_keras(type(callback)) or "LambdaCallback" in _keras_kinds(callback)
+
+
+def _is_from_keras(kind: type) -> bool:
+    return kind.__module__.startswith("keras.")
+
+
+class _Weight(np.ndarray):
+    """A value with the labels of a Keras variable."""
+
+    name: str
+    path: str
+
+
+class _WithLayers:
+    """The agent, with its trained weights where TensorBoard's histograms look for them."""
+
+    def __init__(self, agent: Any) -> None:
+        vars(self)["_agent"] = agent
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._agent, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._agent, name, value)
+
+    @property
+    def layers(self) -> list[Any]:
+        assembly, weights = self._agent._assembly, []
+        trained = {id(weight) for optimizer in assembly.optimizers for weight in optimizer.weights}
+        for name, variable in assembly.scope.variables.items():
+            if id(variable) in trained:
+                weights.append(weight := variable.numpy().view(_Weight))
+                weight.name = weight.path = name
+        return [types.SimpleNamespace(weights=weights)]
 
 
 def _with_loss(record: Record) -> Record:

@@ -1,0 +1,104 @@
+"""Each of Keras's own callbacks works, or is refused before training with the alternative."""
+
+import math
+
+import keras
+import numpy as np
+import pytest
+from keras import callbacks as kc
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import tfwm
+from tests.helpers import same_weights, tiny_agent
+from tests.toy_envs import Toy
+
+
+@pytest.fixture(scope="module")
+def agent():
+    return tiny_agent(Toy(), eval_every=50, eval_eps=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: kc.BackupAndRestore("backup"), "logdir="),
+        (kc.SwapEMAWeights, "Leave it out"),
+        (lambda: kc.TensorBoard(embeddings_freq=1), "histogram_freq"),
+        (kc.EarlyStopping, 'val_loss.*monitor="eval_return", mode="max"'),
+        (kc.ReduceLROnPlateau, "val_loss.*eval_return"),
+        (lambda: kc.ModelCheckpoint("a.keras", save_best_only=True), "val_loss.*eval_return"),
+        (lambda: kc.ModelCheckpoint("{val_loss:.2f}.keras"), "{eval_return}"),
+        (lambda: kc.EarlyStopping("val_accuracy", mode="max"), "val_accuracy.*eval_return"),
+        (lambda: kc.EarlyStopping("eval_return"), 'mode="max"'),
+        (lambda: kc.ReduceLROnPlateau("eval_return"), 'mode="max"'),
+        (lambda: kc.ModelCheckpoint("a.keras", "eval_return", save_best_only=True), 'mode="max"'),
+        (lambda: [kc.History(), kc.EarlyStopping()], "val_loss"),
+        (lambda: kc.EarlyStopping, "instances"),
+        (lambda: print, "LambdaCallback"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(make, advice, agent, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env = Toy()
+    env.step = lambda action: pytest.fail("Training began.")
+    with pytest.raises(tfwm.UsageError, match=advice):
+        agent.fit(env, steps=100, callbacks=[make()], verbose=0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_callback_of_keras_has_been_considered():
+    working = {"Callback", "CallbackList", "CSVLogger", "EarlyStopping", "History"}
+    working |= {"LambdaCallback", "LearningRateScheduler", "ModelCheckpoint", "ProgbarLogger"}
+    working |= {"ReduceLROnPlateau", "RemoteMonitor", "TensorBoard", "TerminateOnNaN"}
+    refused = {"BackupAndRestore", "OrbaxCheckpoint", "SwapEMAWeights"}
+    assert {name for name in dir(keras.callbacks) if name[0].isupper()} <= working | refused
+
+
+def test_the_reporting_callbacks_report(agent, tmp_path, monkeypatch, capsys):
+    posted = []
+    monkeypatch.setattr("requests.post", lambda url, json, headers: posted.append(json))
+    options = {"write_images": True, "write_steps_per_second": True, "update_freq": 5}
+    callbacks = [
+        kc.TensorBoard(tmp_path / "board", histogram_freq=1, **options),
+        kc.ModelCheckpoint(tmp_path / "{epoch}.keras"),  # It never reads its `val_loss`.
+        kc.RemoteMonitor(send_as_json=True),
+        kc.ProgbarLogger(),
+        own := kc.History(),
+    ]
+    history = agent.fit(Toy(), steps=100, validation_data=Toy(), callbacks=callbacks).history
+    assert own.history["eval_return"] == [x["eval_return"] for x in posted] == history["eval_return"]
+    assert "eval_return" in capsys.readouterr().out
+    assert same_weights(tfwm.load(tmp_path / "2.keras").get_weights(), agent.get_weights())
+
+    events = EventAccumulator(str(tmp_path / "board" / "train")).Reload()
+    name = "model/rssm/posterior/out/kernel"
+    assert {"epoch_eval_return", "batch_loss", f"{name}/image"} <= set(events.Tags()["tensors"])
+    histograms = events.Tensors(f"{name}/histogram")
+    buckets = np.frombuffer(histograms[-1].tensor_proto.tensor_content).reshape(-1, 3)
+    weight = agent._assembly.get_weights()[name]
+    assert len(histograms) == 2 and buckets[:, 2].sum() == weight.size
+    assert buckets[-1, 1] == pytest.approx(weight.max())
+
+
+def test_a_val_loss_of_your_own_is_watched(agent, caplog):
+    rising = kc.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(val_loss=epoch))
+    history = agent.fit(Toy(), steps=500, callbacks=[rising, kc.EarlyStopping()], verbose=0)
+    assert history.history["val_loss"] == [0, 1] and "not logged" not in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:Early stopping conditioned")
+def test_a_key_that_never_comes_is_named_with_the_alternative(agent, caplog):
+    stop = kc.EarlyStopping("eval_return", mode="max")
+    agent.fit(Toy(), steps=50, callbacks=[stop], verbose=0)
+    assert "watches 'eval_return'" in caplog.text and "validation_data" in caplog.text
+
+
+def test_the_nan_of_a_period_without_updates_is_not_the_best(agent, tmp_path):
+    losses = [math.nan, 3.0, 2.0, 4.0, 5.0, 6.0]
+    callbacks = [
+        kc.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(loss=losses[epoch])),
+        stop := kc.EarlyStopping("loss", patience=2),
+        save := kc.ModelCheckpoint(tmp_path / "best.keras", "loss", save_best_only=True),
+    ]
+    history = agent.fit(Toy(), steps=300, callbacks=callbacks, verbose=0)
+    assert (stop.best, save.best, len(history.epoch)) == (2, 2, 5)
