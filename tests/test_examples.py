@@ -2,11 +2,12 @@
 
 import math
 
+import gymnasium
 import pytest
 
+import tfwm
 from tests.helpers import ROOT, python
 
-pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 
 
@@ -14,15 +15,22 @@ def last_number(output):
     return float(output.split()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["own_environment", "new_behavior", "explore_then_solve"])
 def test_an_example_ends_with_a_score(name, tmp_path):
     assert math.isfinite(last_number(python(EXAMPLES / f"{name}.py", "debug", cwd=tmp_path)))
 
 
-def test_the_deployment_loop_scores_what_eval_scores(tmp_path):
+def test_the_deployment_loop_scores_what_predict_scores(tmp_path):
     (tmp_path / "whole.yaml").write_text("time_limit: 0\nprecision: float32")
     python(EXAMPLES / "keras_fit.py", "debug", "whole.yaml", cwd=tmp_path)
     deployed = python(EXAMPLES / "deployment_loop.py", "pendulum_export", cwd=tmp_path)
-    words = ["eval", "pendulum_agent", "--task", "gym_Pendulum-v1"]
-    evaluated = python("-m", "tfwm", *words, cwd=tmp_path).split("mean return")[1].split()[0]
-    assert last_number(deployed) == pytest.approx(float(evaluated), abs=0.05)
+    agent, env = tfwm.load(tmp_path / "pendulum_agent"), gymnasium.make("Pendulum-v1")
+    total = 0.0
+    for seed in range(10):
+        (observation, _), state, done = env.reset(seed=seed), None, False
+        while not done:
+            action, state = agent.predict(observation, state)
+            observation, reward, _, done, _ = env.step(action)
+            total += reward
+    assert last_number(deployed) == pytest.approx(total / 10, abs=0.05)

@@ -7,13 +7,14 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import tfwm
-from tests.helpers import python, quick_first, random_replay, tiny_agent
+from tests.helpers import cli, python, quick_first, random_replay, tiny_agent
 from tests.toy_envs import Toy
+from tfwm.export import check
 
 CHUNKS = {"offline": {"history": 2, "chunk": 4, "execute": 3}}
 CASES = {
     "actor": ([], Toy(), {}),
-    "pixels": (["plan2explore"], Toy("image", "discrete"), {}),
+    "pixels": (["plan2explore"], Toy("image", "discrete"), {"jit": "auto"}),
     "tdmpc2": (["tdmpc2"], Toy(), {"jit": "auto", "tdmpc2.critics": 5}),
     "diffusion": (["diffusion_bc"], Toy(), CHUNKS),
     "model_loss": (["model_loss"], Toy(), {"jit": "auto"}),
@@ -40,6 +41,41 @@ def build(name, **settings):
     return agent, env
 
 
+class Scaled(tfwm.Behavior):
+    """Quick to export. Its `gain` is no variable, so a rebuilt agent does not have it."""
+
+    def __init__(self, scope, config, model):
+        super().__init__()
+        self.model, self.gain = model, 1.0
+
+    def act(self, state, carry, noise, *, sample):
+        return self.squash(self.gain * self.model.features(state)[:, :2]), carry
+
+    def squash(self, x):
+        return tf.tanh(x)
+
+
+class Compiled(Scaled):
+    def squash(self, x):
+        inner = tf.function(tf.tanh, jit_compile=True)
+        return tf.function(lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x), lambda: -inner(x)))(x)
+
+
+def with_behavior(kind, **settings):
+    tfwm.register_behavior(kind.__name__, kind)
+    return tiny_agent(Toy(), behavior=kind.__name__, **settings)
+
+
+@pytest.fixture(scope="module")
+def agent():
+    return build("actor")[0]
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def record(agent, env):
     """Twenty steps of three rows that reset at different times, and what `predict` did."""
     observations = random_replay(env).sample(3, 20, np.random.default_rng(0))["obs"].swapaxes(0, 1)
@@ -59,6 +95,7 @@ def test_tensorflow_alone_reproduces_predict(names, tmp_path):
     for name in names:
         agent, env = build(name)
         agent.export(tmp_path / name / "model")
+        assert b"_XlaMustCompile" not in (tmp_path / name / "model/saved_model.pb").read_bytes()
         np.savez(tmp_path / name / "steps.npz", **record(agent, env))
     errors = json.loads(python(Path(__file__).with_name("serve_exports.py"), *tmp_path.iterdir()))
     assert len(errors) == 2 * len(names)
@@ -84,7 +121,6 @@ def test_an_export_is_float32_small_and_takes_the_executed_action(tmp_path):
     env = Toy(action="mixed")
     agent = tiny_agent(env, "plan2explore", precision="mixed_bfloat16")
     agent.export(tmp_path / "model")
-    agent.export(tmp_path / "model")  # It may replace an earlier export.
     model = tf.saved_model.load(tmp_path / "model")
     assert b"BFLOAT16" not in str(model.signatures["serving_default"].graph.as_graph_def()).encode()
     kept = {"/".join(weight.name.split("/")[:2]) for weight in model.weights}
@@ -106,24 +142,143 @@ def test_an_export_is_float32_small_and_takes_the_executed_action(tmp_path):
     )
 
 
-def test_an_export_that_fails_its_check_or_would_overwrite_writes_nothing(tmp_path, monkeypatch):
-    agent, _ = build("actor")
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(tfwm.UsageError, match="not a tfwm export"):
+def test_xla_that_a_users_part_asks_for_is_not_demanded(tmp_path):
+    with_behavior(Compiled).export(tmp_path / "model")
+    graph = tf.compat.v1.saved_model.load(
+        tf.compat.v1.Session(graph=tf.Graph()), ["serve"], str(tmp_path / "model")
+    ).graph_def
+    assert "Tanh" in str(graph) and "_XlaMustCompile" not in str(graph)
+
+
+def test_exporting_again_replaces_only_its_own_files(agent, tmp_path, monkeypatch):
+    with_behavior(Scaled).export(tmp_path)
+    mine = {"notes.txt": b"1", "assets.extra/warmup": b"2", "variables/a": b"3", "b/c": b"4"}
+    for name, content in mine.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    before, replace = contents(tmp_path), Path.replace
+
+    def full_disk(source, target):
+        if source.parts[-2:] == ("new", "saved_model.pb"):
+            raise OSError(28, "No space left on device")
+        return replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(tfwm.RunError, match="No space"):
+        patch.setattr(Path, "replace", full_disk)
         agent.export(tmp_path)
+    assert contents(tmp_path) == before
 
-    load = tf.saved_model.load
+    monkeypatch.chdir(tmp_path)
+    agent.export(".")
+    after = contents(tmp_path)
+    assert after.keys() == before.keys() and mine.items() <= after.items()
+    assert json.loads(after["assets.extra/tfwm.json"])["behavior"] == "actor_critic"
+    assert any("task/actor" in weight.name for weight in tf.saved_model.load(tmp_path).weights)
 
-    def corrupted(path):
-        model = load(path)
-        for weight in model.weights:
-            weight.assign(2 * weight)
-        return model
 
-    monkeypatch.setattr(tf.saved_model, "load", corrupted)
-    with pytest.raises(tfwm.RunError, match="does not reproduce"):
-        agent.export(tmp_path / "model")
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+@pytest.mark.parametrize(
+    ("mine", "out", "format", "message"),
+    [
+        ("notes.txt", ".", "savedmodel", "not a tfwm export"),
+        ("notes.txt", "notes.txt", "savedmodel", "not a tfwm export"),
+        ("notes.txt", "notes.txt/model", "savedmodel", "is a file"),
+        ("notes.txt", "notes.txt", "litert", "not a tfwm export"),
+        ("notes.txt", "notes.txt/a.tflite", "litert", "is a file"),
+        ("policy.json", "policy", "litert", "not a tfwm export"),
+        ("notes.txt", "lr[0.1]/model", "savedmodel", "pattern.*change into"),
+        ("notes.txt", "a\\b/model", "savedmodel", "pattern.*change into"),
+    ],
+)
+def test_a_bad_destination_is_refused_and_left_alone(mine, out, format, message, agent, tmp_path):
+    (tmp_path / mine).write_text("mine")
+    with pytest.raises(tfwm.UsageError, match=message):
+        agent.export(tmp_path / out, format)
+    assert list(tmp_path.iterdir()) == [tmp_path / mine] and contents(tmp_path) == {mine: b"mine"}
+
+
+def test_exports_that_can_live_among_glob_characters_do(agent, tmp_path, monkeypatch, caplog):
+    agent.save(run := tmp_path / "lr[0.1]")
+    for _ in range(2):  # It may replace its own files.
+        assert cli("export", run, run / "policy.tflite", "--format", "litert") == 0
+    assert len(Interpreter(str(run / "policy.tflite")).get_signature_list()) == 2
+
+    monkeypatch.chdir(run)
+    agent.export("a*b?/c[d/model")
+    assert len(tf.saved_model.load("a*b?/c[d/model").signatures) == 2
+
+    agent.export("model[1]")
+    assert "Rename the folder" in caplog.text
+    assert len(tf.saved_model.load(Path("model[1]").rename("model")).signatures) == 2
+
+
+@pytest.mark.parametrize(
+    ("precision", "format"),
+    quick_first(
+        2,
+        [
+            ("mixed_bfloat16", "savedmodel"),
+            ("mixed_float16", "litert"),
+            ("float32", "savedmodel"),
+            ("float32", "litert"),
+        ],
+    ),
+)
+def test_the_check_is_against_the_live_agent(precision, format, tmp_path):
+    agent = with_behavior(Scaled, precision=precision)
+    agent.export(tmp_path / "model", format)
+    before = contents(tmp_path)
+    agent._assembly.learner.behaviors["task"].gain = 1.1
+    with pytest.raises(tfwm.RunError, match="does not reproduce the agent"):
+        agent.export(tmp_path / "model", format)
+    assert contents(tmp_path) == before
+
+
+@pytest.fixture(scope="module")
+def serve(agent, tmp_path_factory):
+    agent.export(folder := tmp_path_factory.mktemp("model"))
+    model = tf.saved_model.load(folder)
+    return lambda name, inputs: {k: v.numpy() for k, v in model.signatures[name](**inputs).items()}
+
+
+@pytest.mark.parametrize(
+    ("signature", "ignored"),
+    [
+        ("with_previous_action", "previous_action"),
+        ("with_previous_action", "is_first"),
+        ("serving_default", "state"),
+        ("serving_default", "obs"),
+    ],
+)
+def test_the_check_fails_a_signature_that_ignores_an_input(signature, ignored, agent, serve):
+    def faulty(name, inputs):
+        blank = {ignored: np.zeros_like(inputs[ignored])} if name == signature else {}
+        return serve(name, inputs | blank)
+
+    with pytest.raises(tfwm.RunError, match=f"{signature} does not reproduce"):
+        check.verify(agent._assembly.policy("evaluate"), faulty, rows=2)
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
+    assert not tf.config.functions_run_eagerly()
+
+
+def test_the_check_forgives_a_tipped_sample_and_runs_without_tf32(agent, serve):
+    tf32 = []
+
+    def tipping(name, inputs):
+        tf32.append(tf.config.experimental.tensor_float_32_execution_enabled())
+        outputs = serve(name, inputs)
+        return outputs | {"state": 1 - outputs["state"]} if len(tf32) == 3 else outputs
+
+    check.verify(agent._assembly.policy("evaluate"), tipping, rows=2)
+    assert tf32 == [False] * (check.CHECKED_STEPS + 1)
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("name", ["pixels", "tdmpc2", "idql", "langevin"])
+def test_samplers_and_argmaxes_pass_the_check_in_16_bits(name, precision, tmp_path):
+    build(name, precision=precision)[0].export(tmp_path)
+    assert (tmp_path / "saved_model.pb").exists()
 
 
 @pytest.mark.slow

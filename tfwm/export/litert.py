@@ -12,22 +12,18 @@ import tensorflow as tf
 from tfwm.agents.assembly import Assembly
 from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.files import atomic_write
-from tfwm.export.graph import float32_policy, hold_variables, metadata, serving_function, verify
+from tfwm.export.check import verify
+from tfwm.export.destination import require_free_file
+from tfwm.export.graph import float32_policy, metadata, save_signatures
 
 
 def export_litert(assembly: Assembly, path: Path, task: int) -> None:
     """Writes the model at `path`, and its description beside it with `.json` added."""
     runtime = import_extra("ai_edge_litert.interpreter", "litert", "Checking a LiteRT export")
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. A LiteRT export is a file, such as policy.tflite.")
-    policy = float32_policy(assembly, task, jit=False)
-    signatures = {
-        "serving_default": serving_function(policy, previous_action=False, rows=1),
-        "with_previous_action": serving_function(policy, previous_action=True, rows=1),
-    }
+    description = require_free_file(path)
+    policy = float32_policy(assembly, task)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(hold_variables(*signatures.values()), scratch, signatures, options)
+        save_signatures(policy, Path(scratch), rows=1)
         try:
             content = tf.lite.TFLiteConverter.from_saved_model(scratch).convert()
         except Exception as error:  # The converter's own error type is not public.
@@ -39,9 +35,9 @@ def export_litert(assembly: Assembly, path: Path, task: int) -> None:
                 f"operators that LiteRT lacks: {', '.join(missing)}. Export a SavedModel, or "
                 "for a planner, its actor with --behavior actor_critic."
             ) from None
-    runner = runtime.Interpreter(model_content=content).get_signature_runner("serving_default")
-    verify(policy, lambda inputs: runner(**inputs), rows=1)
-    with atomic_write(path) as file:
-        file.write(content)
-    with atomic_write(path.with_name(f"{path.name}.json")) as file:
-        file.write(json.dumps(metadata(assembly, task, policy), indent=2).encode())
+    runner = runtime.Interpreter(model_content=content).get_signature_runner
+    verify(assembly.policy("evaluate", task), lambda name, inputs: runner(name)(**inputs), rows=1)
+    with atomic_write(path) as model, atomic_write(description) as text:
+        model.write(content)
+        model.flush()  # A full disk then shows before either file is replaced.
+        text.write(json.dumps(metadata(assembly, task, policy), indent=2).encode())

@@ -1,45 +1,49 @@
-"""Exports a SavedModel that needs only TensorFlow."""
+"""Exports a SavedModel that needs only TensorFlow, and no XLA."""
 
 import json
-import tempfile
 from pathlib import Path
 
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfwm.agents.assembly import Assembly
-from tfwm.core.errors import UsageError
-from tfwm.core.files import writing
 from tfwm.core.rows import Rows
-from tfwm.export.graph import float32_policy, hold_variables, metadata, serving_function, verify
+from tfwm.export.check import verify
+from tfwm.export.destination import METADATA, drafting, require_free_folder
+from tfwm.export.graph import float32_policy, metadata, save_signatures
 
-METADATA = "assets.extra/tfwm.json"
+_XLA_DEMAND = "_XlaMustCompile"
 
 
 def export_saved_model(assembly: Assembly, path: Path, task: int) -> None:
     """Replaces an earlier export at `path` only once the new one has passed its check."""
-    if path.exists() and not (path / METADATA).exists() and (path.is_file() or any(path.iterdir())):
-        raise UsageError(f"{path} exists and is not a tfwm export. Choose a new or empty folder.")
-    policy = float32_policy(assembly, task, jit=assembly.execution.jit)
-    signatures = {
-        "serving_default": serving_function(policy, previous_action=False),
-        "with_previous_action": serving_function(policy, previous_action=True),
-    }
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch:
-            draft = Path(scratch, "new")
-            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-            tf.saved_model.save(hold_variables(*signatures.values()), draft, signatures, options)
-            (draft / METADATA).parent.mkdir()
-            (draft / METADATA).write_text(json.dumps(metadata(assembly, task, policy), indent=2))
+    require_free_folder(path)
+    policy = float32_policy(assembly, task)
+    with drafting(path) as draft:
+        save_signatures(policy, draft)
+        _drop_xla_demands(draft)
+        (draft / METADATA).parent.mkdir()
+        (draft / METADATA).write_text(json.dumps(metadata(assembly, task, policy), indent=2))
 
-            loaded = tf.saved_model.load(draft)
+        loaded = tf.saved_model.load(draft)
 
-            def serve(inputs: Rows) -> Rows:
-                outputs = loaded.signatures["serving_default"](**inputs)
-                return {name: value.numpy() for name, value in outputs.items()}
+        def serve(signature: str, inputs: Rows) -> Rows:
+            outputs = loaded.signatures[signature](**inputs)
+            return {name: value.numpy() for name, value in outputs.items()}
 
-            verify(policy, serve, rows=2)
-            if path.exists():
-                path.rename(Path(scratch, "old"))
-            draft.rename(path)
+        verify(assembly.policy("evaluate", task), serve, rows=2)
+
+
+def _drop_xla_demands(folder: Path) -> None:
+    """A user's own part may ask for `jit_compile`, which a server without XLA cannot grant."""
+    file = folder / "saved_model.pb"
+    model = SavedModel.FromString(file.read_bytes())
+    graph = model.meta_graphs[0].graph_def
+    functions = graph.library.function
+    parts = [*graph.node, *functions, *(node for f in functions for node in f.node_def)]
+    demands = [part.attr for part in parts if _XLA_DEMAND in part.attr and part.attr[_XLA_DEMAND].b]
+    for attributes in demands:
+        del attributes[_XLA_DEMAND]
+    if demands:
+        file.write_bytes(model.SerializeToString())
+        (folder / "fingerprint.pb").unlink(missing_ok=True)  # Optional, and now of another graph.

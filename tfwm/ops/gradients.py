@@ -23,7 +23,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         if not tf.executing_eagerly():
             operation = tf.nest.flatten(result)[0].op
             entry = gradient_registry._registry[operation.get_attr("_gradient_op_type").decode()]
-            vars(operation.graph).setdefault("tfwm_gradients", []).append(entry["type"])
+            operation.graph.kept = [*getattr(operation.graph, "kept", []), entry["type"]]
             entry["type"] = weakref.proxy(entry["type"])
         return result
 
