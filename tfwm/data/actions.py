@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, bounds
+from tfwm.data.action_bounds import taken_actions
+from tfwm.data.columns import COPY_SHARE, ColumnWriter, slabs
 from tfwm.data.table import Table
 
 ROUNDING = 1e-3
@@ -26,35 +28,43 @@ def with_bounds(leaves: Sequence[Leaf], low: Array, high: Array) -> tuple[Leaf, 
     )
 
 
-def with_actions(table: Table, leaves: Sequence[Leaf], action: Array) -> Table:
-    """The table with other actions, [stored rows, A], which are zero where episodes start."""
-    action = action.astype(np.float32)
-    action[table.columns["is_first"]] = 0
+def with_actions(table: Table, leaves: Sequence[Leaf], convert: Callable[[Array], Array]) -> Table:
+    """The table with its actions converted, [n, A] at a time. They stay zero at episode starts."""
     spaces = dataclasses.replace(table.spaces, action=tuple(leaves))
-    return dataclasses.replace(table.with_columns(action=action), spaces=spaces)
+    action, is_first = table.columns["action"], table.columns["is_first"]
+    writer = ColumnWriter((spaces.action_size,), "float32", COPY_SHARE)
+    for slab in slabs(action.shape):
+        writer.append(np.where(is_first[slab, None], 0, convert(action[slab])))
+    return dataclasses.replace(table.with_columns(action=writer.finish()), spaces=spaces)
 
 
-def decode_one_hot(table: Table, sizes: Sequence[int]) -> Array | None:
-    """The choices, [stored rows, len(sizes)], if every action is one-hot groups of these sizes."""
-    action = table.columns["action"]
-    if action.shape[1] != sum(sizes) or not ((action == 0) | (action == 1)).all():
-        return None
-    groups = np.split(action, np.cumsum(sizes)[:-1], axis=1)
-    if not all(((group.sum(axis=1) == 1) | table.columns["is_first"]).all() for group in groups):
-        return None
-    return np.stack([group.argmax(axis=1) for group in groups], axis=1)
+def is_one_hot(table: Table, sizes: Sequence[int]) -> bool:
+    """Whether every action is one-hot groups of these sizes."""
+    return table.spaces.action_size == sum(sizes) and all(
+        ((group == 0) | (group == 1)).all() and (group.sum(axis=1) == 1).all()
+        for action in taken_actions(table.columns)
+        for group in _groups(action, sizes)
+    )
+
+
+def decode_one_hot(action: Array, sizes: Sequence[int]) -> Array:
+    """The choices, [n, len(sizes)]."""
+    return np.stack([group.argmax(axis=1) for group in _groups(action, sizes)], axis=1)
+
+
+def _groups(action: Array, sizes: Sequence[int]) -> list[Array]:
+    return np.split(action, np.cumsum(sizes)[:-1], axis=1)
 
 
 def mark_normalized(table: Table) -> Table:
     """Recognises actions that are one-hot or in [-1, 1]. Any others stay as they are."""
     (leaf,) = table.spaces.action
-    action = table.columns["action"]
-    if leaf.size > 1 and (choices := decode_one_hot(table, [leaf.size])) is not None:
-        leaf = Leaf((), "discrete", (), "int64", (0.0,), (leaf.size - 1.0,))
-        table = with_actions(table, [leaf], choices)
-    elif leaf.kind != "discrete" and np.abs(action).max() <= 1 + ROUNDING:
+    if leaf.size > 1 and is_one_hot(table, [leaf.size]):
+        choice = Leaf((), "discrete", (), "int64", (0.0,), (leaf.size - 1.0,))
+        table = with_actions(table, [choice], lambda action: decode_one_hot(action, [leaf.size]))
+    elif leaf.kind != "discrete" and np.abs(leaf.low + leaf.high).max() <= 1 + ROUNDING:
         ones = np.ones(leaf.size)
-        table = with_actions(table, with_bounds([leaf], -ones, ones), action.clip(-1, 1))
+        table = with_actions(table, with_bounds([leaf], -ones, ones), lambda a: a.clip(-1, 1))
     else:
         return table
     return dataclasses.replace(table, normalized_actions=True)
@@ -65,42 +75,52 @@ def fit_actions(table: Table, leaves: Sequence[Leaf], name: str, owner: str) -> 
     own = table.spaces.action
     low, high = bounds(leaves)
     discrete = np.concatenate([[leaf.kind == "discrete"] * leaf.size for leaf in leaves])
-    action = table.columns["action"]
-    if len(own) > 1 and [(a.path, a.size) for a in own] != [(b.path, b.size) for b in leaves]:
+    if (convert := _conversion(table, leaves)) is None:
         raise action_mismatch(own, leaves, name, owner)
-    if action.shape[1] != len(low):
-        sizes = (high - low + 1).astype(int).tolist()
-        if not discrete.all() or (choices := decode_one_hot(table, sizes)) is None:
-            raise action_mismatch(own, leaves, name, owner)
-        action = choices + low
-    elif table.normalized_actions and own[0].kind == "discrete":
-        if own[0].high != tuple(high - low):
-            raise action_mismatch(own, leaves, name, owner)
-        action = action + low
-    elif table.normalized_actions:
-        action = action * ((high - low) / 2) + (high + low) / 2
 
-    taken = ~table.columns["is_first"][:, None]
-    inside = action.clip(low, high)
-    invalid = taken & discrete & (action != np.rint(inside))
-    if invalid.any():
-        row, index = np.argwhere(invalid)[0]
-        raise action_mismatch(
-            own,
-            leaves,
-            name,
-            owner,
-            f" {action[row, index]:g} is not a choice from {low[index]:g} to {high[index]:g}.",
-        )
-    outside = (taken & (np.abs(action - inside) > ROUNDING * (high - low))).any(axis=1)
-    if outside.any():
+    steps, outside, changed = 0, 0, False
+    for stored in taken_actions(table.columns):
+        action = convert(stored)
+        inside = action.clip(low, high)
+        if (invalid := discrete & (action != np.rint(inside))).any():
+            row, index = np.argwhere(invalid)[0]
+            choices = f"{low[index]:g} to {high[index]:g}"
+            detail = f" {action[row, index]:g} is not a choice from {choices}."
+            raise action_mismatch(own, leaves, name, owner, detail)
+        steps += len(action)
+        outside += int((np.abs(action - inside) > ROUNDING * (high - low)).any(axis=1).sum())
+        changed = changed or not np.array_equal(inside, stored)
+    if outside:
         log.warning(
-            "%.1f%% of the actions in %s lie outside the bounds of %s, and are clipped to them.",
-            100 * outside.sum() / taken.sum(),
+            "%.1f%% of the actions in %s (%d) lie outside the bounds of %s, and are clipped to "
+            "them.",
+            100 * outside / steps,
             name,
+            outside,
             owner,
         )
-    return dataclasses.replace(with_actions(table, leaves, inside), normalized_actions=False)
+    if changed:
+        table = with_actions(table, leaves, lambda action: convert(action).clip(low, high))
+    spaces = dataclasses.replace(table.spaces, action=tuple(leaves))
+    return dataclasses.replace(table, spaces=spaces, normalized_actions=False)
+
+
+def _conversion(table: Table, leaves: Sequence[Leaf]) -> Callable[[Array], Array] | None:
+    """What puts stored actions in the units of `leaves`, if anything does."""
+    own = table.spaces.action
+    low, high = bounds(leaves)
+    if len(own) > 1 and [(a.path, a.size) for a in own] != [(b.path, b.size) for b in leaves]:
+        return None
+    if table.spaces.action_size != len(low):
+        sizes = (high - low + 1).astype(int).tolist()
+        if all(leaf.kind == "discrete" for leaf in leaves) and is_one_hot(table, sizes):
+            return lambda action: decode_one_hot(action, sizes) + low
+        return None
+    if not table.normalized_actions:
+        return lambda action: action
+    if own[0].kind == "discrete":
+        return (lambda action: action + low) if own[0].high == tuple(high - low) else None
+    return lambda action: action * ((high - low) / 2) + (high + low) / 2
 
 
 def action_mismatch(

@@ -2,18 +2,19 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
+from tfwm.data.action_bounds import extremes, plausible_extremes
 from tfwm.data.actions import fit_actions, mark_normalized, with_bounds
 from tfwm.data.boundaries import time_limit
-from tfwm.data.columns import ColumnWriter, slabs
+from tfwm.data.columns import ColumnWriter, slabs, writers_for
 from tfwm.data.episodes import Episodes, first_field
-from tfwm.data.fields import Field, FieldPath
+from tfwm.data.fields import Field, FieldPath, Fields
 from tfwm.data.table import Table
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.spaces import observation_leaf
@@ -32,48 +33,51 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
     if (first := next(rest, None)) is None:
         raise UsageError(f"{source} holds no episodes.")
     spaces = _describe(first, source)
-    writers = column_writers(spaces, pixels)
+    spares = _observation_leaves(first.spares, first.observation_leaves)
+    writers = column_writers(spaces, pixels, spares)
     for part in itertools.chain([first], rest):
         _require_like(first, part)
-        for key, column in _small_columns(part, spaces).items():
-            writers[key].append(column)
-        for key, leaf in spaces.observations.items():
-            if key in writers:
-                _write_observations(part, leaf.path, writers[key])
+        _write_part(part, spaces, spares, writers)
     columns = {key: writer.finish() for key, writer in writers.items()}
+    kept = {leaf: columns.pop(key) for leaf in spares if (key := leaf.key("spare")) in columns}
 
-    taken = ~columns["is_first"][:, None]
-    if not taken.any():
+    if columns["is_first"].all():
         raise UsageError(f"{source} holds no steps.")
-    low = columns["action"].min(axis=0, where=taken, initial=np.inf)
-    high = columns["action"].max(axis=0, where=taken, initial=-np.inf)
+    low, high = extremes(columns) if first.action_leaves else plausible_extremes(columns, source)
     spaces = dataclasses.replace(
         spaces, action=with_bounds(spaces.action, low, high), episode_length=_limit(columns)
     )
-    table = Table(format, spaces, columns, has_rewards=first.rewards is not None)
+    extras = frozenset(leaf.key("obs") for leaf in spaces.observation if leaf.path in first.extras)
+    table = Table(format, spaces, columns, first.rewards is not None, extras=extras, spares=kept)
     if first.action_leaves:
         return fit_actions(table, first.action_leaves, str(source), "its action space")
     return mark_normalized(table) if first.normalized_actions else table
 
 
-def column_writers(spaces: Spaces, pixels: bool = True) -> dict[str, ColumnWriter]:
-    return {
-        key: ColumnWriter(shape, dtype)
-        for key, (shape, dtype) in spaces.columns.items()
-        if pixels or dtype != "uint8"
+def column_writers(
+    spaces: Spaces, pixels: bool = True, spares: Sequence[Leaf] = ()
+) -> dict[str, ColumnWriter]:
+    layout = spaces.columns | {
+        leaf.key("spare"): (leaf.shape, leaf.stored_dtype) for leaf in spares
     }
+    return writers_for({key: row for key, row in layout.items() if pixels or row[1] != "uint8"})
+
+
+def _observation_leaves(fields: Fields, declared: Sequence[Leaf]) -> list[Leaf]:
+    by_path = {leaf.path: leaf for leaf in declared}
+    leaves = []
+    for path, field in fields.items():
+        leaf = by_path.get(path)
+        if leaf is None or leaf.shape != field.shape[1:]:
+            dtype = "float32" if field.dtype == np.float16 else field.dtype.name
+            leaf = observation_leaf(path, field.shape[1:], dtype, EnvOptions())
+        leaves.append(leaf)
+    return leaves
 
 
 def _describe(part: Episodes, source: object) -> Spaces:
     """The spaces, so far without action bounds."""
-    declared = {leaf.path: leaf for leaf in part.observation_leaves}
-    observation = []
-    for path, field in part.observations.items():
-        leaf = declared.get(path)
-        if leaf is None or leaf.shape != field.shape[1:]:
-            dtype = "float32" if field.dtype == np.float16 else field.dtype.name
-            leaf = observation_leaf(path, field.shape[1:], dtype, EnvOptions())
-        observation.append(leaf)
+    observation = _observation_leaves(part.observations, part.observation_leaves)
     action = [
         Leaf(path, "vector", field.shape[1:], "float32")
         if field.dtype.kind == "f"
@@ -111,42 +115,70 @@ def _require_like(first: Episodes, part: Episodes) -> None:
             )
 
 
-def _small_columns(part: Episodes, spaces: Spaces) -> Rows:
-    """Every column but the observations, N + E rows each."""
-    steps = int(part.lengths.sum())
-    starts = np.cumsum(part.lengths) - part.lengths
-    first = starts + np.arange(len(starts))
-    last = first + part.lengths
+def _write_part(
+    part: Episodes, spaces: Spaces, spares: Sequence[Leaf], writers: dict[str, ColumnWriter]
+) -> None:
+    """Adds N + E rows to every column."""
+    following = part.next_observations or {}
+    for key, leaf in spaces.observations.items():
+        if key in writers:
+            field = part.observations[leaf.path]
+            _write_observations(part, field, following.get(leaf.path), writers[key])
+    for leaf in spares:
+        if (key := leaf.key("spare")) in writers:
+            _write_observations(part, part.spares[leaf.path], None, writers[key])
+    _write_outcomes(part, [part.actions[leaf.path] for leaf in spaces.action], writers["action"])
+    rewards = part.rewards
+    if rewards is None:
+        actions = first_field(part.actions)
+        rewards = actions.holding(np.broadcast_to(np.float32(0), len(actions)))
+    _write_outcomes(part, [rewards.flattened()], writers["reward"])
 
-    def flag(rows: Array) -> Array:
-        column = np.zeros(steps + len(starts), bool)
-        column[rows] = True
-        return column
-
-    leaves = [part.actions[leaf.path].read().reshape(steps, leaf.size) for leaf in spaces.action]
-    rewards = np.zeros(steps, np.float32) if part.rewards is None else part.rewards.scalars()
+    last = np.cumsum(part.lengths + 1) - 1
     has_final = part.includes_final or part.next_observations is not None
-    return {
-        "action": np.insert(np.concatenate(leaves, axis=1, dtype=np.float32), starts, 0, axis=0),
-        "reward": np.insert(rewards, starts, 0),
-        "is_first": flag(first),
-        "is_last": flag(last),
-        "is_terminal": flag(last[part.terminated]),
-        "is_padding": flag(last[~(part.terminated | has_final)]),
+    flagged = {
+        "is_first": last - part.lengths,
+        "is_last": last,
+        "is_terminal": last[part.terminated],
+        "is_padding": last[~(part.terminated | has_final)],
     }
+    for key, rows in flagged.items():
+        column = np.zeros(int(part.lengths.sum()) + len(last), bool)
+        column[rows] = True
+        writers[key].append(column)
 
 
-def _write_observations(part: Episodes, path: FieldPath, writer: ColumnWriter) -> None:
-    field = part.observations[path]
+def _write_outcomes(part: Episodes, fields: Sequence[Field], writer: ColumnWriter) -> None:
+    """Joins fields with a row for each action, and puts zeros before each episode's first."""
+    steps = len(fields[0])
+    writer.require_room(steps, str(fields[0]))
+    starts = np.cumsum(part.lengths) - part.lengths
+    for slab in slabs((steps, *writer.shape)):
+        count = slab.stop - slab.start
+        values = [field.read(slab).reshape(count, -1) for field in fields]
+        rows = np.concatenate(values, axis=1, dtype=np.float32)
+        writer.append(np.insert(rows, _within(starts, slab), 0, axis=0))
+    if empty := int((starts == steps).sum()):  # Closing episodes that have no action.
+        writer.append(np.zeros((empty, *writer.shape)))
+
+
+def _write_observations(
+    part: Episodes, field: Field, following: Field | None, writer: ColumnWriter
+) -> None:
     writer.require_room(len(field), str(field))
     last = np.cumsum(part.lengths) - 1
     for slab in slabs(field.shape):
         rows = field.read(slab)
         if not part.includes_final:
-            ends = last[slice(*np.searchsorted(last, [slab.start, slab.stop]))] - slab.start
-            finals = part.next_observations[path].read(slab) if part.next_observations else rows
+            ends = _within(last, slab)
+            finals = rows if following is None else following.read(slab)
             rows = np.insert(rows, ends + 1, finals[ends], axis=0)
         writer.append(rows)
+
+
+def _within(rows: Array, slab: slice) -> Array:
+    """Those of the ascending `rows` that are in a slab, counted from its start."""
+    return rows[slice(*np.searchsorted(rows, [slab.start, slab.stop]))] - slab.start
 
 
 def _limit(columns: Rows) -> int | None:

@@ -3,16 +3,18 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
 
 SLAB_VALUES = 2**22
 SPILL_BYTES = 256 * 2**20
+COPY_SHARE = 1 / 8  # For a column made from another, of which there may be many.
 
 
 def slabs(shape: tuple[int, ...]) -> Iterator[slice]:
@@ -22,9 +24,10 @@ def slabs(shape: tuple[int, ...]) -> Iterator[slice]:
 
 
 class ColumnWriter:
-    """Gathers rows in memory, or past `SPILL_BYTES` in a nameless temporary file."""
+    """Gathers rows in memory, or past its `share` of `SPILL_BYTES` in a nameless temporary file."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, share: float = 1.0) -> None:
+        self._memory_bytes = share * SPILL_BYTES
         self.shape = shape
         self.dtype = np.dtype(dtype)
         self.rows = 0
@@ -43,7 +46,7 @@ class ColumnWriter:
     def append(self, rows: Array) -> None:
         self._memory += np.ascontiguousarray(rows, self.dtype).data
         self.rows += len(rows)
-        if self._file or len(self._memory) > SPILL_BYTES:
+        if self._file or len(self._memory) > self._memory_bytes:
             self._spill()
 
     def finish(self) -> Array:
@@ -51,8 +54,14 @@ class ColumnWriter:
         shape = (self.rows, *self.shape)
         if not self._file:
             return np.frombuffer(self._memory, self.dtype).reshape(shape)
-        with self._file:
-            return np.asarray(np.memmap(self._file, self.dtype, "r", shape=shape))
+        try:
+            with self._file:
+                return np.asarray(np.memmap(self._file, self.dtype, "r", shape=shape))
+        except OSError as error:
+            raise RunError(
+                f"Could not map a large dataset from the disk: {error.strerror}. It needs address "
+                "space rather than memory, so lift any limit that 'ulimit -v' shows."
+            ) from error
 
     def _spill(self) -> None:
         try:
@@ -67,11 +76,23 @@ class ColumnWriter:
         self._memory = bytearray()
 
 
+def row_bytes(shape: tuple[int, ...], dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def writers_for(layout: Mapping[str, tuple[tuple[int, ...], str]]) -> dict[str, ColumnWriter]:
+    """A writer for each shape and type. However many they are, they share `SPILL_BYTES`."""
+    total = sum(row_bytes(*column) for column in layout.values())
+    return {
+        key: ColumnWriter(*column, row_bytes(*column) / total) for key, column in layout.items()
+    }
+
+
 def map_column(
     column: Array, function: Callable[[Array], Array], shape: tuple[int, ...], dtype: str
 ) -> Array:
     """Applies a function of rows to a column of any size. Gives [len(column), *shape]."""
-    writer = ColumnWriter(shape, dtype)
+    writer = ColumnWriter(shape, dtype, COPY_SHARE)
     for slab in slabs(column.shape):
         writer.append(function(column[slab]))
     return writer.finish()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from tfwm.data.windows import sample_windows
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import load_reward
 from tfwm.envs.spaces import label, observation_leaf, select_leaves
+
+log = logging.getLogger("tfwm")
 
 
 class Dataset:
@@ -156,7 +159,7 @@ def merge(datasets: Sequence[Dataset]) -> Dataset:
     """The episodes of all, within the widest action bounds. It has rewards only if all do."""
     if len(datasets) == 1:
         return datasets[0]
-    tables = [dataset._table for dataset in datasets]
+    tables = _with_common_extras([dataset._table for dataset in datasets])
     spaces = _common_spaces(tables)
     has_rewards = all(table.has_rewards for table in tables)
     writers = column_writers(spaces)
@@ -166,10 +169,30 @@ def merge(datasets: Sequence[Dataset]) -> Dataset:
                 writer.append(table.columns[key][table.locate(np.arange(slab.start, slab.stop))])
     columns = {key: writer.finish() for key, writer in writers.items()}
     if not has_rewards:
-        columns["reward"] = np.zeros_like(columns["reward"])
+        columns["reward"] = np.zeros(len(columns["reward"]), np.float32)
     format = "+".join(dict.fromkeys(table.format for table in tables))
     normalized = all(table.normalized_actions for table in tables)
     return Dataset(Table(format, spaces, columns, has_rewards, normalized_actions=normalized))
+
+
+def _with_common_extras(tables: list[Table]) -> list[Table]:
+    """The tables without the extra fields that some lack, and with the widest of the rest."""
+    extras = frozenset().union(*(table.extras for table in tables))
+    common = {}
+    for key in sorted(extras):
+        leaves = [leaf for table in tables if (leaf := table.spaces.observations.get(key))]
+        if len(leaves) == len(tables) and len(set(map(str, leaves))) == 1:
+            low, high = min(leaf.low for leaf in leaves), max(leaf.high for leaf in leaves)
+            common[key] = dataclasses.replace(leaves[0], low=low, high=high)
+        elif leaves:
+            log.warning("Leaving out (%s), which not every dataset has.", leaves[0])
+
+    def narrowed(table: Table) -> Table:
+        own = {key: leaf for key, leaf in table.spaces.observations.items() if key not in extras}
+        spaces = dataclasses.replace(table.spaces, observation=tuple((own | common).values()))
+        return dataclasses.replace(table, spaces=spaces)
+
+    return list(map(narrowed, tables))
 
 
 def _common_spaces(tables: Sequence[Table]) -> Spaces:

@@ -10,7 +10,7 @@ from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf
 from tfwm.data.boundaries import last_rows, lengths_between
 from tfwm.data.columns import slabs
-from tfwm.data.fields import Field, Fields
+from tfwm.data.fields import Field, FieldPath, Fields
 
 log = logging.getLogger("tfwm")
 
@@ -30,6 +30,8 @@ class Episodes:
         observation_leaves: Those that the file declares; the others are guessed.
         action_leaves: As the file declares them; without them, the data gives the bounds.
         normalized_actions: Whether actions are one-hot or in [-1, 1], whatever the task takes.
+        extras: The paths of some observations; see `Table.extras`.
+        spares: Like `observations`; see `Table.spares`.
     """
 
     observations: Fields
@@ -42,6 +44,8 @@ class Episodes:
     observation_leaves: tuple[Leaf, ...] = ()
     action_leaves: tuple[Leaf, ...] = ()
     normalized_actions: bool = False
+    extras: frozenset[FieldPath] = frozenset()
+    spares: Fields = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         actions = first_field(self.actions)

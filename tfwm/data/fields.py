@@ -10,6 +10,8 @@ import numpy as np
 
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
+from tfwm.data.columns import slabs
+from tfwm.data.diagnosis import explain
 
 MAX_ROWS = 10**9
 MAX_ROW_VALUES = 10**8
@@ -20,17 +22,13 @@ FieldPath: TypeAlias = tuple[str | int, ...]
 
 @contextlib.contextmanager
 def reading(what: object) -> Iterator[None]:
-    """Blames the file for a failure: libraries raise errors of every type on damaged input."""
+    """Turns a library's failure to read `what` into a refusal."""
     try:
         yield
     except (UsageError, RunError, MemoryError):
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"Could not read {what} ({type(error).__name__}: {reason}). "
-            "It may be truncated or damaged; download or export it again."
-        ) from error
+        raise explain(error, what) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,12 +87,31 @@ class Field:
 
     def scalars(self) -> Array:
         """All rows of a field that is stored as [N] or [N, 1], as [N]."""
-        if math.prod(self.shape[1:]) != 1:
-            raise UsageError(f"{self} must have one value a row, but is {list(self.shape)}.")
-        return self.read().reshape(-1)
+        return self.flattened().read()
 
     def flags(self) -> Array:
-        return self.scalars().astype(bool)
+        scalars, flags = self.flattened(), np.zeros(len(self), bool)
+        for slab in slabs(flags.shape):
+            flags[slab] = scalars.read(slab)
+        return flags
+
+    def flattened(self) -> "Field":
+        """A field that is stored as [N] or [N, 1], as [N]."""
+        if math.prod(self.shape[1:]) != 1:
+            raise UsageError(f"{self} must have one value a row, but is {list(self.shape)}.")
+        return self.holding(LazyArray((len(self),), self.dtype, lambda r: self.read(r).ravel()))
+
+    def without_rows(self, dropped: Array) -> "Field":
+        """The field without the rows at these ascending places."""
+        kept_before = dropped - np.arange(len(dropped))
+
+        def read(rows: slice) -> Array:
+            first, last = np.searchsorted(kept_before, [rows.start, rows.stop], side="right")
+            stored = self.read(slice(rows.start + int(first), rows.stop + int(last)))
+            return np.delete(stored, dropped[first:last] - (rows.start + first), axis=0)
+
+        shape = (max(len(self) - len(dropped), 0), *self.shape[1:])
+        return self.holding(LazyArray(shape, self.dtype, read))
 
     def holding(self, array: Any) -> "Field":
         """The same name for other values."""

@@ -1,13 +1,17 @@
 """Recognises a dataset's format from its path and contents, and reads it."""
 
 import os
+import zipfile
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
 from tfwm.core.errors import UsageError
 from tfwm.data.assemble import assemble
 from tfwm.data.dataset import Dataset
+from tfwm.data.diagnosis import identify, require_content, require_target
 from tfwm.data.fields import reading
+from tfwm.data.paths import warn_of_outward_links
 from tfwm.data.readers import (
     d3rlpy,
     d4rl,
@@ -21,7 +25,7 @@ from tfwm.data.readers import (
     run,
     stable_baselines,
 )
-from tfwm.data.readers.containers import Container, open_hdf5, open_npz
+from tfwm.data.readers.containers import open_npz
 
 # A file's format is that of the first of these fields that it has.
 HDF5_FIELDS = {
@@ -73,18 +77,21 @@ def load_tasks(path: str | os.PathLike[str], pixels: bool = True) -> list[Datase
     """
     source = Path(path).expanduser()
     with reading(source):
+        require_target(source)
         if not os.fspath(path) or not (source.is_file() or source.is_dir()):
             raise UsageError(f"There is no dataset at '{path}': no such file or folder.")
         if tasks := run.find_tasks(source):
             return [Dataset(run.read(chunks, source, pixels)) for chunks in tasks]
         reader = _folder_reader(source) if source.is_dir() else _file_reader(source)
+        if source.is_dir():
+            warn_of_outward_links(source)
         format = reader.__name__.rpartition(".")[2]
         return [Dataset(assemble(reader.read(source), format, source, pixels))]
 
 
 def _folder_reader(path: Path) -> ModuleType:
     for name, reader in FOLDER_FILES.items():
-        if (path / name).exists():
+        if os.path.lexists(path / name):
             return reader
     if (path / "config.yaml").exists() and not any(path.glob("*.npz")):
         raise UsageError(f"The run {path} has stored no episodes, so it is not a dataset.")
@@ -99,24 +106,37 @@ def _folder_reader(path: Path) -> ModuleType:
 
 
 def _file_reader(path: Path) -> ModuleType:
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"\x89HDF":
-        with open_hdf5(path) as container:
-            return _by_fields(container, HDF5_FIELDS)
-    if magic.startswith(b"PK") and path.name.endswith(".zarr.zip"):
-        return diffusion_policy
-    if magic.startswith(b"PK"):
-        with open_npz(path) as container:
-            return _by_fields(container, NPZ_FIELDS)
-    if magic.startswith(b"\x80"):
+    from tfwm.data import hdf5  # It imports h5py, which is slow.
+
+    head = require_content(path)
+    if head.startswith(b"PK"):
+        return _zip_reader(path)
+    if hdf5.is_hdf5(path):
+        return _by_fields(path, hdf5.root_names(path), HDF5_FIELDS)
+    if head.startswith(b"\x80"):
         raise UsageError(f"{path} is a pickle, which is unsafe to load. {ADVICE}")
-    raise UsageError(f"{path} is {'neither HDF5 nor .npz' if magic else 'empty'}. {ADVICE}")
+    if not head:
+        raise UsageError(f"{path} is empty. Download or export it again.")
+    detail = f": it is {what}" if (what := identify(head)) else ""
+    raise UsageError(f"{path} is neither HDF5 nor .npz{detail}. {ADVICE}")
 
 
-def _by_fields(file: Container, readers: dict[str, ModuleType]) -> ModuleType:
+def _zip_reader(path: Path) -> ModuleType:
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+    if path.name.endswith(".zarr.zip") or {".zgroup", "zarr.json"} & set(names):
+        return diffusion_policy
+    if any(name.endswith("/data.pkl") for name in names):
+        raise UsageError(f"{path} is a PyTorch pickle, which is unsafe to load. {ADVICE}")
+    if names and not any(name.endswith(".npy") for name in names):
+        raise UsageError(f"{path} is a zip archive of files such as {names[0]}. Unpack it first.")
+    with open_npz(path) as file:
+        return _by_fields(path, file.root, NPZ_FIELDS)
+
+
+def _by_fields(path: Path, names: Collection[str], readers: dict[str, ModuleType]) -> ModuleType:
     for name, reader in readers.items():
-        if name in file:
+        if name in names:
             return reader
-    names = ", ".join(list(file.root)[:12]) or "none"
-    raise UsageError(f"The fields of {file.path} ({names}) are of no known format. {ADVICE}")
+    listed = ", ".join(list(names)[:12]) or "none"
+    raise UsageError(f"The fields of {path} ({listed}) are of no known format. {ADVICE}")

@@ -17,15 +17,20 @@ def fit_observations(table: Table, leaves: Sequence[Leaf], name: str, owner: str
     """The table with just the observation `leaves` of `owner`, or a refusal with both shapes."""
     own = table.spaces.observation
     columns = {key: table.columns[key] for key in table.columns.keys() - table.spaces.observations}
+    stored = {field: table.columns[field.key("obs")] for field in own} | table.spares
+    proper = [field for field in own if field.key("obs") not in table.extras]
     for leaf in leaves:
-        if (field := _match(leaf, own, alone=len(leaves) == 1)) is None:
+        field = _match(leaf, list(stored), alone=False)
+        if len(leaves) == 1:
+            field = field or _match(leaf, proper, alone=True) or _match(leaf, own, alone=True)
+        if field is None:
             raise UsageError(
                 f"The observation of {name} is ({outline(own)}), but that of {owner} is "
                 f"({outline(leaves)}), and no one field matches ({leaf}). Use a dataset that was "
                 "recorded for it, or leave out the fields that the dataset lacks."
             )
         where = f"The observation ({field}) of {name}"
-        columns[leaf.key("obs")] = _recast(table.columns[field.key("obs")], leaf, where, owner)
+        columns[leaf.key("obs")] = _recast(stored[field], leaf, where, owner)
     spaces = dataclasses.replace(table.spaces, observation=tuple(leaves))
     return dataclasses.replace(
         table, spaces=spaces, columns={key: columns[key] for key in spaces.columns}

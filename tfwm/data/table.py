@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from tfwm.core.rows import Array, Rows
-from tfwm.core.spaces import Spaces
+from tfwm.core.spaces import Leaf, Spaces
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,6 +17,9 @@ class Table:
             It lets parts and rearrangements of a dataset share its images.
         normalized_actions: Whether the actions have yet to be put in a task's units: they are in
             [-1, 1], or are choices counted from 0.
+        extras: The keys of observations that the format does not call observations. They give way
+            wherever they would keep the dataset from fitting a task or another dataset.
+        spares: Columns that are observed only by a task or an agent that names them.
     """
 
     format: str
@@ -25,6 +28,8 @@ class Table:
     has_rewards: bool
     order: Array | None = None
     normalized_actions: bool = False
+    extras: frozenset[str] = frozenset()
+    spares: dict[Leaf, Array] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.columns["is_first"] if self.order is None else self.order)

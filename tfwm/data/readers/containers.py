@@ -1,10 +1,12 @@
 """HDF5 and .npz files as collections of fields."""
 
 import contextlib
+import functools
+import io
 import math
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
+from tfwm.data.columns import COPY_SHARE, ColumnWriter, slabs
+from tfwm.data.diagnosis import refuse_other_format
 from tfwm.data.fields import NUMBERS, Field, FieldPath, Fields, LazyArray, reading
 
 
@@ -20,9 +24,13 @@ class Container:
 
     Attributes:
         root: Maps names to arrays, or to further such mappings, as h5py and zarr groups do.
+        check: Given a member and its description, refuses one that cannot be decoded.
     """
 
-    def __init__(self, path: Path, root: Any) -> None:
+    def __init__(
+        self, path: Path, root: Any, check: Callable[[Any, str], None] | None = None
+    ) -> None:
+        self.check = check
         self.path = path
         self.root = root
 
@@ -40,8 +48,11 @@ class Container:
     def member(self, name: str) -> Any:
         if name not in self:
             raise UsageError(f"{self.path} has no field '{name}', which its format requires.")
-        with reading(f"'{name}' in {self.path}"):
-            return self.root[name]
+        with reading(what := f"'{name}' in {self.path}"):
+            member = self.root[name]
+            if self.check:
+                self.check(member, what)
+        return member
 
     def tree(self, name: str, path: FieldPath = ()) -> Fields:
         """The array `name`, or every array of numbers under the group `name`."""
@@ -67,12 +78,10 @@ def numbered(names: Any, prefix: str) -> list[str]:
 
 @contextlib.contextmanager
 def open_hdf5(path: Path) -> Iterator[Container]:
-    import h5py
+    from tfwm.data import hdf5  # It imports h5py, which is slow.
 
-    with reading(path):
-        file = h5py.File(path, "r")
-    with file:
-        yield Container(path, file)
+    with hdf5.open_self_contained(path) as file:
+        yield Container(path, file, hdf5.require_filters)
 
 
 @contextlib.contextmanager
@@ -80,13 +89,25 @@ def open_npz(path: Path) -> Iterator[Container]:
     """Unlike `np.load`, tells an array's size before reading it, and can read it in parts."""
     with contextlib.ExitStack() as stack:
         with reading(path):
+            refuse_other_format(path, b"PK", "an .npz file")
             archive = stack.enter_context(zipfile.ZipFile(path))
+            _require_whole_directory(path, len(archive.namelist()))
         arrays = {}
         for member in archive.namelist():
             if (name := member.removesuffix(".npy")) != member:
                 with reading(f"'{name}' in {path}"):
                     arrays[name] = _lazy_npy(stack.enter_context(archive.open(member)))
         yield Container(path, arrays)
+
+
+def _require_whole_directory(path: Path, listed: int) -> None:
+    """A zip directory has no checksum, and a wrong length in it hides the members that follow."""
+    with path.open("rb") as file:
+        file.seek(-22, io.SEEK_END)  # The closing record, unless a comment follows it.
+        record = file.read()
+    promised = int.from_bytes(record[10:12], "little")
+    if record.startswith(b"PK\x05\x06") and listed < promised < 0xFFFF:
+        raise zipfile.BadZipFile(f"it lists {listed} of its {promised} arrays")
 
 
 def _lazy_npy(file: Any) -> LazyArray:
@@ -96,10 +117,18 @@ def _lazy_npy(file: Any) -> LazyArray:
     shape, fortran_order, dtype = read_header(file)
     start, row_bytes = file.tell(), math.prod(shape[1:]) * dtype.itemsize
 
+    @functools.cache
+    def unpacked() -> Array:
+        """Column-major rows are scattered through the file, which is slow to seek in."""
+        writer = ColumnWriter((), dtype, COPY_SHARE)
+        for slab in slabs((math.prod(shape),)):
+            size = (slab.stop - slab.start) * dtype.itemsize
+            writer.append(np.frombuffer(file.read(size), dtype))
+        return writer.finish().reshape(shape, order="F")
+
     def read(rows: slice) -> Array:
         if fortran_order:
-            file.seek(0)
-            return npy.read_array(file, allow_pickle=False)[rows]
+            return unpacked()[rows]
         count = rows.stop - rows.start
         file.seek(start + rows.start * row_bytes)
         return np.frombuffer(file.read(count * row_bytes), dtype).reshape(count, *shape[1:])

@@ -1,5 +1,6 @@
 """d3rlpy: flat HDF5 arrays before version 2, and arrays for each episode since."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from tfwm.data.boundaries import last_rows, lengths_between
 from tfwm.data.episodes import Episodes, one_episode
 from tfwm.data.fields import Field, Fields
 from tfwm.data.readers.containers import Container, open_hdf5
+
+log = logging.getLogger("tfwm")
 
 
 def read(path: Path) -> Iterator[Episodes]:
@@ -43,16 +46,23 @@ def _flat(file: Container) -> Episodes:
     observations.require_beside(actions, rewards, terminals, ends)
     if "discrete_action" in file and file.member("discrete_action")[()]:
         actions = _choices(actions)
-    is_terminal = terminals.flags()
-    last = last_rows(ends.flags() | is_terminal)
+    # Only `ends` splits episodes: `terminals` may be set on several of an episode's last rows.
+    is_terminal, is_end = terminals.flags(), ends.flags()
+    last = last_rows(is_end)
+    if stray := int((is_terminal & ~is_end)[:-1][~is_terminal[1:]].sum()):
+        log.warning(
+            "Ignoring %d 'terminals' in %s at which 'episode_terminals' ends no episode.",
+            stray,
+            file.path,
+        )
     lengths = lengths_between(last)
     if "version" in file:
         return Episodes({(): observations}, {(): actions}, rewards, lengths, is_terminal[last])
     # Before 1.1, a reward is one row late, and an episode's last row only holds its observation.
     return Episodes(
         {(): observations},
-        {(): actions.holding(np.delete(actions.read(), last, axis=0))},
-        rewards.holding(np.delete(rewards.scalars(), last - lengths + 1)),
+        {(): actions.without_rows(last)},
+        rewards.without_rows(last - lengths + 1),
         lengths - 1,
         is_terminal[last],
         includes_final=True,
@@ -60,4 +70,4 @@ def _flat(file: Container) -> Episodes:
 
 
 def _choices(actions: Field) -> Field:
-    return actions.holding(actions.scalars().astype(np.int64))
+    return actions.flattened().converted(lambda rows: rows.astype(np.int64), "int64")

@@ -1,12 +1,15 @@
 """D4RL: flat HDF5 arrays with one row for each step."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from tfwm.data.boundaries import time_limit
 from tfwm.data.episodes import Episodes, from_transitions
 from tfwm.data.readers.containers import open_hdf5
+
+log = logging.getLogger("tfwm")
 
 
 def read(path: Path) -> Iterator[Episodes]:
@@ -19,6 +22,14 @@ def read(path: Path) -> Iterator[Episodes]:
             file.optional("timeouts"),
             file.tree("next_observations") if "next_observations" in file else None,
         )
+        terminated, lone = episodes.terminated, episodes.lengths == 1
+        if not lone.all() and (repeats := int((terminated[:-1] & (terminated & lone)[1:]).sum())):
+            log.warning(
+                "%d 'terminals' in %s directly follow another, and each is an episode of one "
+                "step, as D4RL has it. If they only repeat an ending, use Dataset.from_arrays.",
+                repeats,
+                path,
+            )
         if "timeouts" not in file:
             # Such files flag the time limit as a termination too.
             in_time = episodes.lengths != time_limit(episodes.lengths)

@@ -1,5 +1,6 @@
 """DPPO: flat .npz arrays and the length of each episode."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def read(path: Path) -> Iterator[Episodes]:
         states, actions, terminals = file["states"], file["actions"], file.optional("terminals")
         states.require_beside(actions, terminals)
         lengths = checked_lengths(file["traj_lengths"].scalars(), file["traj_lengths"], actions)
-        if (sibling := path.with_name("normalization.npz")).exists():
+        if os.path.lexists(sibling := path.with_name("normalization.npz")):
             with open_npz(sibling) as ranges:
                 states = _unscaled(states, ranges, "obs")
                 actions = _unscaled(actions, ranges, "action")

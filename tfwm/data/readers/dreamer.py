@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from tfwm.core.errors import UsageError
 from tfwm.data.episodes import Episodes, one_episode
 from tfwm.data.fields import Fields
 from tfwm.data.readers.containers import Container, holds_numbers, open_npz
 
 BOOKKEEPING = {"action", "reward", "discount", "is_first", "is_last", "is_terminal", "logprob"}
+RESET = np.array([0])
 
 
 def read(path: Path) -> Iterator[Episodes]:
@@ -34,11 +37,11 @@ def _episode(file: Container) -> Episodes:
         terminated = bool(file["is_terminal"].flags()[-1:].any())
     else:
         terminated = "discount" in file and not file["discount"].flags()[-1:].all()
-    action = action.holding(action.read()[1:])
+    action = action.without_rows(RESET)
     return Episodes(
         observations,
         {(): action},
-        reward.holding(reward.scalars()[1:]),
+        reward.without_rows(RESET),
         *one_episode(action, terminated),
         includes_final=True,
         normalized_actions=True,

@@ -1,6 +1,7 @@
 """Minari: an HDF5 group for each episode, and metadata that declares the spaces."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf
+from tfwm.data.diagnosis import require_content
 from tfwm.data.episodes import Episodes, first_field, one_episode
 from tfwm.data.fields import Fields, reading
 from tfwm.data.readers.containers import Container, numbered, open_hdf5
@@ -24,7 +26,10 @@ def read(path: Path) -> Iterator[Episodes]:
         path = (path / "data" if (path / "data").is_dir() else path) / "main_data.hdf5"
     sidecar = path.with_name("metadata.json")
     with reading(sidecar):
-        metadata = json.loads(sidecar.read_bytes()) if sidecar.exists() else {}
+        metadata = {}
+        if os.path.lexists(sidecar):
+            require_content(sidecar)
+            metadata = json.loads(sidecar.read_bytes())
     if (storage := metadata.get("data_format", "hdf5")) != "hdf5":
         raise UsageError(
             f"'data_format' in {sidecar} is '{storage}', and tfwm reads Minari's HDF5 storage. "

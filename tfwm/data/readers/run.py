@@ -8,6 +8,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.data.assemble import column_writers
 from tfwm.data.chunks import Chunk, list_chunks
+from tfwm.data.diagnosis import require_content
 from tfwm.data.fields import Field
 from tfwm.data.readers.containers import numbered
 from tfwm.data.table import Table
@@ -29,6 +30,8 @@ def read(chunks: list[Chunk], source: Path, pixels: bool) -> Table:
     """One task's rows. They are stored chunk by chunk, and `order` joins up each stream."""
     if not chunks:
         raise UsageError(f"One of the tasks in {source} has no stored episodes yet.")
+    for chunk in chunks:
+        require_content(chunk.path)
     spaces = chunks[0].read()[0]
     writers = column_writers(spaces, pixels)
     stretches: list[list[Array]] = []  # Unbroken runs of chunks, as row numbers [T, streams].
@@ -39,6 +42,10 @@ def read(chunks: list[Chunk], source: Path, pixels: bool) -> Table:
         steps, streams = rows["is_first"].shape
         if (chunk.directory, chunk.start, streams) != following:
             stretches.append([])
+            # Eviction and resumption cut episodes short, so a stretch starts new ones.
+            rows["is_first"] = rows["is_first"] | (np.arange(steps) == 0)[:, None]
+        rows["action"] = np.where(rows["is_first"][..., None], 0, rows["action"])
+        rows["reward"] = np.where(rows["is_first"], 0, rows["reward"])
         following = (chunk.directory, chunk.stop, streams)
         numbers = writers["is_first"].rows + np.arange(steps * streams)
         stretches[-1].append(numbers.reshape(steps, streams))
@@ -48,16 +55,9 @@ def read(chunks: list[Chunk], source: Path, pixels: bool) -> Table:
     columns = {key: writer.finish() for key, writer in writers.items()}
     order = np.concatenate([np.concatenate(stretch).T.ravel() for stretch in stretches])
 
-    # Eviction, resumption and the end of the run all cut episodes short.
-    is_first, is_last = columns["is_first"].copy(), columns["is_last"].copy()
-    is_first[np.concatenate([stretch[0][0] for stretch in stretches])] = True
+    is_first, is_last = columns["is_first"], columns["is_last"].copy()
     is_last[order] |= np.roll(is_first[order], -1)
-    table = Table("tfwm", spaces, columns, has_rewards=True, order=order).with_columns(
-        is_first=is_first,
-        is_last=is_last,
-        action=np.where(is_first[:, None], 0, columns["action"]),
-        reward=np.where(is_first, 0, columns["reward"]),
-    )
+    table = Table("tfwm", spaces, columns | {"is_last": is_last}, has_rewards=True, order=order)
     has_steps = ~(is_first & is_last)[order]
     if not has_steps.any():
         raise UsageError(f"{source} holds no steps yet.")

@@ -21,7 +21,7 @@ def read(path: Path) -> Iterator[Episodes]:
         actions, starts = file["actions"], file["episode_starts"]
         actions.require_beside(starts)
         if actions.dtype.kind != "f" and actions.shape[1:] == (1,):
-            actions = actions.holding(actions.scalars())
+            actions = actions.flattened()
         lengths = lengths_between(last_rows(np.roll(starts.flags(), -1)))
         yield Episodes(
             {(): file["obs"]},

@@ -1,0 +1,146 @@
+"""Joins each episode's rows with its frames."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Array
+from tfwm.data.diagnosis import require_content
+from tfwm.data.episodes import Episodes, first_field, one_episode
+from tfwm.data.fields import Field, Fields, LazyArray
+from tfwm.data.paths import inside
+from tfwm.data.readers.frames import still_frames
+from tfwm.data.readers.lerobot.cameras import Camera
+from tfwm.data.readers.lerobot.features import ENDINGS, TASK, Roles, assign_roles
+from tfwm.data.readers.lerobot.metadata import Entry, read_metadata
+from tfwm.data.readers.parquet import ParquetRows, numeric_field, open_parquet
+
+log = logging.getLogger("tfwm")
+
+
+def read(path: Path) -> Iterator[Episodes]:
+    metadata = read_metadata(path)
+    roles = assign_roles(metadata)
+    cameras = [Camera(metadata, name) for name in metadata.cameras]
+    listed = {entry.index for entry in metadata.entries}
+    for source, group in itertools.groupby(metadata.entries, lambda entry: entry.table):
+        entries = list(group)
+        with open_parquet(source) as file:
+            # A table may lack those that only say when or how an episode ends.
+            optional = {"timestamp", "frame_index", *ENDINGS} - file.types.keys()
+            columns = [name for name in roles.columns if name not in optional]
+            _require_no_new_observations(file, roles, metadata.entries[0].table)
+            tables = file.take(columns, _rows(file, entries, listed))
+            for entry, table in zip(entries, tables, strict=True):
+                with contextlib.ExitStack() as videos:
+                    yield _episode(path, entry, table, roles, cameras, videos)
+
+
+def _require_no_new_observations(file: ParquetRows, roles: Roles, first: Path) -> None:
+    for name in sorted(file.types.keys() - roles.known):
+        if name.startswith(("observation", "next.reward")):
+            raise UsageError(
+                f"'{name}' in {file.path} has no counterpart in {first}. "
+                "Every episode must have the same fields."
+            )
+
+
+def _rows(file: ParquetRows, entries: Sequence[Entry], listed: set[int]) -> list[Array]:
+    """The numbers of each episode's rows in a file."""
+    found: dict[int, list[Array]] = {}
+    start = 0
+    for batch in file.batches(["episode_index"]):
+        indices = numeric_field(batch, "episode_index", file.path).scalars()
+        for index in np.unique(indices):
+            found.setdefault(int(index), []).append(start + np.flatnonzero(indices == index))
+        start += len(batch)
+    if unlisted := found.keys() - listed:
+        log.warning(
+            "Leaving out %d episode(s) in %s that meta/ does not list, such as episode %d.",
+            len(unlisted),
+            file.path,
+            min(unlisted),
+        )
+    for entry in entries:
+        if (count := sum(map(len, found.get(entry.index, [])))) != entry.length or not count:
+            raise UsageError(
+                f"Episode {entry.index} in {file.path} has {count:,} rows, but its length in "
+                f"meta/ calls for {max(entry.length, 1):,}. "
+                "Export the dataset again with matching lengths."
+            )
+    return [np.concatenate(found[entry.index]) for entry in entries]
+
+
+def _episode(
+    folder: Path,
+    entry: Entry,
+    table: Any,
+    roles: Roles,
+    cameras: Sequence[Camera],
+    videos: contextlib.ExitStack,
+) -> Episodes:
+    def column(name: str) -> Field:
+        if name in roles.images:
+            return _images(folder, entry.table, name, table[name])
+        return numeric_field(table, name, entry.table)
+
+    def scalars(name: str) -> Array | None:
+        return column(name).scalars() if name in table.column_names else None
+
+    observations = {
+        path: column(name) for name, path in roles.observations.items() if name not in entry.clips
+    }
+    spares: Fields = {}
+    if roles.task:
+        fields = observations if TASK in roles.observations else spares
+        fields[roles.task.path] = column(TASK).flattened()
+    for camera in cameras:
+        timestamps = scalars("timestamp")
+        steps = scalars("frame_index") if timestamps is None else None
+        steps = np.arange(len(table)) if steps is None else steps.astype(int)
+        colour, depth = videos.enter_context(
+            camera.open(entry.clips[camera.name], steps, timestamps)
+        )
+        path = roles.observations[camera.name]
+        observations[path] = colour if depth is None else depth
+        if depth is not None:
+            spares[path] = colour  # Stored agents may have learned from it as a grey picture.
+
+    actions = {path: column(name) for name, path in roles.actions.items()}
+    done, truncated, success = (
+        None if (flags := scalars(name)) is None else bool(flags[-1]) for name in ENDINGS
+    )
+    # `next.done` alone is set at every kind of ending.
+    terminated = success if None in (done, truncated) else done and not truncated
+    return Episodes(
+        observations,
+        actions,
+        column(roles.reward) if roles.reward else None,
+        *one_episode(first_field(actions), bool(terminated)),
+        observation_leaves=(roles.task,) if roles.task else (),
+        extras=frozenset(roles.observations[name] for name in roles.extras),
+        spares=spares,
+    )
+
+
+def _images(folder: Path, source: Path, name: str, column: Any) -> Field:
+    """Each row holds an image file's bytes, or else its path."""
+
+    def content(image: dict[str, Any] | None) -> bytes:
+        if not image or not (image["bytes"] or image.get("path")):
+            raise UsageError(f"'{name}' in {source} has rows without an image. Fill them in.")
+        if image["bytes"]:
+            return image["bytes"]
+        require_content(file := inside(folder, image["path"], f"'{name}' in {source}"))
+        return file.read_bytes()
+
+    def read(rows: slice) -> Array:
+        return np.array([content(image) for image in column[rows].to_pylist()], object)
+
+    return still_frames(source, name, LazyArray((len(column),), object, read))
