@@ -267,3 +267,22 @@ def test_merge_joins_episodes_and_widens_the_bounds():
     assert merge([first, numbered(1, rewards=None)]).mean_return is None
     with pytest.raises(UsageError, match=r"dataset 1 is \(vector \[1\]\).*\(vector \[2\]\)"):
         merge([first, numbered(2, actions=np.zeros((6, 2)))])
+
+
+@pytest.mark.parametrize(
+    ("steps", "absurd", "count"), [(6, 1e30, 1), (500, -1e30, 50), (500, 9999, 1), (10**5, 3e38, 1)]
+)
+def test_absurd_actions_do_not_stretch_the_bounds(caplog, steps, absurd, count):
+    actions = np.resize([-2.0, 0.5, 1.0], (steps, 2))
+    actions[4 : 4 + count, 1] = absurd
+    dataset = Dataset.from_arrays(np.zeros(steps), actions, timeouts=np.arange(steps) == 2)
+    (leaf,) = dataset.spaces.action
+    assert (leaf.low, leaf.high) == ((-2, -2), (1, 1))
+    assert f"{absurd:g} in element 1 at step 1 of episode 1" in caplog.text
+    assert np.abs(rows_of(conform(dataset, dataset.spaces, "it", "T"))["action"]).max() == 2
+
+
+def test_large_and_rare_actions_are_not_absurd(caplog):
+    actions = np.stack([np.linspace(0, 1e7, 1000), np.arange(1000) == 7], axis=1) * [1, 255]
+    assert Dataset.from_arrays(np.zeros(1000), actions).spaces.action[0].high == (1e7, 255)
+    assert not caplog.text

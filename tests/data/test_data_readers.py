@@ -329,6 +329,27 @@ def test_dreamer_one_hot_actions_are_choices(tmp_path):
         fitted(0, 5)
 
 
+def test_an_absurd_dreamer_action_does_not_change_the_units_of_the_rest(tmp_path):
+    dataset = load_dataset(dreamer(tmp_path, np.where(TERMINALS[:, None], 1e30, ACTIONS)))
+    assert (dataset.spaces.action[0].low, dataset.spaces.action[0].high) == ((-1,), (1,))
+    assert dataset._table.normalized_actions
+
+
+@pytest.mark.parametrize(("write", "end"), [(d3rlpy_0, 6), (d3rlpy_1, 4)])
+def test_only_episode_terminals_ends_a_d3rlpy_episode(tmp_path, caplog, write, end):
+    expected = load_dataset(path := write(tmp_path))._table.columns
+    for row, warns in [(end - 1, False), (0, True)]:
+        with h5py.File(path, "r+") as file:
+            file["terminals"][row] = True
+        np.testing.assert_equal(load_dataset(path)._table.columns, expected)
+        assert ("Ignoring 1 'terminals'" in caplog.text) == warns
+
+
+def test_repeated_d4rl_terminals_get_a_warning(tmp_path, caplog):
+    assert load_dataset(d4rl(tmp_path, terminals=np.isin(range(8), [3, 4]))).episodes == 4
+    assert "directly follow another" in caplog.text
+
+
 def test_a_zipped_zarr_reads_like_its_folder(tmp_path):
     archive = shutil.make_archive(tmp_path / "replay.zarr", "zip", diffusion_policy(tmp_path))
     assert load_dataset(archive).mean_return == pytest.approx(887 / 3)

@@ -66,8 +66,12 @@ def read_metadata(folder: Path) -> Metadata:
     if not entries:
         raise UsageError(f"{folder / 'meta'} lists no episodes. Its download may be incomplete.")
     for camera in list(cameras):
-        if not any(entry.clips[camera].path.exists() for entry in entries):
-            log.warning("%s has no videos for the camera '%s'. Leaving it out.", folder, camera)
+        videos = [entry.clips[camera].path for entry in entries]
+        if not any(map(Path.exists, videos)):
+            links = ", only links to missing files" if any(map(Path.is_symlink, videos)) else ""
+            log.warning(
+                "%s has no videos for the camera '%s'%s. Leaving it out.", folder, camera, links
+            )
             cameras.remove(camera)
     metadata = Metadata(folder, info, cameras, entries)
     _compare_totals(metadata)
