@@ -25,7 +25,9 @@ def config_for(*names, **task_args):
         reward="",
         steps=10**6,
         replay_capacity=2**16,
-        observation=types.SimpleNamespace(image_size=32, inputs="auto", exclude=(), layouts={}),
+        observation=types.SimpleNamespace(
+            image_size=32, inputs="auto", exclude=(), layouts={}, frame_stacks=True
+        ),
     )
 
 

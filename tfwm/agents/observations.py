@@ -1,5 +1,7 @@
 """Between a task's raw observation columns and what the networks see."""
 
+import math
+
 import numpy as np
 import tensorflow as tf
 
@@ -87,12 +89,12 @@ class ObservationCodec(tf.Module):
 
     def _decode_image(self, key: str, x: tf.Tensor) -> tf.Tensor:
         leaf = self.images[key]
-        x = _resize(x, *(leaf.shape[1:] if leaf.channels_first else leaf.shape[:2]))
+        x = _resize(x, *leaf.resolution)
         if key in self.moments:
             x = self._restore(key, 4 * x)
         else:
             x = tf.saturate_cast(tf.round((x + 0.5) * 255), tf.uint8)
-        return tf.transpose(x, [0, 3, 1, 2]) if leaf.channels_first else x
+        return _own_order(leaf, x)
 
     def _standardize(self, key: str, x: tf.Tensor) -> tf.Tensor:
         moments = self.moments[key]
@@ -108,7 +110,7 @@ def _width(leaf: Leaf) -> int:
 
 
 def _channels(leaf: Leaf) -> int:
-    return 1 if len(leaf.shape) == 2 else leaf.shape[0 if leaf.channels_first else -1]
+    return leaf.size // math.prod(leaf.resolution)
 
 
 def _flatten(x: tf.Tensor) -> tf.Tensor:
@@ -116,9 +118,25 @@ def _flatten(x: tf.Tensor) -> tf.Tensor:
 
 
 def _channels_last(leaf: Leaf, x: tf.Tensor) -> tf.Tensor:
-    if len(leaf.shape) == 2:
-        return x[..., None]
-    return tf.transpose(x, [0, 2, 3, 1]) if leaf.channels_first else x
+    """Images [N, ...] as [N, H, W, C], with the frames of a stack joined along the channels."""
+    before, pixels, after = _blocks(leaf)
+    if before > 1:
+        x = tf.transpose(tf.reshape(x, [-1, before, pixels, after]), [0, 2, 1, 3])
+    return tf.reshape(x, [-1, *leaf.resolution, before * after])
+
+
+def _own_order(leaf: Leaf, x: tf.Tensor) -> tf.Tensor:
+    """The inverse of `_channels_last`, up to a reshape."""
+    before, pixels, after = _blocks(leaf)
+    if before == 1:
+        return x
+    return tf.transpose(tf.reshape(x, [-1, pixels, before, after]), [0, 2, 1, 3])
+
+
+def _blocks(leaf: Leaf) -> tuple[int, int, int]:
+    """The sizes of an image's axes before its height and width, of those two, and of the rest."""
+    axis, shape = leaf.height_axis, leaf.shape
+    return math.prod(shape[:axis]), math.prod(leaf.resolution), math.prod(shape[axis + 2 :])
 
 
 def _resize(x: tf.Tensor, height: int, width: int) -> tf.Tensor:

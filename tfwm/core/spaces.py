@@ -13,6 +13,8 @@ from tfwm.core.rows import FLAGS, Array, Rows
 
 Kind = Literal["vector", "image", "discrete"]
 
+SMALLEST_IMAGE = 16  # The least height and width at which an array is taken for an image.
+
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
@@ -21,12 +23,13 @@ class Leaf:
     Attributes:
         path: Dict keys and tuple positions from the root; empty if the root is the array.
         kind: A `vector` is any array of quantities, a `discrete` one an array of choices. An
-            `image` is [H, W], [H, W, C] or [C, H, W]; only uint8 images are scaled as pixels.
+            `image` is [H, W], [H, W, C] or [C, H, W], or a stack of those such as [K, H, W, C] or
+            [H, W, C, K]. Only uint8 images are scaled as pixels.
         shape: As the environment gives it.
         dtype: As the environment gives it.
         low: Flat, inclusive, per element. Set for actions and for discrete observations.
         high: Likewise.
-        channels_first: Whether an image is [C, H, W].
+        channels_first: Whether an image is [..., C, H, W].
     """
 
     path: tuple[str | int, ...]
@@ -40,6 +43,18 @@ class Leaf:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def height_axis(self) -> int:
+        """Where an image has its height. Its width follows, and every other axis is channels."""
+        if self.channels_first:
+            return len(self.shape) - 2
+        return 0 if len(self.shape) <= 3 or is_stacked_last(self.shape) else len(self.shape) - 3
+
+    @property
+    def resolution(self) -> tuple[int, int]:
+        """An image's height and width."""
+        return self.shape[self.height_axis], self.shape[self.height_axis + 1]
 
     @property
     def choices(self) -> tuple[int, ...]:
@@ -185,6 +200,11 @@ def bounds(leaves: Sequence[Leaf]) -> tuple[Array, Array]:
         np.concatenate([leaf.low for leaf in leaves], dtype=np.float32),
         np.concatenate([leaf.high for leaf in leaves], dtype=np.float32),
     )
+
+
+def is_stacked_last(shape: Sequence[int]) -> bool:
+    """Whether a shape reads as [H, W, C, K], with the frames behind the channels."""
+    return len(shape) > 3 and min(shape[:2]) >= SMALLEST_IMAGE > max(shape[2:])
 
 
 def _check_names(leaves: Sequence[Leaf], name: str, prefix: str) -> None:

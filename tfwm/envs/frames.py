@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from tfwm.core.rows import Array, Rows
-from tfwm.core.spaces import Spaces
+from tfwm.core.spaces import Leaf, Spaces
 
 
 def resize(frame: Array, size: int) -> Array:
@@ -25,8 +25,15 @@ def as_rgb(image: Array) -> Array:
 
 
 def observed_frame(spaces: Spaces, row: Rows) -> Array | None:
-    """The first image in one row, if it has any."""
+    """The first image in one row, if it has any. Of a stack, that is the last frame."""
     for key, leaf in spaces.observations.items():
         if leaf.kind == "image" and key in row:
-            return as_rgb(np.moveaxis(row[key], 0, -1) if leaf.channels_first else row[key])
+            frame = _last_frame(leaf, row[key])
+            return as_rgb(np.moveaxis(frame, 0, -1) if leaf.channels_first else frame)
     return None
+
+
+def _last_frame(leaf: Leaf, image: Array) -> Array:
+    while image.ndim > 3:
+        image = image[-1] if leaf.height_axis else image[..., -1]
+    return image

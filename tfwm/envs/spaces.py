@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tfwm.core.errors import UsageError, choose, suggest
 from tfwm.core.rows import Array
-from tfwm.core.spaces import Leaf, Spaces
+from tfwm.core.spaces import SMALLEST_IMAGE, Leaf, Spaces, is_stacked_last
 from tfwm.envs.options import EnvOptions
 
 LeafPath: TypeAlias = tuple[str | int, ...]
@@ -19,7 +19,6 @@ LeafPath: TypeAlias = tuple[str | int, ...]
 ROOT = "obs"  # The label of an observation that is a single array.
 FRAME = "image"  # The key of a rendered frame.
 STATE = "state"  # The key, beside a rendered frame, of an observation that is not a Dict.
-SMALLEST_IMAGE = 16
 LAYOUTS = ("vector", "channels_first", "channels_last")
 NUMERIC = (Box, Discrete, MultiDiscrete, MultiBinary)
 
@@ -60,21 +59,22 @@ def observation_leaf(
 ) -> Leaf:
     """An array of quantities as an image or a vector, by `options.layouts` or else by its shape."""
     name, sides = label(path), tuple(map(int, shape))
-    layout = choose(str(options.layouts.get(name, _guess_layout(sides))), LAYOUTS, "layout")
+    guess = _guess_layout(sides) if options.frame_stacks or len(sides) <= 3 else "vector"
+    layout = choose(str(options.layouts.get(name, guess)), LAYOUTS, "layout")
     if layout == "vector":
         return Leaf(path, "vector", sides, np.dtype(dtype).name)
-    if len(sides) not in (2, 3):
+    if len(sides) < 2:
         raise UsageError(
             f"observation.layouts calls '{name}' {layout}, but its shape is {list(sides)}. "
-            "An image has two or three axes."
+            "An image has at least two axes."
         )
-    channels_first = layout == "channels_first" and len(sides) == 3
+    channels_first = layout == "channels_first" and len(sides) > 2
     return Leaf(path, "image", sides, np.dtype(dtype).name, channels_first=channels_first)
 
 
 def select_leaves(leaves: Iterable[Leaf], options: EnvOptions) -> tuple[Leaf, ...]:
-    """The leaves that `options.exclude` and `options.inputs` let through."""
-    by_path = {leaf.path: leaf for leaf in leaves}
+    """The leaves that `options` let through, with frame stacks read as they say."""
+    by_path = {leaf.path: _reread_stack(leaf, options) for leaf in leaves}
     return _of_inputs([by_path[path] for path in _not_excluded(by_path, options)], options.inputs)
 
 
@@ -146,7 +146,19 @@ def bounds(space: Any) -> tuple[Array, Array]:
     return low, np.asarray(low + (space.n if isinstance(space, Discrete) else space.nvec) - 1)
 
 
+def _reread_stack(leaf: Leaf, options: EnvOptions) -> Leaf:
+    """Recorded leaves may have been classified under the other value of `frame_stacks`."""
+    is_binary = (leaf.kind, leaf.dtype) == ("vector", "int8")
+    if len(leaf.shape) <= 3 or leaf.kind == "discrete" or is_binary:
+        return leaf
+    if leaf.kind == "image" and options.frame_stacks:
+        return leaf
+    return observation_leaf(leaf.path, leaf.shape, leaf.dtype, options)
+
+
 def _guess_layout(shape: tuple[int, ...]) -> str:
+    if len(shape) > 3:
+        return "channels_last" if is_stacked_last(shape) else _guess_layout(shape[-3:])
     if len(shape) == 2 and min(shape) >= SMALLEST_IMAGE:
         return "channels_last"
     if len(shape) == 3 and min(shape[:2]) >= max(SMALLEST_IMAGE, shape[2]):

@@ -47,8 +47,10 @@ def _encoder(leaf: Leaf, image_size: int) -> str:
     if leaf.kind == "vector":
         return f"MLP, flattened to {leaf.size:,}" if len(leaf.shape) > 1 else "MLP"
     notes = ["CNN"]
-    height, width = leaf.shape[1:] if leaf.channels_first else leaf.shape[:2]
-    if leaf.channels_first:
+    height, width = leaf.resolution
+    if len(leaf.shape) > 3:
+        notes.append(f"frames joined into {leaf.size // (height * width)} channels")
+    elif leaf.channels_first:
         notes.append("transposed from channels first")
     if (height, width) != (image_size, image_size):
         notes.append(f"resized from {height}x{width} to {image_size}x{image_size}")
