@@ -1,6 +1,9 @@
 """Small environments for tests, usable as tasks: `tests/toy_envs.py:Toy`."""
 
+import ctypes
 import os
+import subprocess
+import sys
 import time
 
 import gymnasium
@@ -301,3 +304,79 @@ def make_toy(length=20):
 def position_reward(observation, action):
     """For `Toy`: pays for being far to the right."""
     return float(observation[0])
+
+
+class Stacked(Base):
+    """Observes a stack of frames of any shape."""
+
+    def __init__(self, shape=(4, 20, 24, 3), dtype="uint8", length=20):
+        super().__init__(Box(0, 255, tuple(shape), dtype), length=length)
+
+
+class Quitter(Base):
+    """Calls `sys.exit(status)` in the method called `where`."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def __init__(self, where="step", status=0):
+        super().__init__()
+        self.where, self.status = where, status
+        self.quit_in("init")
+
+    def quit_in(self, where):
+        if where == self.where:
+            sys.exit(self.status)
+
+    def start(self):
+        self.quit_in("reset")
+
+    def act(self, action):
+        self.quit_in("step")
+        return 1.0
+
+    def render(self):
+        self.quit_in("render")
+        return np.zeros((16, 16, 3), np.uint8)
+
+    def close(self):
+        self.quit_in("close")
+
+
+class Stuck(Base):
+    """Starts `helpers` processes of its own, and hangs in `step`, `close`, `native` or `never`.
+
+    A `native` hang is a step that keeps the GIL, as compiled simulators do.
+    """
+
+    def __init__(self, where="step", helpers=2):
+        super().__init__()
+        self.where = where
+        self.helpers = [
+            subprocess.Popen(["sleep", "60"], start_new_session=index > 0)
+            for index in range(helpers)
+        ]
+
+    def act(self, action):
+        if self.where in ("step", "native"):
+            os.write(1, b"hanging\n")
+            (ctypes.PyDLL(None) if self.where == "native" else time).sleep(60)
+        return 1.0
+
+    def close(self):
+        if self.where == "close":
+            time.sleep(60)
+
+
+class Echo(Base):
+    """Observes the text of its arguments as bytes, and then empties those that it can."""
+
+    def __init__(self, **arguments):
+        super().__init__(Box(0, 255, (400,), np.uint8))
+        self.text = repr(arguments)
+        for value in arguments.values():
+            if isinstance(value, dict | list):
+                value.clear()
+
+    def observe(self):
+        return np.frombuffer(self.text.ljust(400).encode(), np.uint8)

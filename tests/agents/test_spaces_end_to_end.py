@@ -18,6 +18,7 @@ from tests.toy_envs import (
     InPlace,
     MixedObservations,
     OldStep,
+    Stacked,
     Toy,
     UnusualAction,
     UnusualImage,
@@ -100,6 +101,65 @@ def test_decoding_undoes_encoding(env):
     for key, decoded in codec.decode(encoded).items():
         if key != "obs_cameras_wrist":  # It is resized, which loses detail.
             np.testing.assert_allclose(decoded, columns[key], atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize(
+    ("shape", "to_last"),
+    [
+        ((4, 16, 16), (1, 2, 0)),
+        ((4, 16, 16, 3), (1, 2, 0, 3)),
+        ((4, 3, 16, 16), (2, 3, 0, 1)),
+        ((16, 16, 3, 4), (0, 1, 2, 3)),
+    ],
+)
+def test_stacked_frames_become_channels_and_come_back(shape, to_last, dtype):
+    env = Stacked(shape, dtype)
+    codec = tiny_agent(env)._assembly.codecs[0].observations
+    stack = env.observe()
+    columns = {"obs": tf.constant(stack[None])}
+    codec.update(columns)
+    encoded = codec.encode(columns)
+    assert encoded.keys() == {"image"}
+    expected = stack.transpose(to_last).reshape(16, 16, -1)
+    assert np.corrcoef(np.ravel(encoded["image"]), expected.ravel())[0, 1] > 0.98
+    np.testing.assert_allclose(codec.decode(encoded)["obs"][0], stack, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), quick_first(1, [((2, 20, 24, 3), "uint8"), ((2, 3, 20, 24), "float32")])
+)
+def test_frame_stacks_train_film_imagine_and_export(shape, dtype, tmp_path):
+    env = Stacked(shape, dtype)
+    agent = tiny_agent(env, eval_eps=1, video=True)
+    history = agent.fit(
+        env, steps=70, validation_data=Stacked(shape, dtype), logdir=tmp_path / "run", verbose=0
+    )
+    assert np.isfinite(history.history["loss"]).all()
+    assert len(list((tmp_path / "run" / "videos").iterdir())) == 2
+    observation = env.reset(seed=0)[0]
+    future = agent.imagine(observation[None], None, np.zeros((2, 1)))["observations"]
+    assert (future.shape, future.dtype) == ((2, *shape), dtype)
+
+    agent.export(tmp_path / "export")
+    serve = tf.saved_model.load(tmp_path / "export").signatures["serving_default"]
+    state = np.zeros([1, serve.structured_outputs["state"].shape[1]], np.float32)
+    served = serve(obs=observation[None], state=state, is_first=np.array([True]))
+    np.testing.assert_allclose(served["action"][0], agent.predict(observation)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("frame_stacks", [True, False])
+def test_a_dataset_of_frame_stacks_is_read_as_its_environment_is(frame_stacks):
+    env = Stacked((2, 16, 16, 3))
+    data = tfwm.Dataset.from_arrays(
+        np.array([env.observe() for _ in range(40)]),
+        np.linspace(-1, 1, 40, dtype=np.float32)[:, None],
+        timeouts=np.arange(1, 41) % 20 == 0,
+    )
+    agent = tiny_agent(data, "diffusion_bc", **{"observation.frame_stacks": frame_stacks})
+    assert agent._assembly.tasks[0].spaces.has_images == frame_stacks
+    assert np.isfinite(agent.fit(data, updates=2, verbose=0).history["loss"]).all()
+    assert agent.evaluate(env, 1)["mean_return"] == 20
 
 
 @pytest.mark.parametrize("kind", quick_first(2, unusual_action_spaces()))

@@ -124,3 +124,34 @@ def test_check_sizes_the_replay_as_training_would_for_images(capsys):
     words = ["--task", TOY, "--task_args.observation", "image", "--steps", "1e6"]
     assert main(["check", *words]) == 0
     assert "200,000" in capsys.readouterr().out
+
+
+class Rebuilding(toys.Base):
+    """Seeded, but it makes a new action space on reset, and has a clock that runs on."""
+
+    def __init__(self):
+        super().__init__(Dict(push=toys.unit_box(1), clock=Box(0, np.inf, (), np.float64)))
+
+    def start(self):
+        self.action_space, self.push = toys.unit_box(1), np.zeros(1, np.float32)
+        self.resets = getattr(self, "resets", 0) + 1
+
+    def act(self, action):
+        self.push = action
+        return 0.0
+
+    def observe(self):
+        return {"push": self.push, "clock": np.float64(self.resets)}
+
+
+def test_only_what_the_agent_sees_can_look_unseeded():
+    assert audit(Rebuilding(), EnvOptions(exclude=("clock",))) == []
+    (finding,) = audit(Rebuilding(), EnvOptions())
+    assert "Equal seeds" in finding.message
+
+
+@pytest.mark.parametrize("where", ["init", "reset", "step"])
+def test_an_exit_is_a_finding(where, capsys):
+    config = config_for("Quitter", where=where)
+    assert check(config, config) == 2
+    assert "Error: The environment called sys.exit(0)" in capsys.readouterr().out

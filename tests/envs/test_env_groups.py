@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import signal
@@ -10,8 +11,9 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as wrappers
 
-from tests.toy_envs import Clock, Drawn, Toy
+from tests.toy_envs import Base, Clock, Drawn, Toy
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import stack_rows
 from tfwm.envs.group import open_group
@@ -98,6 +100,92 @@ def test_native_vector_environment_works_unless_it_must_wait():
     assert np.abs(rows["obs"][rows["is_first"]]).max() <= 0.05
     with pytest.raises(UsageError, match="cannot reset one member"):
         open_group(env, EnvOptions(action_repeat=2))
+
+
+class Forgetful(VectorWrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed)
+
+
+class Strict(VectorWrapper):
+    def reset(self, *, seed=None, options=None):
+        if options:
+            raise ValueError("no options")
+        return self.env.reset(seed=seed)
+
+
+def frozen_normalizer(env):
+    env = wrappers.NormalizeObservation(env, epsilon=1e-30)
+    env.update_running_mean = False
+    return env
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "wrapper"),
+    [
+        (SyncVectorEnv, AutoresetMode.NEXT_STEP, frozen_normalizer),
+        (AsyncVectorEnv, AutoresetMode.NEXT_STEP, frozen_normalizer),
+        (SyncVectorEnv, AutoresetMode.NEXT_STEP, Forgetful),
+        (SyncVectorEnv, AutoresetMode.DISABLED, Forgetful),
+        (SyncVectorEnv, AutoresetMode.DISABLED, wrappers.FlattenObservation),
+        (SyncVectorEnv, AutoresetMode.SAME_STEP, wrappers.DictInfoToList),
+    ],
+)
+@pytest.mark.parametrize("options", [{"action_repeat": 2}, {"time_limit": 3}])
+def test_wrapped_members_are_reset_alone(kind, mode, wrapper, options):
+    with contextlib.closing(wrapper(kind([make_clock] * 3, autoreset_mode=mode))) as env:
+        assert_same_as_local(env, EnvOptions(**options))
+        assert "reset" not in vars(env) | vars(env.unwrapped)
+
+
+def test_a_wrapper_that_refuses_lone_resets_is_named():
+    with pytest.warns(UserWarning, match="Strict refuses"):
+        assert_same_as_local(Strict(SyncVectorEnv([make_clock] * 3)), EnvOptions(action_repeat=2))
+
+
+def test_a_wrapper_under_a_normalizer_keeps_the_statistics_of_the_other_members():
+    statistics = wrappers.RecordEpisodeStatistics(SyncVectorEnv([make_clock] * 2))
+    group = open_group(wrappers.NormalizeObservation(statistics), EnvOptions(time_limit=9))
+    collect(group, calls=5)
+    assert statistics.episode_lengths.tolist() == [1, 0]
+    assert list(statistics.length_queue) == [2, 3]
+
+
+def test_a_wrapped_member_can_be_cut_off():
+    group = open_group(VectorWrapper(SyncVectorEnv([Clock] * 2)), EnvOptions())
+    collect(group, calls=2)
+    rows, _ = group.step(np.zeros((2, 1), np.float32), {0: 7})
+    assert rows["obs"].tolist() == [[0, 7], [2, 1]]
+
+
+def test_the_old_gym_package_is_named():
+    old = type("TimeLimit", (), {"__module__": "gym.wrappers.time_limit"})
+    own = type("Own", (old,), {})
+    for source in (old(), own(), own):
+        with pytest.raises(UsageError, match=r"gym\.wrappers.*old gym package.*shimmy"):
+            open_group(source, EnvOptions())
+    with pytest.raises(UsageError, match=r"old gym package. Use gymnasium\.spaces"):
+        open_group(Base(action_space=old()), EnvOptions())
+
+
+WITHOUT_POSIX = """
+import os, signal, subprocess, sys
+import gymnasium, psutil
+del os.register_at_fork, os.fork, os.killpg, signal.SIGKILL, signal.SIGQUIT
+sys.platform, subprocess.Popen = "win32", None
+import tfwm.envs.worker
+from tfwm.envs.group import open_group
+from tfwm.envs.options import EnvOptions
+with open_group("tests.toy_envs:Clock", EnvOptions(), 2) as group:
+    print(group.step([None, None], {0: 3, 1: 4})[0]["obs"].tolist())
+"""
+
+
+def test_without_posix_the_copies_take_turns(pytestconfig):
+    command = [sys.executable, "-c", WITHOUT_POSIX]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.stdout == "[[0.0, 3.0], [0.0, 4.0]]\n", result.stderr
+    assert "the 2 environments take turns" in result.stderr
 
 
 def test_workers_give_the_same_rows_and_leave_nothing_behind():

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text, Tuple
 
-from tests.toy_envs import MixedObservations, UnusualImage, unit_box, unusual_action_spaces
+from tests.toy_envs import MixedObservations, Stacked, UnusualImage, unit_box, unusual_action_spaces
 from tfwm.core.errors import UsageError
+from tfwm.envs.frames import observed_frame
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.spaces import (
     action_leaves,
@@ -110,3 +111,37 @@ def test_observations_come_back_without_vector_bounds():
 def test_unusable_actions_are_refused(space, message):
     with pytest.raises(UsageError, match=message):
         action_leaves(space)
+
+
+@pytest.mark.parametrize(
+    ("shape", "newest"),
+    [
+        ((4, 20, 24, 3), lambda stack: stack[-1]),
+        ((4, 3, 20, 24), lambda stack: stack[-1].transpose(1, 2, 0)),
+        ((4, 1, 20, 24), lambda stack: stack[-1, [0, 0, 0]].transpose(1, 2, 0)),
+        ((32, 20, 24, 3), lambda stack: stack[-1]),
+        ((2, 4, 20, 24, 3), lambda stack: stack[-1, -1]),
+        ((20, 24, 3, 4), lambda stack: stack[..., -1]),
+    ],
+)
+def test_a_frame_stack_is_an_image_and_shows_its_last_frame(shape, newest):
+    env = Stacked(shape)
+    spaces, stack = describe(env), env.observe()
+    (leaf,) = spaces.observation
+    assert (leaf.kind, leaf.resolution, leaf.stored_dtype) == ("image", (20, 24), "uint8")
+    np.testing.assert_array_equal(observed_frame(spaces, {"obs": stack}), newest(stack))
+
+
+def test_without_frame_stacks_only_three_axes_make_an_image():
+    assert describe(Stacked((4, 20, 24)), frame_stacks=False).has_images
+    flat, stacked = (describe(Stacked(), frame_stacks=x).observation for x in (False, True))
+    assert (flat[0].kind, flat[0].stored_dtype) == ("vector", "float32")
+    assert select_leaves(stacked, EnvOptions(frame_stacks=False)) == flat
+    assert select_leaves(flat, EnvOptions()) == stacked
+    assert select_leaves(flat, EnvOptions(layouts={"obs": "vector"})) == flat
+
+
+def test_small_arrays_with_many_axes_are_vectors_unless_told_otherwise():
+    assert not describe(Stacked((4, 7, 8, 6))).has_images
+    (leaf,) = describe(Stacked((4, 7, 8, 6)), layouts={"obs": "channels_last"}).observation
+    assert (leaf.kind, leaf.resolution) == ("image", (7, 8))

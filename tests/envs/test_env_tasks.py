@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from tfwm.envs.environment import Environment
 from tfwm.envs.frames import resize
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.tasks import make_task
+
+CONTROL = pytest.mark.skipif(not importlib.util.find_spec("dm_control"), reason="needs dm_control")
 
 
 def load(name, **settings):
@@ -26,8 +29,8 @@ def idle(environment):
     [
         ("Pendulum-v1", {}, "Did you mean 'gym_Pendulum-v1'"),
         ("dcm_walker_walk", {}, "Did you mean 'dmc_walker_walk'"),
-        ("dmc_walker_wlak", {}, "Did you mean 'dmc_walker_walk'"),
-        ("dmc_cartpole_balance", {"camera": 9}, "camera 9"),
+        pytest.param("dmc_walker_wlak", {}, "Did you mean 'dmc_walker_walk'", marks=CONTROL),
+        pytest.param("dmc_cartpole_balance", {"camera": 9}, "camera 9", marks=CONTROL),
         ("gym_Pendulum-v9", {}, "Did you mean 'Pendulum-v1'"),
         ("gym_Pendulum-v1", {"gg": 1}, "Did you mean 'g'"),
         ("gym_no_such_module:Thing-v0", {}, "No module named 'no_such_module'"),
@@ -71,6 +74,7 @@ def test_own_class_is_asked_to_render():
     assert make_task("tests/toy_envs.py:Drawn", EnvOptions()).render_mode == "rgb_array"
 
 
+@CONTROL
 def test_control_is_seeded_and_ends_by_truncation():
     environment = load("dmc_cup_catch", action_repeat=600)
     first, other, again = (environment.reset(seed)["obs_position"] for seed in (1, 2, 1))
@@ -98,11 +102,13 @@ def colourful(inputs):
 """
 
 
+@CONTROL
 def test_control_renders_with_nothing_set_and_exits_quietly():
     result = run_python(f"{OPEN_CARTPOLE}print(colourful('image'))")
     assert (result.stdout, result.stderr, result.returncode) == ("True\n", "", 0)
 
 
+@CONTROL
 def test_control_needs_graphics_only_for_pixels():
     result = run_python(
         f"{OPEN_CARTPOLE}print(colourful('auto')); colourful('image')", MUJOCO_GL="off"
@@ -114,11 +120,23 @@ def test_control_needs_graphics_only_for_pixels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("before", ["import tensorflow", ""])
+@CONTROL
 def test_control_renders_beside_tensorflow(before):
     compute = "import tensorflow as tf; print(int(tf.function(tf.abs, jit_compile=True)(-3)))"
     draw = "print(colourful('image'))"
     result = run_python(f"{before}{OPEN_CARTPOLE}{draw}\n{compute}\n{draw}")
     assert (result.stdout, result.returncode) == ("True\n3\nTrue\n", 0)
+
+
+def test_without_dm_control_only_its_tasks_are_refused():
+    result = run_python(
+        f"import sys; sys.modules.update(dm_control=None, mujoco=None){OPEN_CARTPOLE}"
+        "print(len(open_group('gym_CartPole-v1', EnvOptions()))); colourful('auto')",
+        MUJOCO_GL="egl",
+    )
+    assert result.stdout == "1\n"
+    assert "UsageError: The task dmc_cartpole_balance needs dm_control" in result.stderr
+    assert "Python 3.11 or 3.12" in result.stderr
 
 
 def test_atari_observes_the_maximum_of_the_last_two_screens():

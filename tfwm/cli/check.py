@@ -10,6 +10,7 @@ from tfwm.core.errors import RunError, UsageError
 from tfwm.core.spaces import bounds
 from tfwm.envs.audit import Finding, audit
 from tfwm.envs.environment import Environment
+from tfwm.envs.exits import close_env
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.summary import replay_footprint, summarize
 from tfwm.envs.tasks import make_task
@@ -41,9 +42,10 @@ def _check_task(task: str, config: Config, with_pixels: Config) -> list[Finding]
     options = EnvOptions.from_config(config)
     try:
         env = make_task(task, options)
-    except UsageError as error:
+    except (UsageError, RunError) as error:
         return [Finding(str(error), fatal=True)]
-    with contextlib.closing(env):
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(close_env, env)
         findings = audit(env, options)
         broken = any(finding.fatal for finding in findings)
         try:

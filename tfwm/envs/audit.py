@@ -3,6 +3,7 @@
 Training stops at the first breach. The audit carries on past each, so that one run shows them all.
 """
 
+import contextlib
 import copy
 import inspect
 import time
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
-from gymnasium.utils.env_checker import data_equivalence
 
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf
+from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import is_storable, read_reward
 from tfwm.envs.spaces import (
@@ -28,6 +29,7 @@ from tfwm.envs.spaces import (
     observation_leaves,
     walk,
 )
+from tfwm.envs.suites.graphics import explaining_opengl
 
 MOST_STEPS = 1100  # Past the end of a typical episode.
 MOST_SECONDS = 5.0
@@ -48,6 +50,8 @@ class _Audit:
     def __init__(self, env: gymnasium.Env, options: EnvOptions) -> None:
         self._env = env
         self._options = options
+        # Our own, since an environment may replace or reseed its space on reset.
+        self._actions = copy.deepcopy(env.action_space)
         self._findings: dict[str, Finding] = {}
         self._fields: list[tuple[Leaf, Any]] = []
         self._earlier: dict[str, tuple[Array, Array]] = {}  # By label: an array, and its copy.
@@ -56,8 +60,11 @@ class _Audit:
     def run(self) -> list[Finding]:
         self._check_spaces()
         try:
-            self._check_seeding()
-            self._play()
+            with exit_as_failure(), explaining_opengl():
+                self._check_seeding()
+                self._play()
+        except (UsageError, RunError) as error:
+            self._note("raised", str(error), fatal=True)
         except Exception as error:  # The user's code may raise anything.
             self._note("raised", f"The environment raised {error!r} {self._when()}.", fatal=True)
         return list(self._findings.values())
@@ -84,22 +91,29 @@ class _Audit:
 
     def _check_seeding(self) -> None:
         first, second = self._opening(), self._opening()
-        if not data_equivalence(first, second):
+        if len(first) != len(second) or not all(map(_alike, first, second)):
             self._note(
                 "seeding",
                 "Equal seeds and actions gave different episodes, so runs will not repeat. Call "
                 "super().reset(seed=seed) and draw every random number from self.np_random.",
             )
 
-    def _opening(self) -> list[Any]:
-        """The first few observations and rewards under a fixed seed."""
-        self._env.action_space.seed(0)
-        history = [copy.deepcopy(self._reset(0))]
+    def _opening(self) -> list[Array]:
+        """The first few rewards, and the fields that the agent sees, under a fixed seed."""
+        self._actions.seed(0)
+        history = self._seen(self._reset(0))
         ended = False
         while not ended and self._steps < REPEATED_STEPS:
             observation, reward, ended = self._step()
-            history += [copy.deepcopy(observation), reward]
+            history += [*self._seen(observation), np.array(reward)]
         return history
+
+    def _seen(self, observation: Any) -> list[Array]:
+        values = []
+        for leaf, _ in self._fields:
+            with contextlib.suppress(LookupError, TypeError, ValueError):  # Noted already.
+                values.append(np.array(leaf.pick(observation)))
+        return values
 
     def _play(self) -> None:
         self._reset(1)
@@ -128,7 +142,7 @@ class _Audit:
 
     def _step(self) -> tuple[Any, Any, bool]:
         self._steps += 1
-        result = self._env.step(self._env.action_space.sample())
+        result = self._env.step(self._actions.sample())
         if len(result) != 5:
             self._note(
                 "step",
@@ -190,6 +204,12 @@ def _problems(value: Array, space: Any) -> Iterator[tuple[str, str, bool]]:
         if outside.any():
             wording = f"is {value[outside][0]}, outside {low[outside][0]} to {high[outside][0]},"
             yield "bounds", wording, isinstance(space, Discrete | MultiDiscrete)
+
+
+def _alike(first: Array, second: Array) -> bool:
+    if first.dtype.kind not in "biuf" or second.dtype.kind not in "biuf":
+        return True  # That is a finding of its own.
+    return first.shape == second.shape and np.allclose(first, second, atol=1e-5, equal_nan=True)
 
 
 def _accepts(function: Any, keyword: str) -> bool:

@@ -10,22 +10,38 @@ from tfwm.core.errors import UsageError
 _RESET = "Expected reset(seed=..., options=...) to return (observation, info)"
 _STEP = "Expected step() to return 5 values (observation, reward, terminated, truncated, info)"
 _REMEDY = "Update the environment from Gym's old interface to Gymnasium's."
+OLD_GYM_REMEDY = (
+    "Port the environment (import gymnasium as gym), or install shimmy and wrap it, as in "
+    "shimmy.GymV26CompatibilityV0(env=env); before gym 0.26, that is GymV21CompatibilityV0."
+)
 
 
 def require_env(env: object, source: str) -> gymnasium.Env:
     """`env`, if it is a Gymnasium environment that declares both of its spaces."""
     if not isinstance(env, gymnasium.Env):
+        refuse_old_gym(env, f"What {source} gives")
         raise UsageError(
             f"Expected {source} to give a gymnasium.Env, but received {type(env).__name__}."
         )
     for name in ("observation_space", "action_space"):
         space = getattr(env, name, None)
         if not isinstance(space, gymnasium.Space):
+            refuse_old_gym(space, f"The {name} of {source}", "Use gymnasium.spaces instead.")
             raise UsageError(
                 f"The {name} of {source} is {space!r}. Set it to a gymnasium.spaces.Space "
                 "in the constructor."
             )
     return env
+
+
+def refuse_old_gym(thing: object, subject: str, remedy: str = OLD_GYM_REMEDY) -> None:
+    """Gym's classes have the same names as Gymnasium's, so the name alone would mislead."""
+    for ancestor in type(thing).__mro__:
+        if ancestor.__module__.partition(".")[0] == "gym":
+            raise UsageError(
+                f"{subject} is a {ancestor.__module__}.{ancestor.__name__}, from the old gym "
+                f"package. {remedy}"
+            )
 
 
 def checked_reset(env: gymnasium.Env, seed: int | None) -> Any:

@@ -10,11 +10,13 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.envs.contract import checked_reset, checked_step, require_env
+from tfwm.envs.exits import close_env, exit_as_failure
 from tfwm.envs.frames import as_rgb, observed_frame, resize
 from tfwm.envs.info import Info, read_info
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
 from tfwm.envs.spaces import add_frame, describe_spaces, needs_frame
+from tfwm.envs.suites.graphics import explaining_opengl
 
 CANNOT_RENDER = (
     "observation.inputs asks for images, but the environment's observation has none and it "
@@ -39,12 +41,15 @@ class Environment:
         self._frame: Array | None = None
         self._info: Any = {}
 
+    @exit_as_failure()
+    @explaining_opengl()
     def reset(self, seed: int | None = None) -> Rows:
         """Starts an episode and returns its first row."""
         observation = checked_reset(self._env, None if seed is None else int(seed))
         self._row = self._recorder.first_row(self._complete(observation))
         return self._row
 
+    @exit_as_failure()
     def step(self, action: Array) -> tuple[Rows, int]:
         """Makes one decision, float32 [A]. Returns its row and the number of frames it took."""
         native = self._recorder.decide(action)
@@ -70,7 +75,7 @@ class Environment:
         return observed_frame(self.spaces, self._row) if self._frame is None else self._frame
 
     def close(self) -> None:
-        self._env.close()
+        close_env(self._env)
 
     def _complete(self, observation: Any) -> Any:
         self._frame = self._draw() if self._observes_frame else None
@@ -78,6 +83,8 @@ class Environment:
             return observation
         return add_frame(observation, resize(self._frame, self._image_size))
 
+    @exit_as_failure()
+    @explaining_opengl()
     def _draw(self) -> Array:
         try:
             frame: Any = self._env.render()

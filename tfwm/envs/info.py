@@ -30,3 +30,10 @@ def member_info(info: Any, member: int) -> dict[str, Any]:
         if isinstance(values, np.ndarray) and values.ndim
         if f"_{key}" not in info or info[f"_{key}"][member]
     }
+
+
+def final_step(info: Any, member: int) -> tuple[Any, Any]:
+    """What a same-step autoreset replaced: the member's observation, and everyone's `info`."""
+    if isinstance(info, list):
+        return info[member]["final_obs"], [each.get("final_info", {}) for each in info]
+    return info["final_obs"][member], info.get("final_info", {})

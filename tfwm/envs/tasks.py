@@ -1,5 +1,6 @@
 """Makes the Gymnasium environment that a task's name stands for."""
 
+import dataclasses
 import difflib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,13 +9,15 @@ import gymnasium
 
 from tfwm.core.errors import UsageError
 from tfwm.core.imports import import_callable
-from tfwm.envs.arguments import blaming_arguments, check_arguments, rendering_arguments
+from tfwm.envs.arguments import blaming_arguments, check_arguments, own_copy, rendering_arguments
+from tfwm.envs.booleans import read_booleans
 from tfwm.envs.contract import require_env
+from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.suites.atari import make_atari
 from tfwm.envs.suites.control import make_control
 from tfwm.envs.suites.crafter import make_crafter
-from tfwm.envs.suites.graphics import quieten_pygame
+from tfwm.envs.suites.graphics import explaining_opengl, prepare_mujoco, quieten_pygame
 from tfwm.envs.suites.registered import make_registered
 
 SUITES: dict[str, Callable[[str, EnvOptions], gymnasium.Env]] = {
@@ -25,8 +28,12 @@ SUITES: dict[str, Callable[[str, EnvOptions], gymnasium.Env]] = {
 }
 
 
+@exit_as_failure()
+@explaining_opengl()
 def make_task(name: str, options: EnvOptions) -> gymnasium.Env:
     """The environment called `SUITE_TASK`, `path.py:Name` or `module:Name`; a step is a frame."""
+    prepare_mujoco()
+    options = dataclasses.replace(options, task_args=own_copy(options.task_args))
     suite, _, task = name.partition("_")
     # `gym_module:Name-v0` is a registered ID, but `gym_env.py:Name` is the user's file.
     if ":" in name and (suite != "gym" or ".py:" in name):
@@ -36,12 +43,15 @@ def make_task(name: str, options: EnvOptions) -> gymnasium.Env:
     return SUITES[suite](task, options)
 
 
+@exit_as_failure()
+@explaining_opengl()
 def construct(
     constructor: Callable[..., Any], arguments: Mapping[str, Any], name: str
 ) -> gymnasium.Env:
     """Calls the user's class or function, which errors refer to as `name`."""
     quieten_pygame()
     check_arguments(constructor, arguments, name)
+    arguments = read_booleans(constructor, arguments)
     with blaming_arguments(arguments, name):
         return require_env(constructor(**{**rendering_arguments(constructor), **arguments}), name)
 

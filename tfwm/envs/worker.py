@@ -1,19 +1,24 @@
-"""Serves one environment to the process that ran `python -m tfwm.envs.worker FD PARENT_PID`."""
+"""Serves one environment to the process that ran this module.
+
+Its arguments are the connection's descriptor, the parent's ID, and 1 if the parent's main thread
+started it or else 0.
+"""
 
 import contextlib
 import os
 import signal
 import sys
-import threading
-import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.literals import decode
 from tfwm.core.rows import Rows
 from tfwm.envs import channel
 from tfwm.envs.environment import Environment
+from tfwm.envs.exits import close_env
+from tfwm.envs.lifetime import end_with
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.tasks import make_task
 
@@ -38,8 +43,9 @@ class Server:
     def _execute(self, request: dict[str, Any], arrays: Rows) -> channel.Message:
         match request["command"]:
             case "open":
-                options = EnvOptions(**request["options"])
-                task = self._cleanup.enter_context(make_task(request["task"], options))
+                options = EnvOptions(**decode(request["options"]))
+                task = make_task(request["task"], options)
+                self._cleanup.callback(close_env, task)
                 self._env = Environment(task, options)
                 return {"spaces": self._env.spaces.to_json()}, {}
             case "reset":
@@ -55,26 +61,18 @@ class Server:
         raise ValueError(f"Unknown command in {request}.")
 
 
-def main(descriptor: int, parent: int) -> None:
+def main(descriptor: int, parent: int, by_main_thread: int) -> None:
     # The parent decides when to stop. A simulator's own children can still be terminated.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)  # A simulator's own children must not hide our death.
-    threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
+    end_with(parent, started_by_main_thread=bool(by_main_thread))
     with contextlib.ExitStack() as cleanup, Connection(descriptor) as connection:
         server = Server(cleanup)
         with contextlib.suppress(EOFError, OSError):  # Hanging up is how the parent says stop.
             while True:
                 channel.send(connection, *server.answer(*channel.receive(connection)))
-
-
-def _exit_when_orphaned(parent: int) -> None:
-    """Ends a worker that is stuck in its simulator, where it cannot see the parent hang up."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    time.sleep(1)  # One that is not stuck is closing its environment.
-    os._exit(1)
 
 
 if __name__ == "__main__":

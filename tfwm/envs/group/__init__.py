@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -9,16 +10,20 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from tfwm.core.errors import UsageError
+from tfwm.envs.contract import refuse_old_gym
 from tfwm.envs.group.base import EnvGroup
 from tfwm.envs.group.local import LocalGroup
-from tfwm.envs.group.processes import ProcessGroup
+from tfwm.envs.group.processes import ProcessGroup, can_start_workers
 from tfwm.envs.group.vector import VectorGroup
 from tfwm.envs.options import EnvOptions
+from tfwm.envs.suites.graphics import prepare_mujoco
 from tfwm.envs.tasks import construct, make_task
 
 __all__ = ["EnvGroup", "EnvSource", "open_group"]
 
 EnvSource: TypeAlias = str | Callable[[], gymnasium.Env] | gymnasium.Env | VectorEnv
+
+log = logging.getLogger("tfwm")
 
 
 def open_group(source: EnvSource, options: EnvOptions, count: int = 1) -> EnvGroup:
@@ -28,9 +33,16 @@ def open_group(source: EnvSource, options: EnvOptions, count: int = 1) -> EnvGro
     class gives `count` copies in this process. An environment or a vector environment is used as
     it is, whatever `count` says, and is never closed.
     """
+    prepare_mujoco()
     if isinstance(source, str):
-        if count > 1:
+        if count > 1 and can_start_workers():
             return ProcessGroup(source, options, count)
+        if count > 1:
+            log.warning(
+                "Worker processes need Linux, macOS or WSL, so the %d environments take turns in "
+                "this process.",
+                count,
+            )
         return LocalGroup.create(functools.partial(make_task, source, options), options, count)
     if isinstance(source, gymnasium.Env):
         return LocalGroup([source], options)
@@ -45,6 +57,7 @@ def open_group(source: EnvSource, options: EnvOptions, count: int = 1) -> EnvGro
         arguments = options.task_args if has_settings else {}
         make = functools.partial(construct, source, arguments, name)
         return LocalGroup.create(make, options, count)
+    refuse_old_gym(source, "The environment")
     raise UsageError(
         "Expected a task's name, a gymnasium.Env, a vector environment or a function that makes "
         f"an environment, but received {type(source).__name__}."

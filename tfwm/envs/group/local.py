@@ -9,6 +9,7 @@ import gymnasium
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.environment import Environment
+from tfwm.envs.exits import close_env
 from tfwm.envs.group.base import EnvGroup, common_spaces
 from tfwm.envs.info import Info
 from tfwm.envs.options import EnvOptions
@@ -30,7 +31,10 @@ class LocalGroup(EnvGroup):
     @classmethod
     def create(cls, make: Callable[[], gymnasium.Env], options: EnvOptions, count: int) -> Self:
         with contextlib.ExitStack() as cleanup:
-            envs = [cleanup.enter_context(contextlib.closing(make())) for _ in range(count)]
+            envs = []
+            for _ in range(count):
+                envs.append(make())
+                cleanup.callback(close_env, envs[-1])
             group = cls(envs, options)
             group._cleanup = cleanup.pop_all()
         return group

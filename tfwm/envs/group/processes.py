@@ -1,24 +1,32 @@
 """A group whose members step at the same time, each in a process of its own."""
 
-import dataclasses
-import json
+import contextlib
 import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.literals import encode
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.core.spaces import Spaces
 from tfwm.envs import channel
+from tfwm.envs.arguments import is_literal
 from tfwm.envs.group.base import EnvGroup, common_spaces
 from tfwm.envs.info import Info
+from tfwm.envs.lifetime import descendants, kill_all, kill_group
 from tfwm.envs.options import EnvOptions
 
 GRACE_SECONDS = 3.0  # How long workers get to close their environments before they are killed.
+
+
+def can_start_workers() -> bool:
+    """Workers need POSIX: an inherited descriptor, process groups and signals."""
+    return sys.platform != "win32" and hasattr(os, "register_at_fork")
 
 
 class ProcessGroup(EnvGroup):
@@ -59,11 +67,13 @@ class ProcessGroup(EnvGroup):
         return arrays["frame"].copy() if arrays else None
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.hang_up()
         deadline = time.monotonic() + GRACE_SECONDS
-        for worker in self._workers:
-            worker.reap(deadline - time.monotonic())
+        with contextlib.ExitStack() as afterwards:  # Also if the wait is interrupted.
+            for worker in self._workers:
+                afterwards.callback(worker.kill)
+                worker.hang_up()
+            for worker in self._workers:
+                worker.wait(deadline - time.monotonic())
 
 
 class Worker:
@@ -71,14 +81,15 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._owes_reply = False
+        self._owes_reply = self._killed = False
         self._connection, theirs = multiprocessing.Pipe()
         # A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
         command = [sys.executable, "-P", "-m", "tfwm.envs.worker"]
         search_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+        by_main_thread = int(threading.current_thread() is threading.main_thread())
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
+                [*command, str(theirs.fileno()), str(os.getpid()), str(by_main_thread)],
                 env={**os.environ, "PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -108,16 +119,22 @@ class Worker:
     def hang_up(self) -> None:
         self._connection.close()
 
-    def reap(self, seconds: float) -> int:
-        """Waits for the process to end, kills it if it has not, and returns its exit status."""
-        try:
-            return self._process.wait(max(seconds, 0))
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            return self._process.wait()
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(seconds, 0))
+
+    def kill(self) -> int:
+        """Ends the process and all that its simulator started, and returns its exit status."""
+        if not self._killed:  # Later, its ID may be another process's.
+            if self._process.poll() is None:
+                kill_all(descendants(self._process.pid))  # Some may have left the group.
+            kill_group(self._process.pid)
+            self._killed = True
+        return self._process.wait()
 
     def _death(self) -> RunError:
-        status = self.reap(GRACE_SECONDS)
+        self.wait(GRACE_SECONDS)
+        status = self.kill()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return RunError(
             f"{self._name}: its process {how}. The simulator may have crashed or run out of "
@@ -126,10 +143,10 @@ class Worker:
 
 
 def _as_json(options: EnvOptions) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(dataclasses.asdict(options)))
-    except TypeError as error:
-        raise UsageError(
-            f"task_args cannot be sent to worker processes ({error}). Use numbers, strings, lists "
-            "and mappings, or set envs to 1."
-        ) from error
+    for name, value in options.task_args.items():
+        if not is_literal(value):
+            raise UsageError(
+                f"task_args.{name} cannot be sent to worker processes: it is {value!r}. Use "
+                "numbers, strings, paths, arrays and containers of those, or set envs to 1."
+            )
+    return encode(vars(options))

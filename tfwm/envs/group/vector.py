@@ -1,17 +1,21 @@
 """A group made of a Gymnasium vector environment."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.environment import CANNOT_RENDER, episode_length
+from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.frames import as_rgb, observed_frame, resize
 from tfwm.envs.group.base import EnvGroup
-from tfwm.envs.info import Info, member_info, read_info
+from tfwm.envs.group.partial_reset import reset_members
+from tfwm.envs.info import Info, final_step, member_info, read_info
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
 from tfwm.envs.spaces import add_frame, describe_spaces, needs_frame
@@ -52,22 +56,14 @@ class VectorGroup(EnvGroup):
         self.spaces = describe_spaces(observation_space, action_space, options, length)
         self._recorders = [Recorder(self.spaces, options) for _ in range(env.num_envs)]
         self._rows: dict[int, Rows] = {}
-        self._infos: dict[int, dict[str, Any]] = {}  # Everyone's, at each member's last decision.
+        self._infos: dict[int, Any] = {}  # Everyone's, at each member's last decision.
 
     def __len__(self) -> int:
         return self._env.num_envs
 
     def step(self, actions: Array, seeds: dict[int, int]) -> tuple[Rows, int]:
-        if len(seeds) == len(self):
-            observations = self._reset(seeds)
-        elif self._resets_itself:
-            if not all(self._recorders[index].ended for index in seeds):
-                raise UsageError(f"This vector environment cannot reset one member. {_ALTERNATIVE}")
-            observations = self._advance(actions, seeds)
-        else:
-            observations = self._advance(actions, seeds)
-            if seeds:
-                observations = self._reset(seeds)
+        with exit_as_failure(), _noticing_deaths(self._env.unwrapped):
+            observations = self._move(actions, seeds)
         for index in seeds:
             self._rows[index] = self._recorders[index].first_row(observations[index])
         rows = stack_rows([self._rows[index] for index in range(len(self))])
@@ -76,6 +72,7 @@ class VectorGroup(EnvGroup):
     def info(self, member: int) -> Info:
         return read_info(member_info(self._infos[member], member))
 
+    @exit_as_failure()
     def render(self) -> Array | None:
         frames = self._env.render() if self._env.render_mode == "rgb_array" else None
         if frames is None:
@@ -84,6 +81,16 @@ class VectorGroup(EnvGroup):
 
     def close(self) -> None:
         pass
+
+    def _move(self, actions: Array, seeds: dict[int, int]) -> list[Any]:
+        """Steps or resets every member. Returns observations that start the reset ones."""
+        if len(seeds) == len(self):
+            return self._reset(seeds)
+        autoresets = self._resets_itself and all(self._recorders[index].ended for index in seeds)
+        if not autoresets and not _resets_members(self._env.unwrapped):
+            raise UsageError(f"This vector environment cannot reset one member. {_ALTERNATIVE}")
+        observations = self._advance(actions, seeds)
+        return self._reset(seeds) if seeds and not autoresets else observations
 
     def _advance(self, actions: Array, waiting: dict[int, int]) -> list[Any]:
         """Records a decision of each member that is not waiting. Returns the last observations."""
@@ -106,22 +113,23 @@ class VectorGroup(EnvGroup):
             ]
             observations = self._split(batch) if complete else []
             for index in complete:
-                replaced = ended[index] and self._mode is AutoresetMode.SAME_STEP
-                final = info["final_obs"][index] if replaced else observations[index]
+                if ended[index] and self._mode is AutoresetMode.SAME_STEP:
+                    final, self._infos[index] = final_step(info, index)
+                else:
+                    final, self._infos[index] = observations[index], info
                 self._rows[index] = self._recorders[index].row(final)
-                self._infos[index] = info.get("final_info", {}) if replaced else info
                 deciding.remove(index)
             if self._mode is AutoresetMode.DISABLED and ended.any():
-                self._env.reset(options={"reset_mask": ended})  # Or it refuses to step again.
+                reset_members(self._env, ended)  # Or it refuses to step again.
         return observations
 
     def _reset(self, seeds: dict[int, int]) -> list[Any]:
         each = [int(seeds[index]) if index in seeds else None for index in range(len(self))]
-        takes_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        seed: Any = each if takes_list else each[0]
+        seed: Any = each if _resets_members(self._env.unwrapped) else each[0]
         mask = np.array([index in seeds for index in range(len(self))])
-        batch, _ = self._env.reset(seed=seed, options=None if mask.all() else {"reset_mask": mask})
-        return self._split(batch)
+        if mask.all():
+            return self._split(self._env.reset(seed=seed, options=None)[0])
+        return self._split(reset_members(self._env, mask, seed))
 
     def _split(self, batch: Any) -> list[Any]:
         observations = list(iterate(self._env.observation_space, batch))
@@ -134,8 +142,27 @@ class VectorGroup(EnvGroup):
         ]
 
 
+def _resets_members(env: VectorEnv) -> bool:
+    return isinstance(env, SyncVectorEnv | AsyncVectorEnv)
+
+
+@contextlib.contextmanager
+def _noticing_deaths(env: VectorEnv) -> Iterator[None]:
+    """An AsyncVectorEnv only shows a broken pipe when one of its processes has exited."""
+    try:
+        yield
+    except (EOFError, ConnectionError) as error:
+        # An error that a member raised is passed on as it is, and its pipe is set to None.
+        if not isinstance(env, AsyncVectorEnv) or None in env.parent_pipes:
+            raise
+        raise RunError(
+            "A process of the AsyncVectorEnv has ended: its environment called sys.exit, crashed "
+            "or ran out of memory. Use a SyncVectorEnv to see why."
+        ) from error
+
+
 def _require_resets(env: VectorEnv, mode: AutoresetMode, *, alone: bool) -> None:
-    if alone and not isinstance(env, SyncVectorEnv | AsyncVectorEnv):
+    if alone and not _resets_members(env):
         raise UsageError(
             f"{type(env).__name__} cannot reset one member alone, so it works only with next-step "
             f"autoreset, action_repeat 1 and time_limit 0. {_ALTERNATIVE}"

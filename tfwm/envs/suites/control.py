@@ -1,7 +1,6 @@
 """The DeepMind Control Suite (Tassa et al., 2018) as Gymnasium environments."""
 
 import math
-import os
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +11,9 @@ from gymnasium.spaces import Box, Dict
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array
 from tfwm.envs.arguments import blaming_arguments, check_arguments
+from tfwm.envs.booleans import read_booleans
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.suites.graphics import OPENGL_ADVICE, choose_mujoco_backend
+from tfwm.envs.suites.graphics import choose_mujoco_backend, no_opengl
 
 _SHORT_DOMAINS = {"ball_in_cup": "cup", "point_mass": "pointmass"}
 _CAMERAS = {"quadruped": 2}  # The views that the Dreamer papers use; 0 for the other domains.
@@ -22,7 +22,7 @@ _UNLIMITED = 1e10  # MuJoCo's bound on an actuator that has none.
 
 def make_control(name: str, options: EnvOptions) -> gymnasium.Env:
     """The task `DOMAIN_TASK`. It observes the state; pixels come from `render`."""
-    suite = _import_suite()
+    suite = _import_suite(f"dmc_{name}")
     tasks = {
         f"dmc_{spelling}_{task}": (domain, task)
         for domain, task in suite.ALL_TASKS
@@ -30,9 +30,12 @@ def make_control(name: str, options: EnvOptions) -> gymnasium.Env:
     }
     name = choose(f"dmc_{name}", tasks, "task")
     domain, task = tasks[name]
-    check_arguments(getattr(suite, domain).SUITE[task], options.task_args, name, "camera")
+    constructor = getattr(suite, domain).SUITE[task]
+    check_arguments(constructor, options.task_args, name, "camera")
     # Some tasks draw their model as they load, and every copy must have the same one.
-    arguments = {"random": 0, **options.task_args}
+    arguments = {"random": 0, **read_booleans(constructor, options.task_args)}
+    if isinstance(nested := arguments.get("environment_kwargs"), dict):
+        arguments["environment_kwargs"] = read_booleans(suite.control.Environment, nested)
     camera = arguments.pop("camera", _CAMERAS.get(domain, 0))
     if options.time_limit:
         arguments["time_limit"] = math.inf
@@ -107,26 +110,23 @@ class ControlEnv(gymnasium.Env):
         try:
             return Camera(self._simulator.physics, self._size, self._size, self._camera_id)
         except Exception as error:  # Each backend fails with a type of its own.
-            raise _no_graphics(error) from error
+            raise no_opengl("dm_control", error) from error
 
 
 def _observation(step: Any) -> dict[str, Array]:
     return {key: np.array(value, np.float64) for key, value in step.observation.items()}
 
 
-def _import_suite() -> ModuleType:
-    choose_mujoco_backend()
+def _import_suite(task: str) -> ModuleType:
+    choose_mujoco_backend("dm_control")
     try:
         from dm_control import suite
-    except ModuleNotFoundError:
-        raise
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"The task {task} needs dm_control, which cannot be imported ({error}). Use Python "
+            "3.11 or 3.12, where it has wheels, and run: pip install dm_control. Or choose a task "
+            "that does without it, such as gym_Pendulum-v1."
+        ) from error
     except (ImportError, RuntimeError, AttributeError, OSError) as error:
-        raise _no_graphics(error) from error
+        raise no_opengl("dm_control", error) from error
     return suite
-
-
-def _no_graphics(error: Exception) -> UsageError:
-    return UsageError(
-        f"dm_control has no working OpenGL (MUJOCO_GL is {os.environ.get('MUJOCO_GL')}: {error}). "
-        f"{OPENGL_ADVICE}"
-    )

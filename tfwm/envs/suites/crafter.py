@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Discrete
 from tfwm.core.errors import choose, import_extra
 from tfwm.core.rows import Array
 from tfwm.envs.arguments import blaming_arguments, check_arguments
+from tfwm.envs.booleans import read_booleans
 from tfwm.envs.options import EnvOptions
 
 FRAME_LIMIT = 10_000
@@ -25,7 +26,7 @@ def make_crafter(variant: str, options: EnvOptions) -> gymnasium.Env:
         "size": options.image_size,
         "reward": name == "crafter_reward",
         "length": FRAME_LIMIT,
-        **options.task_args,
+        **read_booleans(crafter.Env, options.task_args),
     }
     limit = arguments["length"] = options.time_limit or arguments["length"]
     with blaming_arguments(options.task_args, name):

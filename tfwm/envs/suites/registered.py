@@ -1,6 +1,7 @@
 """Environments from Gymnasium's registry."""
 
 import importlib
+import sys
 
 import gymnasium
 from gymnasium.envs.registration import (
@@ -12,6 +13,8 @@ from gymnasium.envs.registration import (
 
 from tfwm.core.errors import UsageError, import_extra, suggest
 from tfwm.envs.arguments import blaming_arguments, check_arguments, rendering_arguments
+from tfwm.envs.booleans import read_booleans
+from tfwm.envs.contract import OLD_GYM_REMEDY
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.suites.graphics import choose_mujoco_backend, quieten_pygame
 
@@ -30,7 +33,8 @@ def make_registered(name: str, options: EnvOptions) -> gymnasium.Env:
             choose_mujoco_backend()
         constructor = entry if callable(entry) else load_env_creator(str(entry))
         check_arguments(constructor, options.task_args, task, "max_episode_steps")
-        arguments = {**rendering_arguments(constructor), **options.task_args}
+        given = read_booleans(constructor, options.task_args, spec.kwargs)
+        arguments = {**rendering_arguments(constructor), **given}
         limit = arguments.pop("max_episode_steps", None)
         with blaming_arguments(options.task_args, task):
             # Our own checks cover every step, where Gymnasium's cover the first.
@@ -51,6 +55,9 @@ def _find_spec(name: str) -> EnvSpec:
     if version is None and (latest := find_highest_version(namespace, base)) is not None:
         env_id = f"{env_id}-v{latest}"
     if env_id not in gymnasium.registry:
+        old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+        if env_id in getattr(old_registry, "env_specs", old_registry):
+            raise UsageError(f"'{env_id}' is registered with the old gym package. {OLD_GYM_REMEDY}")
         raise UsageError(
             f"Gymnasium has no environment '{env_id}'. {suggest(env_id, gymnasium.registry)} "
             f"If importing a module registers it, write gym_MODULE:{env_id}."
