@@ -15,8 +15,6 @@ from tfwm.ops.transforms import symexp, symlog
 
 Columns = dict[str, tf.Tensor]
 
-_LINEAR_RANGE = 5.0  # Standardised values are squashed gently beyond about this many stds.
-
 
 class ObservationCodec(tf.Module):
     """Joins columns [N, ...] into one `vector` [N, D] and one `image` [N, S, S, C]."""
@@ -69,7 +67,7 @@ class ObservationCodec(tf.Module):
             ranges = enumerate(zip(leaf.low, leaf.choices, strict=True))
             return tf.concat([tf.one_hot(x[:, i] - int(low), n) for i, (low, n) in ranges], -1)
         if key in self.moments:
-            return self._standardize(key, x)
+            return self.moments[key].standardize(x)
         return symlog(x) if self.config.normalize == "symlog" else x
 
     def _decode_vector(self, key: str, x: tf.Tensor) -> tf.Tensor:
@@ -79,30 +77,22 @@ class ObservationCodec(tf.Module):
             indices = tf.stack([tf.argmax(group, -1, tf.int32) for group in groups], -1)
             return indices + np.array(leaf.low, np.int32)
         if key in self.moments:
-            return self._restore(key, x)
+            return self.moments[key].restore(x)
         return symexp(x) if self.config.normalize == "symlog" else x
 
     def _encode_image(self, key: str, x: tf.Tensor) -> tf.Tensor:
         x = tf.cast(_channels_last(self.images[key], x), tf.float32)
-        x = self._standardize(key, x) / 4 if key in self.moments else x * (1 / 255) - 0.5
+        x = self.moments[key].standardize(x) / 4 if key in self.moments else x * (1 / 255) - 0.5
         return _resize(x, self.config.image_size, self.config.image_size)
 
     def _decode_image(self, key: str, x: tf.Tensor) -> tf.Tensor:
         leaf = self.images[key]
         x = _resize(x, *leaf.resolution)
         if key in self.moments:
-            x = self._restore(key, 4 * x)
+            x = self.moments[key].restore(4 * x)
         else:
             x = tf.saturate_cast(tf.round((x + 0.5) * 255), tf.uint8)
         return _own_order(leaf, x)
-
-    def _standardize(self, key: str, x: tf.Tensor) -> tf.Tensor:
-        moments = self.moments[key]
-        return _LINEAR_RANGE * symlog((x - moments.mean) / (moments.std * _LINEAR_RANGE))
-
-    def _restore(self, key: str, x: tf.Tensor) -> tf.Tensor:
-        moments = self.moments[key]
-        return symexp(x / _LINEAR_RANGE) * (moments.std * _LINEAR_RANGE) + moments.mean
 
 
 def _width(leaf: Leaf) -> int:

@@ -14,6 +14,7 @@ from tfwm.run.means import Means
 from tfwm.run.signals import environment_call
 
 ENDLESS_LIMIT = 10_000  # Decisions after which an episode with no known time limit is cut off.
+_STREAM_GAP = 0x9E3779B9  # The golden share of all keys, so that no two episodes' keys meet.
 
 log = logging.getLogger("tfwm")
 
@@ -27,7 +28,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores `episodes` episodes, of which episode i is reset with `seed` + i.
 
-    That seed also gives the episode its own stream of the policy's noise.
+    That seed also gives the episode its own stream of the policy's noise. Seed 0's is `predict`'s.
 
     Args:
         watch: Called after each step with the episode that the group's first member is in.
@@ -46,8 +47,7 @@ def evaluate(
         seeds = {}
         for member in np.flatnonzero(ended):
             seeds[int(member)], episode[member] = seed + started, min(started, episodes)
-            # Hashed with a label, so that it is unrelated to the environment's own stream.
-            keys[member] = np.random.default_rng([seed + started, 1]).integers(2**31)
+            keys[member] = ((seed + started) * _STREAM_GAP + 2**31) % 2**32 - 2**31
             started += 1
         with environment_call():
             rows, _ = group.step(action, seeds)
