@@ -72,7 +72,12 @@ def assert_pendulum_trains_and_exports(venv, folder):
     run(tfwm, "plot", "run", "--out", "curve.png", cwd=folder)
     run(tfwm, "export", "run", "serving", cwd=folder)
     run(tfwm, "export", "run", "policy.tflite", "--format", "litert", cwd=folder)
-    for name in ("run/checkpoints/best.npz", "curve.png", "serving/saved_model.pb", "policy.tflite"):
+    for name in (
+        "run/checkpoints/best.npz",
+        "curve.png",
+        "serving/saved_model.pb",
+        "policy.tflite",
+    ):
         assert (folder / name).stat().st_size
 
 

@@ -6,6 +6,7 @@ import tfwm
 from tests.helpers import quick_first, random_replay, tiny_agent, train_on
 from tests.toy_envs import Base, Toy, pixels, unit_box
 from tfwm.api.summary import trained_parameters
+from tfwm.core.config.loading import load_config
 
 
 @pytest.mark.parametrize(
@@ -57,3 +58,15 @@ def test_only_tdmpc2_takes_several_tasks():
 def test_the_planner_acts_with_a_single_continuous_entry():
     action, _ = tiny_agent(Base(), "mppi").predict(np.zeros((2, 3)))
     assert action.shape == (2, 1) and np.abs(action).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("domain", "repeat", "ratio"),
+    [("dmc_vision", 2, 512), ("dmc_proprio", 2, 512), ("atari", 4, 128)],
+)
+def test_r2dreamer_follows_its_authors_protocols(domain, repeat, ratio):
+    config = load_config([domain, "r2dreamer"])
+    assert config.batch_size * config.batch_length / config.train_every == ratio
+    assert (config.action_repeat, config.replay_capacity) == (repeat, 500_000)
+    twelve_million = load_config([domain, "r2dreamer", "size12m"])
+    assert (config.network, config.rssm) == (twelve_million.network, twelve_million.rssm)

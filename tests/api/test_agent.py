@@ -245,3 +245,18 @@ def test_a_copied_reward_scale_is_unused_where_rewards_are_not_scaled(agent, tmp
     (codec,) = tiny_agent(Toy(), init_from=tmp_path, normalize_reward="none")._assembly.codecs
     assert codec.reward_scale.value.numpy() != 1
     assert codec.decode_reward(3.0) == codec._encode_reward(3.0) == 3.0
+
+
+def test_each_evaluation_episode_has_noise_of_its_own():
+    agent = tiny_agent("gym_CartPole-v1", behavior="random", time_limit=0)
+    returns = agent.evaluate(episodes=200)["returns"]
+    assert np.mean(returns) == pytest.approx(22.2, abs=2.5)  # Random play, with a std of 12.
+    assert agent.evaluate(episodes=5, seed=100)["returns"] == returns[100:105]
+
+
+def test_imagine_takes_a_list_of_dict_observations():
+    env = Toy("both")
+    agent, seen = tiny_agent(env), [env.reset(seed=seed)[0] for seed in range(3)]
+    stacked = {key: np.stack([step[key] for step in seen]) for key in seen[0]}
+    actions = np.zeros((2, 2))
+    np.testing.assert_equal(*(agent.imagine(x, actions, actions) for x in (seen, stacked)))

@@ -66,7 +66,8 @@ def test_the_reporting_callbacks_report(agent, tmp_path, monkeypatch, capsys):
         own := kc.History(),
     ]
     history = agent.fit(Toy(), steps=100, validation_data=Toy(), callbacks=callbacks).history
-    assert own.history["eval_return"] == [x["eval_return"] for x in posted] == history["eval_return"]
+    returns = history["eval_return"]
+    assert own.history["eval_return"] == [x["eval_return"] for x in posted] == returns
     assert "eval_return" in capsys.readouterr().out
     assert same_weights(tfwm.load(tmp_path / "2.keras").get_weights(), agent.get_weights())
 

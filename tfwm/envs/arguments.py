@@ -57,7 +57,8 @@ def parameters_of(constructor: Callable[..., Any]) -> dict[str, inspect.Paramete
     bound = constructor.func if isinstance(constructor, functools.partial) else constructor
     ancestors = inspect.getmro(bound)[1:] if inspect.isclass(bound) else ()
     found: dict[str, inspect.Parameter] = {}
-    for function in (constructor, *ancestors):
+    chain: list[Callable[..., Any]] = [constructor, *ancestors]
+    for function in chain:
         try:
             parameters = inspect.signature(function).parameters
         except ValueError:  # A base class written in C may have none to read.

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tfwm import __version__
+from tfwm.core.config.keys import override
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.imports import named_code, source_files
@@ -98,7 +99,7 @@ def with_own_code(
             log.info("Using the run's own %s.", own)
             value, full = getattr(config, key), f"{own}:{name}"
             value = tuple(full if x == reference else x for x in value) if key == "task" else full
-            config = dataclasses.replace(config, **{key: value})
+            config = override(config, {key: value})
         elif here:
             log.warning("%s is %s here, but the run was trained with %s.", reference, here, own)
     return config

@@ -124,7 +124,7 @@ def _uses_gymnasium(module: Any) -> bool:
 
 def _is_installed(file: Path) -> bool:
     roots = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(_is_within(file, Path(root)) for root in [*roots, Path(__file__).parents[1]])
+    return any(_is_within(file, root) for root in [*map(Path, roots), Path(__file__).parents[1]])
 
 
 def _is_within(path: Path, folder: Path) -> bool:

@@ -133,7 +133,7 @@ def _list_v3(folder: Path, info: dict[str, Any], cameras: list[str]) -> Iterator
 
 def _clips(paths: list[Path], starts: list[float], stops: list[float]) -> list[Clip]:
     """LeRobot reads on past an episode's stated end, so only the next episode's start limits it."""
-    file_starts = collections.defaultdict(lambda: [math.inf])
+    file_starts: dict[Path, list[float]] = collections.defaultdict(lambda: [math.inf])
     for path, start in zip(paths, starts, strict=True):
         bisect.insort(file_starts[path], start)
     return [
