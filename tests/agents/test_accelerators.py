@@ -17,8 +17,8 @@ from tests.helpers import (
 )
 from tests.toy_envs import Toy
 
-METHODS = ["plan2explore", "model_loss", "dreamer_v1", "dreamer_v2", "dreamer_v3", "r2dreamer"]
-METHODS += ["tdmpc2", "idql", "ibc", "diffusion_bc"]
+METHODS = ["random", "plan2explore", "model_loss", "dreamer_v1", "dreamer_v2", "dreamer_v3"]
+METHODS += ["r2dreamer", "tdmpc2", "idql", "ibc", "diffusion_bc"]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -65,6 +65,7 @@ def test_an_agent_loads_to_act_on_more_devices_than_its_batch_suits():
     assert python("-c", script, cwd=ROOT).strip() == "(1,)"
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_dropped_leaves_no_graph_behind():
     def graphs():
         gc.collect()

@@ -89,8 +89,8 @@ def test_eval_from_another_folder_uses_the_runs_own_file(tmp_path, monkeypatch, 
 def test_a_dataset_that_was_replaced_is_noticed(capsys):
     def write(seed):
         rng = np.random.default_rng(seed)
-        columns = {"observations": rng.random((40, 3)), "actions": rng.random((40, 2))}
-        np.savez("data.npz", **columns, rewards=np.ones(40), terminals=np.arange(40) % 10 == 9)
+        columns = {"states": rng.random((40, 3)), "actions": rng.random((40, 2))}
+        np.savez("data.npz", **columns, traj_lengths=[10] * 4)
 
     words = ("train", "--configs", "diffusion_bc", "debug", "--dataset", "data.npz", "--logdir=run")
     write(0)

@@ -18,8 +18,9 @@ from tfwm.run.settings import StoredSettings
 STORED = ROOT / "tests" / "stored"
 RELEASED = YAML(typ="safe").load(STORED / "configs-0.1.0.yaml")
 METHODS = [[], *([name] for name in RELEASED if "method" in RELEASED[name] and name != "defaults")]
-DOMAINS = [[], ["dmc_vision", "plan2explore"], ["dmc_proprio", "laptop"], ["atari"], ["crafter"]]
-OTHERS = [["debug"], ["mppi"], ["model_loss"], ["ibc", "published"], ["idql", "published"]]
+DOMAINS = [[], ["dmc_vision"], ["dmc_proprio", "laptop"], ["atari"], ["crafter"]]
+OTHERS = [["dmc_vision", "plan2explore"], ["debug"], ["mppi"], ["model_loss"]]
+OTHERS += [[name, "published"] for name in ("ibc", "idql", "diffusion_bc")]
 
 
 def test_every_key_since_the_release_has_a_legacy_value_and_none_is_gone():

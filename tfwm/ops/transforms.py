@@ -64,10 +64,11 @@ def stray(deviations: tf.Tensor, ratio: float) -> tf.Tensor:
     """Marks the few `deviations` [N, ...] that are over `ratio` times their column's usual size.
 
     That size is the geometric mean of those that are not zero, which a stray barely moves. Where
-    more than a twentieth of a column is that large, it is how the column behaves.
+    more than a twentieth of a column is that large, it is how the column behaves. A size that
+    float32 could not square is far from any other, even in a column that is otherwise constant.
     """
     moved = tf.cast(deviations != 0, tf.float32)
     logs = moved * tf.math.log(tf.clip_by_value(tf.abs(deviations), 1e-30, 1e38))
     usual = tf.reduce_sum(logs, 0) / tf.maximum(1.0, tf.reduce_sum(moved, 0))
-    far = (moved > 0) & (logs > usual + math.log(ratio))
+    far = (moved > 0) & (logs > tf.minimum(usual + math.log(ratio), math.log(1e18)))
     return far & (tf.reduce_sum(tf.cast(far, tf.float32), 0) <= max(3, deviations.shape[0] / 20))

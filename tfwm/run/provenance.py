@@ -110,7 +110,7 @@ def _require_home(reference: str, here: Path, run: Path, logdir: str) -> None:
     source, parts = reference.rpartition(":")[0], Path(logdir).parts
     if Path(source).is_absolute():
         return
-    if not parts or run.resolve().parts[-len(parts) :] != parts:
+    if not parts or Path(logdir).is_absolute() or run.resolve().parts[-len(parts) :] != parts:
         log.info("Taking %s from %s.", reference, here)
         return
     home = run.resolve().parents[len(parts) - 1]
