@@ -29,6 +29,7 @@ defaults:
   expl_noise: 0             # std added to collected actions, and the chance of a random choice
 
   dataset: []               # recorded data or another run; nothing is collected unless online
+  dataset_args: {}          # the columns of a CSV or Parquet log: observation, action, reward, episode, time
   updates: 20000            # updates on the dataset
   holdout: 0.05             # share of its episodes kept for the held-out error, when there is no task
   online: false             # after those updates, collect and fine-tune for `steps` frames

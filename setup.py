@@ -22,7 +22,7 @@ FFMPEG = "imageio-ffmpeg>=0.6.0"  # Earlier ones bring an ffmpeg without -fps_mo
 CPU_EXTRAS = {
     "atari": ["ale-py>=0.10.0"],
     "crafter": ["crafter>=1.8.1"],
-    "datasets": ["zarr>=3.1.0", "pyarrow>=16.0.0", FFMPEG],
+    "datasets": ["zarr>=3.1.0", "pandas>=2.2.2", "pyarrow>=16.0.0", FFMPEG],
     "litert": ["ai-edge-litert>=1.0.1"],
     "plot": ["matplotlib>=3.8.4"],
     "pusht": ["gym-pusht>=0.1.8"],  # Earlier ones admit pymunk 7, and crash with it.

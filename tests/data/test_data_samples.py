@@ -58,3 +58,12 @@ def test_every_pendulum_step_obeys_its_equations(path):
     next_speed = np.clip(speed + 0.05 * (15 * sin + 3 * torque), -8, 8)
     np.testing.assert_allclose(rows["obs"][1:, 2][seen], next_speed[seen], atol=1e-4)
     assert dataset.spaces.episode_length == 200
+
+
+def test_the_tclab_log():
+    heaters = ["Heater 1 (%)", "Heater 2 (%)"]
+    sensors = ["Temperature 1 (degC)", "Temperature 2 (degC)"]
+    path = SAMPLES / "tclab/data.csv"
+    dataset = load_dataset(path, observation=sensors, action=heaters, time="Time (sec)")
+    assert (dataset.episodes, dataset.steps, dataset.mean_return) == (1, 599, None)
+    np.testing.assert_allclose(dataset._table.columns["obs"][0], [20.83, 19.93])

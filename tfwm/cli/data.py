@@ -1,18 +1,35 @@
 """`tfwm data info`: what a dataset holds."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tfwm.cli.flags import parse_flags
+from tfwm.core.config.loading import load_config
+from tfwm.core.errors import UsageError, suggest
 from tfwm.core.spaces import Leaf
 from tfwm.data.actions import outline
 from tfwm.data.dataset import Dataset
 from tfwm.data.load import load_tasks
+from tfwm.data.readers.logs.names import ROLES
 
 
-def info(path: str, as_json: bool) -> int:
+def parse_columns(words: Sequence[str]) -> dict[str, Any]:
+    """The `dataset_args` that flags and config files give, as they would to `tfwm train`."""
+    if words and not words[0].startswith("--"):
+        raise UsageError(f"Unknown argument '{words[0]}'. Give one dataset, before any flags.")
+    presets, overrides = parse_flags(words)
+    for key in overrides:
+        if key.partition(".")[0] != "dataset_args":
+            flags = ["--json", "--configs", *(f"--dataset_args.{role}" for role in ROLES)]
+            hint = suggest(f"--dataset_args.{key}" if key in ROLES else f"--{key}", flags)
+            raise UsageError(f"Unknown argument '--{key}'. {hint}")
+    return load_config(presets, overrides).dataset_args if words else {}
+
+
+def info(path: str, as_json: bool, arguments: Mapping[str, Any] | None = None) -> int:
     """Prints a summary of the dataset at `path`, and returns the exit status."""
-    tasks = load_tasks(path, pixels=False)
+    tasks = load_tasks(path, pixels=False, arguments=arguments)
     if as_json:
         print(json.dumps(_summary(tasks)))
     elif len(tasks) == 1:
@@ -46,6 +63,7 @@ def _leaves(leaves: Sequence[Leaf], root: str) -> dict[str, Any]:
             "shape": leaf.shape,
             "dtype": leaf.dtype,
             **({"low": leaf.low, "high": leaf.high} if leaf.low else {}),
+            **({"columns": leaf.elements} if leaf.elements else {}),
         }
         for leaf in leaves
     }
@@ -62,7 +80,13 @@ def _text(dataset: Dataset) -> str:
         "steps": f"{dataset.steps:,}",
         "mean return": f"{dataset.mean_return:.6g}" if dataset.has_rewards else "no rewards",
         "time limit": spaces.episode_length or "none seen",
-        "observation": outline(spaces.observation),
+        "observation": outline(spaces.observation) + _columns(spaces.observation),
         "action": outline(spaces.action) + (f" within [{low:g}, {high:g}]" if continuous else ""),
     }
+    lines["action"] = f"{lines['action']}{_columns(spaces.action)}"
     return "\n".join(f"{name:<13}{value}" for name, value in lines.items())
+
+
+def _columns(leaves: Sequence[Leaf]) -> str:
+    names = [name for leaf in leaves for name in leaf.elements]
+    return f": {', '.join(names)}" if names else ""

@@ -41,6 +41,8 @@ def _value(key: str, values: list[str]) -> Any:
         if hint is not None and hint is not bool and key != "jit":
             raise UsageError(f"--{key} needs a value.")
         return True
-    if hint == Arguments or key.startswith(("task_args.", "behavior_args.")):
+    if key.startswith("dataset_args.") and not values[0].startswith(("[", "{")):
+        return values if len(values) > 1 else values[0]  # Columns' names, exactly as typed.
+    if hint == Arguments or key.startswith(("task_args.", "behavior_args.", "dataset_args.")):
         return plain(parse(" ".join(values), f"--{key}"))  # No schema says what type these are.
     return values[0]

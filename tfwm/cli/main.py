@@ -21,6 +21,10 @@ examples:
   tfwm train --task my_env.py:MyEnv --logdir runs/mine
   tfwm train --configs idql --dataset demos.hdf5 --updates 20000
 """
+_LOG_HELP = (
+    "For a CSV or Parquet log, add --dataset_args.observation NAME... --dataset_args.action "
+    "NAME..., and likewise any reward, episode and time; or --configs FILE with dataset_args in it."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,6 +59,10 @@ def _run(words: list[str]) -> int:
     args, rest = parser.parse_known_args(words or ["--help"])
     if args.command in ("train", "check"):
         return _run_configured(args.command, words[1:])
+    if args.command == "data":
+        from tfwm.cli.data import info, parse_columns
+
+        return info(args.path, args.json, parse_columns(rest))
     if rest:
         flags = commands[args.command]._option_string_actions
         raise UsageError(f"Unknown argument '{rest[0]}'. {suggest(rest[0].split('=')[0], flags)}")
@@ -62,10 +70,6 @@ def _run(words: list[str]) -> int:
         from tfwm.cli.configs import show
 
         return show(args.names)
-    if args.command == "data":
-        from tfwm.cli.data import info
-
-        return info(args.path, args.json)
     if args.command == "plot":
         from tfwm.cli.plot import plot
 
@@ -140,7 +144,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command.add_argument("--x", default="step", help="step (default), frames, updates or minutes")
     command.add_argument("--y", help="a key of metrics.jsonl; by default the return")
     add_configured("check", "Step an environment and show what the agent would make of it.")
-    command = add("data", "Describe a dataset.")
+    command = add("data", "Describe a dataset.", epilog=_LOG_HELP)
     command.add_argument("action", choices=["info"])
     command.add_argument("path", metavar="PATH")
     command.add_argument("--json", action="store_true")

@@ -14,6 +14,7 @@ from tfwm.core.rows import FLAGS, Array, Rows
 Kind = Literal["vector", "image", "discrete"]
 
 SMALLEST_IMAGE = 16  # The least height and width at which an array is taken for an image.
+_UNSET = [("elements", ())]  # Left out of stored spaces, which then read as in 0.1.0.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Leaf:
         low: Flat, inclusive, per element. Set for actions and for discrete observations.
         high: Likewise.
         channels_first: Whether an image is [..., C, H, W].
+        elements: What a log calls each element. Leaves are equal whatever these are.
     """
 
     path: tuple[str | int, ...]
@@ -39,6 +41,7 @@ class Leaf:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     channels_first: bool = False
+    elements: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def size(self) -> int:
@@ -178,13 +181,16 @@ class Spaces:
                 )
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        def without_unset(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: value for key, value in fields if (key, value) not in _UNSET}
+
+        return dataclasses.asdict(self, dict_factory=without_unset)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Spaces":
         def leaf(fields: dict[str, Any]) -> Leaf:
-            sequences = {key: tuple(fields[key]) for key in ("path", "shape", "low", "high")}
-            return Leaf(**{**fields, **sequences})
+            sequences = fields.keys() & {"path", "shape", "low", "high", "elements"}
+            return Leaf(**{**fields, **{key: tuple(fields[key]) for key in sequences}})
 
         return cls(
             tuple(map(leaf, stored["observation"])),

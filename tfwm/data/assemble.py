@@ -71,7 +71,7 @@ def _observation_leaves(fields: Fields, declared: Sequence[Leaf]) -> list[Leaf]:
         if leaf is None or leaf.shape != field.shape[1:]:
             dtype = "float32" if field.dtype == np.float16 else field.dtype.name
             leaf = observation_leaf(path, field.shape[1:], dtype, EnvOptions())
-        leaves.append(leaf)
+        leaves.append(dataclasses.replace(leaf, elements=field.elements))
     return leaves
 
 
@@ -79,7 +79,7 @@ def _describe(part: Episodes, source: object) -> Spaces:
     """The spaces, so far without action bounds."""
     observation = _observation_leaves(part.observations, part.observation_leaves)
     action = [
-        Leaf(path, "vector", field.shape[1:], "float32")
+        Leaf(path, "vector", field.shape[1:], "float32", elements=field.elements)
         if field.dtype.kind == "f"
         else Leaf(path, "discrete", field.shape[1:], "int64")
         for path, field in part.actions.items()

@@ -36,7 +36,7 @@ OTHER_FORMATS = {
     rb"\x93NUMPY": "a single NumPy array",
     rb"\x89HDF": "HDF5",
     rb"PK\x03\x04": "a zip or .npz archive",
-    rb"PAR1": "a Parquet table (for a LeRobot dataset, name its folder)",
+    rb"PAR1": "a Parquet table",
     rb"\x00+\Z": "zeros at its start, as an unfinished download leaves",
 }
 SYSTEM_ADVICE = {

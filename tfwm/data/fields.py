@@ -39,11 +39,13 @@ class Field:
         source: The file that holds it.
         name: Its name there.
         array: Anything with `shape` and `dtype` that can be sliced by rows, from first to last.
+        elements: The name of each value in a row, where the file has them.
     """
 
     source: object
     name: str
     array: Any
+    elements: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.dtype.kind not in NUMBERS:

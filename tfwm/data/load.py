@@ -1,10 +1,12 @@
 """Recognises a dataset's format from its path and contents, and reads it."""
 
+import logging
 import os
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from tfwm.core.errors import UsageError
 from tfwm.data.assemble import assemble
@@ -20,12 +22,14 @@ from tfwm.data.readers import (
     dreamer,
     imitation,
     lerobot,
+    logs,
     minari,
     robomimic,
     run,
     stable_baselines,
 )
 from tfwm.data.readers.containers import open_npz
+from tfwm.data.readers.logs.names import Columns, Names
 
 # A file's format is that of the first of these fields that it has.
 HDF5_FIELDS = {
@@ -55,14 +59,36 @@ FOLDER_FILES = {
 }
 ADVICE = (
     "tfwm reads Minari, D4RL, d3rlpy, robomimic, Dreamer, DPPO, stable-baselines, imitation, "
-    "Diffusion Policy and LeRobot datasets, and its own runs. "
+    "Diffusion Policy and LeRobot datasets, CSV and Parquet logs, and its own runs. "
     "Pass anything else to tfwm.Dataset.from_arrays."
 )
 
+log = logging.getLogger("tfwm")
 
-def load_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """Reads a file or folder of recorded episodes, or the replay of a run."""
-    tasks = load_tasks(path)
+
+def load_dataset(
+    path: str | os.PathLike[str],
+    *,
+    observation: Names | Mapping[str, Names] | None = None,
+    action: Names | Mapping[str, Names] | None = None,
+    reward: str | None = None,
+    episode: Names | None = None,
+    time: Names | None = None,
+) -> Dataset:
+    """Reads a file or folder of recorded episodes, or the replay of a run.
+
+    The keywords name the columns of a CSV or Parquet log, or of a folder of logs.
+
+    Args:
+        observation: The readings, which become one vector in this order. A dict of such lists
+            gives a dict of vectors.
+        action: Likewise, what was done on the readings of the same row.
+        reward: What that action earned.
+        episode: A label that the rows of an episode share.
+        time: Numbers or dates. A gap in them starts a new episode.
+    """
+    columns = {"observation": observation, "action": action, "reward": reward}
+    tasks = load_tasks(path, arguments=columns | {"episode": episode, "time": time})
     if len(tasks) > 1:
         raise UsageError(
             f"{path} holds {len(tasks)} tasks. Choose one by its folder, such as episodes/task-0."
@@ -70,16 +96,24 @@ def load_dataset(path: str | os.PathLike[str]) -> Dataset:
     return tasks[0]
 
 
-def load_tasks(path: str | os.PathLike[str], pixels: bool = True) -> list[Dataset]:
+def load_tasks(
+    path: str | os.PathLike[str], pixels: bool = True, arguments: Mapping[str, Any] | None = None
+) -> list[Dataset]:
     """A dataset for each task of a multi-task run; for anything else, a list of one.
 
-    With `pixels` false, byte images are described but not kept, so `sample` leaves them out.
+    Args:
+        pixels: If false, byte images are described but not kept, so `sample` leaves them out.
+        arguments: The keywords of `load_dataset`.
     """
-    source = Path(path).expanduser()
+    source, columns = Path(path).expanduser(), Columns.from_arguments(arguments or {})
     with reading(source):
         require_target(source)
         if not os.fspath(path) or not (source.is_file() or source.is_dir()):
             raise UsageError(f"There is no dataset at '{path}': no such file or folder.")
+        if files := _log_files(source, columns):
+            return [Dataset(assemble(logs.read(files, columns), logs.format_of(files[0]), source))]
+        if columns.names:
+            log.warning("%s is not a CSV or Parquet log, so the named columns do not apply.", path)
         if tasks := run.find_tasks(source):
             return [Dataset(run.read(chunks, source, pixels)) for chunks in tasks]
         reader = _folder_reader(source) if source.is_dir() else _file_reader(source)
@@ -87,6 +121,17 @@ def load_tasks(path: str | os.PathLike[str], pixels: bool = True) -> list[Datase
             warn_of_outward_links(source)
         format = reader.__name__.rpartition(".")[2]
         return [Dataset(assemble(reader.read(source), format, source, pixels))]
+
+
+def _log_files(path: Path, columns: Columns) -> list[Path]:
+    """The logs that `path` is or holds. With columns named, text under any suffix is a log."""
+    if path.is_dir():
+        others = (*FOLDER_FILES, "config.yaml")
+        is_other = any(os.path.lexists(path / name) for name in others) or any(path.glob("*.npz"))
+        return [] if is_other else logs.find_files(path)
+    head = require_content(path)
+    is_text = bool(columns.names) and b"\0" not in head
+    return [path] * (path.suffix.lower() in logs.SUFFIXES or head.startswith(b"PAR1") or is_text)
 
 
 def _folder_reader(path: Path) -> ModuleType:
@@ -128,6 +173,8 @@ def _zip_reader(path: Path) -> ModuleType:
         return diffusion_policy
     if any(name.endswith("/data.pkl") for name in names):
         raise UsageError(f"{path} is a PyTorch pickle, which is unsafe to load. {ADVICE}")
+    if "xl/workbook.xml" in names:
+        raise UsageError(f"{path} is an Excel workbook. Save the log's sheet as 'CSV UTF-8'.")
     if names and not any(name.endswith(".npy") for name in names):
         raise UsageError(f"{path} is a zip archive of files such as {names[0]}. Unpack it first.")
     with open_npz(path) as file:

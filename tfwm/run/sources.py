@@ -123,7 +123,8 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
     """One for each task. Where there are no tasks yet, the datasets define them."""
     named = []
     for source in data:
-        parts = [source] if isinstance(source, Dataset) else load_tasks(source)
+        is_read = isinstance(source, Dataset)
+        parts = [source] if is_read else load_tasks(source, arguments=config.dataset_args)
         name = Path(name_of(source)).name
         named += [(f"{name}-{i}" if len(parts) > 1 else name, d) for i, d in enumerate(parts)]
     sources.fingerprints = sources.fingerprints or [fingerprint(dataset) for _, dataset in named]

@@ -9,6 +9,7 @@ from tfwm.core.config.schema import Config
 from tfwm.core.literals import decode, encode
 
 ADDED: Settings = {
+    "dataset_args": {},
     "observation.frame_stacks": False,
 }
 """Each key that 0.1.0 lacks, with the value under which an older run behaves as it did."""

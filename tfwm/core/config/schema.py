@@ -294,6 +294,7 @@ class Config:
     expl_until: Natural
     expl_noise: Scale
     dataset: Names
+    dataset_args: Arguments
     updates: Natural
     holdout: Annotated[float, Range("from 0 to 0.5", 0, 0.5)]
     online: bool

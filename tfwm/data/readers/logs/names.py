@@ -1,0 +1,117 @@
+"""The columns that a user names, and where they are in a header."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tfwm.core.errors import UsageError, suggest
+from tfwm.data.fields import FieldPath
+
+Names: TypeAlias = str | Sequence[str]
+Groups: TypeAlias = dict[FieldPath, tuple[str, ...]]
+
+ROLES = ("observation", "action", "reward", "episode", "time")
+EXAMPLE = (
+    "--dataset_args.observation NAME... --dataset_args.action NAME..., or in Python "
+    "load_dataset(path, observation=[...], action=[...])"
+)
+LISTED = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """What each column is to an agent. A group of columns is one vector, in the order given."""
+
+    observation: Groups = dataclasses.field(default_factory=dict)
+    action: Groups = dataclasses.field(default_factory=dict)
+    reward: tuple[str, ...] = ()
+    episode: tuple[str, ...] = ()
+    time: tuple[str, ...] = ()
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Columns":
+        for role in arguments:
+            if role not in ROLES:
+                raise UsageError(f"dataset_args has no key '{role}'. {suggest(role, ROLES)}")
+        columns = cls(
+            _groups("observation", arguments.get("observation")),
+            _groups("action", arguments.get("action")),
+            *(_names(role, arguments.get(role)) for role in ("reward", "episode", "time")),
+        )
+        if len(columns.reward) > 1:
+            raise UsageError(f"reward names {len(columns.reward)} columns. Name one.")
+        for name in set(_members(columns.observation)) & set(_members(columns.action)):
+            raise UsageError(
+                f"'{name}' is named as an observation and as an action, so the agent would see "
+                "each action before taking it. Name it once."
+            )
+        return columns
+
+    @property
+    def quantities(self) -> list[str]:
+        """Those that must hold numbers."""
+        groups = (_members(self.observation), _members(self.action), self.reward)
+        return list(dict.fromkeys(name for group in groups for name in group))
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.quantities, *self.episode, *self.time]))
+
+    def count_in(self, header: Sequence[str]) -> int:
+        return len(set(map(_loosely, self.names)) & set(map(_loosely, header)))
+
+    def locate(self, header: Sequence[str], source: object) -> dict[str, int]:
+        """The place of each named column. Case and spacing count only where they have to."""
+        header = [_trimmed(name) for name in header]
+        listed = ", ".join(repr(name[:60]) for name in header[:LISTED] if name)
+        listed = f"Its columns are {listed}{', ...' if len(header) > LISTED else '.'}"
+        if not (self.observation and self.action):
+            raise UsageError(
+                f"{source} is a log, so say which columns are the observation and the action: "
+                f"{EXAMPLE}. {listed}"
+            )
+        places: dict[str, int] = {}
+        for name in self.names:
+            found = [i for i, other in enumerate(header) if other == _trimmed(name)]
+            found = found or [i for i, x in enumerate(header) if _loosely(x) == _loosely(name)]
+            if not found:
+                raise UsageError(f"{source} has no column '{name}'. {listed}")
+            if len(found) > 1:
+                raise UsageError(f"{source} has {len(found)} columns '{name}'. Rename all but one.")
+            for other in (other for other, place in places.items() if place == found[0]):
+                raise UsageError(f"'{other}' and '{name}' are one column in {source}. {listed}")
+            places[name] = found[0]
+        return places
+
+
+def _groups(role: str, value: Any) -> Groups:
+    named = {(str(k),): v for k, v in value.items()} if isinstance(value, Mapping) else {(): value}
+    return {path: names for path, each in named.items() if (names := _names(role, each))}
+
+
+def _names(role: str, value: Any) -> tuple[str, ...]:
+    if value is None or (isinstance(value, str) and not value):
+        return ()
+    is_several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    items = list(value) if is_several else [value]
+    if isinstance(value, set) or not all(type(x) is int or isinstance(x, str) for x in items):
+        raise UsageError(f"{role} is {value!r}. Give a column's name in quotes, or a list of them.")
+    names = tuple(str(item).strip() for item in items)
+    for name in (name for name in names if names.count(name) > 1):
+        raise UsageError(f"{role} names '{name}' twice. Name it once.")
+    return names
+
+
+def _members(groups: Groups) -> list[str]:
+    return [name for names in groups.values() for name in names]
+
+
+def _trimmed(name: str) -> str:
+    """NumPy and many loggers write the header as a comment."""
+    return re.sub(r"^#\s*(?=\S)", "", name.strip())
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", _trimmed(name)).casefold())
