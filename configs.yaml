@@ -18,8 +18,8 @@ defaults:
   replay_capacity: 1000000  # rows, one per decision
   batch_size: 16            # windows per update
   batch_length: 32          # rows in a window
-  discount: auto            # auto is 1 - 5 / episode length, within 0.95 and 0.995
-  normalize_reward: scale   # scale divides by the mean size of non-zero rewards; tanh; none
+  discount: auto            # auto follows the episodes' length, within 0.95 and 0.995
+  normalize_reward: standard  # standard centres and scales; scale only scales; tanh; none
 
   method: rssm              # set by the method presets
   behavior: actor_critic    # the task behaviour: actor_critic, mppi, random
@@ -27,6 +27,7 @@ defaults:
   expl_behavior: greedy     # who collects: greedy (the task behaviour), plan2explore, model_loss, random
   expl_until: 0             # the frame at which the task behaviour takes over; 0 is never
   expl_noise: 0             # std added to collected actions, and the chance of a random choice
+  expl_hold: 32             # the most decisions for which collection keeps the same noise
 
   dataset: []               # recorded data or another run; nothing is collected unless online
   dataset_args: {}          # the columns of a CSV or Parquet log: observation, action, reward, episode, time
@@ -44,6 +45,10 @@ defaults:
   precision: auto           # float32, mixed_bfloat16, mixed_float16
   jit: auto                 # XLA: auto leaves convolutions out of it on a CPU
   strategy: auto            # single, mirrored, multi_worker
+
+  auto_discount:
+    lookahead: 100          # 1 / (1 - discount) is this or a fifth of an episode, at most a whole one
+    measure: true           # with no declared limit, take the longest episode seen, and not 500
 
   observation:
     inputs: auto            # vector, image or both; an image is rendered if the task has none
@@ -77,6 +82,7 @@ defaults:
     classes: 0              # of each categorical variable; 0 makes the latent Gaussian
     unimix: 0.01            # share of uniform mixed into each categorical
     prior_layers: 1         # hidden layers that predict the latent
+    act_on: mode            # of the posterior, which keeps a controller calm; or a sample
     boost_action: false     # scale a short action up, to weigh as much as the latent beside it
 
   world_model:
@@ -85,9 +91,10 @@ defaults:
     decoder_layers: 2
     reward_layers: 1
     continue_layers: 1
-    reward_head: twohot     # the reward's distribution
+    reward_head: mean_twohot  # the reward's distribution
     image_scale: 2          # the scales weigh squared errors summed over an observation
-    vector_scale: auto      # auto is 6000 / entries squared, within 2 and 250
+    vector_scale: auto      # a number weighs all entries alike, and auto follows vector_weights
+    vector_weights: precision  # each as finely as it can be predicted; or count: 6000 / entries squared
     barlow_scale: 0.05      # weight of the correlations between different entries
     reward_scale: 1
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
@@ -110,9 +117,10 @@ defaults:
     entropy: 3e-3           # weight of the entropy bonus
     discrete_entropy: 3e-3  # replaces entropy when an action has a discrete part
     normalize_returns: true  # divide advantages by the spread of returns, if above 1
+    commit: true            # weigh returns more against that bonus while the actor stays vague
     actor_layers: 2
     critic_layers: 2
-    critic_head: twohot     # the value's distribution
+    critic_head: mean       # the value's distribution
     slow_critic: none       # a slow copy to bootstrap from (target) or to stay near (regularizer)
     slow_rate: 0.02         # share that the slow copy takes from the critic
     slow_every: 1           # updates between those blends
@@ -277,10 +285,11 @@ dreamer_v1:
   discount: 0.99
   normalize_reward: none
   expl_noise: 0.3
+  expl_hold: 1
   observation: {normalize: standard}
   network: {units: 400, activation: elu, norm: none, init: glorot, cnn: unpadded, cnn_depth: 32}
   optimizer: {kind: adam, epsilon: 1e-7, clip: 100, adaptive_clip: 0, shrink: 0, warmup: 0}
-  rssm: {cell: gru, deter: 200, hidden: 200, stoch: 30, classes: 0, unimix: 0, prior_layers: 1, boost_action: false}
+  rssm: {cell: gru, deter: 200, hidden: 200, stoch: 30, classes: 0, unimix: 0, prior_layers: 1, act_on: sample, boost_action: false}
   world_model: &v1_model
     objective: reconstruction
     encoder_layers: 4
@@ -310,6 +319,7 @@ dreamer_v1:
     entropy: 0
     discrete_entropy: 0
     normalize_returns: false
+    commit: false
     actor_layers: 4
     critic_layers: 3
     critic_head: normal
@@ -331,10 +341,11 @@ dreamer_v2:
   batch_length: 50
   discount: 0.99
   normalize_reward: tanh
+  expl_hold: 1
   observation: {normalize: none}
   network: {units: 400, activation: elu, norm: none, init: glorot, cnn: unpadded, cnn_depth: 48}
   optimizer: {kind: adam, epsilon: 1e-5, clip: 100, adaptive_clip: 0, shrink: 1e-6, warmup: 0}
-  rssm: {cell: norm_gru, deter: 1024, hidden: 1024, stoch: 32, classes: 32, unimix: 0, prior_layers: 1, boost_action: false}
+  rssm: {cell: norm_gru, deter: 1024, hidden: 1024, stoch: 32, classes: 32, unimix: 0, prior_layers: 1, act_on: sample, boost_action: false}
   world_model:
     <<: *v1_model
     reward_layers: 4
@@ -392,10 +403,11 @@ dreamer_v3: &v3
   batch_length: 64
   discount: 0.996997
   normalize_reward: none
+  expl_hold: 1
   observation: {normalize: symlog}
   network: {units: 1024, activation: silu, norm: rms, init: lecun, cnn: pooled, cnn_depth: 64}
   optimizer: {kind: laprop, epsilon: 1e-20, clip: 0, adaptive_clip: 0.3, shrink: 0, warmup: 1000}
-  rssm: {cell: block_gru, deter: 8192, hidden: 1024, stoch: 32, classes: 64, unimix: 0.01, prior_layers: 2, boost_action: false}
+  rssm: {cell: block_gru, deter: 8192, hidden: 1024, stoch: 32, classes: 64, unimix: 0.01, prior_layers: 2, act_on: sample, boost_action: false}
   world_model: &v3_model
     objective: reconstruction
     encoder_layers: 3
@@ -425,6 +437,7 @@ dreamer_v3: &v3
     entropy: 3e-4
     discrete_entropy: 3e-4
     normalize_returns: true
+    commit: false
     actor_layers: 3
     critic_layers: 3
     critic_head: raw_twohot
@@ -466,7 +479,9 @@ tdmpc2:
   batch_size: 256
   batch_length: 4
   discount: auto
+  auto_discount: {lookahead: 20}
   normalize_reward: none
+  expl_hold: 1
   observation: {normalize: none}
   optimizer: {kind: adam, epsilon: 1e-8, clip: 20, adaptive_clip: 0, shrink: 0, warmup: 0}
   mppi:
@@ -484,7 +499,7 @@ tdmpc2:
 
 tdmpc2+atari: {prefill: 4000}
 
-diffusion_bc: {method: diffusion_bc, batch_size: 256, updates: 10000}
+diffusion_bc: {method: diffusion_bc, batch_size: 256, updates: 10000, normalize_reward: scale}
 
 idql:
   method: idql
@@ -493,9 +508,12 @@ idql:
   prefill: 0
   pretrain: 0
   train_every: 1
+  auto_discount: {lookahead: 20}
+  normalize_reward: scale
+  expl_hold: 1
   diffusion: {levels: 5, units: 64}
 
-ibc: {method: ibc, batch_size: 128, updates: 10000, network: {norm: none}}
+ibc: {method: ibc, batch_size: 128, updates: 10000, normalize_reward: scale, network: {norm: none}}
 
 # The offline methods' published settings, in place of our CPU-sized ones.
 

@@ -52,7 +52,7 @@ class Assembly:
         self.metric_names: list[str] = []
         self.compiled_update = self.execution.compile_replicated(self._update)
         self._compiled_error = self.execution.compile_replicated(self._error)
-        self._policies: dict[tuple[Mode, int, float], Policy] = {}
+        self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
 
     def require_trainable(self) -> None:
         """Refuses a batch that does not suit this machine. An agent that only acts needs none."""
@@ -79,7 +79,11 @@ class Assembly:
             counts = _spread(share, len(own))
             parts = [s.sample(n, length, rng) for s, n in zip(own, counts, strict=True) if n]
             rows = parts[0] if len(parts) == 1 else each(lambda *x: np.concatenate(x), *parts)
-            batches.append(rows | {"key": rng.integers(2**31, size=share, dtype=np.int32)})
+            rows["key"] = rng.integers(2**31, size=share, dtype=np.int32)
+            for name, extreme in (("longest", max), ("shortest_terminated", min)):
+                value = extreme(getattr(source._lengths, name) for source in own)
+                rows[name] = np.full(share, value, np.float32)
+            batches.append(rows)
         return batches
 
     def update(self, batches: list[Rows]) -> dict[str, float]:
@@ -93,8 +97,8 @@ class Assembly:
     def error(self, batches: list[Rows]) -> float:
         return float(self._compiled_error(batches))
 
-    def policy(self, mode: Mode, task: int = 0, action_noise: float = 0.0) -> Policy:
-        key = (mode, task, action_noise)
+    def policy(self, mode: Mode, task: int = 0, action_noise: float = 0.0, hold: int = 1) -> Policy:
+        key = (mode, task, action_noise, hold)
         if key not in self._policies:
             self._policies[key] = Policy(
                 self.codecs[task],
@@ -102,6 +106,7 @@ class Assembly:
                 self.execution,
                 restarts=mode == "evaluate",
                 action_noise=action_noise,
+                hold=hold,
             )
         return self._policies[key]
 
@@ -138,6 +143,8 @@ class Assembly:
         for codec, rows in zip(self.codecs, batches, strict=True):
             codec.update(rows)
         metrics = self.learner.update(*self._encode(batches))
+        if self.config.discount == "auto" and self.config.method not in ("diffusion_bc", "ibc"):
+            metrics["discount"] = tf.reduce_mean(tf.stack(self.codecs[0].shapes.discounts))
         self.metric_names = sorted(metrics)
         # One tensor, so that the host waits for the device once.
         return tf.stack([tf.cast(metrics[name], tf.float32) for name in self.metric_names])

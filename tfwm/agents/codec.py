@@ -6,11 +6,11 @@ import tensorflow as tf
 
 from tfwm.agents.actions import ActionCodec
 from tfwm.agents.observations import Columns, ObservationCodec
+from tfwm.agents.rewards import RewardCodec
 from tfwm.core.config.schema import OFFLINE_METHODS, Config
 from tfwm.core.spaces import Spaces
-from tfwm.core.tasks import Task, discount
+from tfwm.core.tasks import Task
 from tfwm.nn.contracts import Batch, Observation, Shapes, Window
-from tfwm.nn.normalizers import RewardScale
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each, merge_axes, split_axis
 
@@ -27,10 +27,10 @@ class Codec(tf.Module):
 
     def __init__(self, scope: Scope, config: Config, spaces: Spaces, index: int) -> None:
         super().__init__()
-        self.spaces, self.index, self.reward_rule = spaces, index, config.normalize_reward
+        self.spaces, self.index = spaces, index
         self.observations = ObservationCodec(scope, spaces, config.observation)
         self.actions = ActionCodec(spaces)
-        self.reward_scale = RewardScale(scope / "reward")
+        self.rewards = RewardCodec(scope, config, spaces)
         self.history = config.offline.history if config.method in OFFLINE_METHODS else 1
         if config.method == "tdmpc2" and spaces.has_images:
             self.history = config.tdmpc2.frames
@@ -38,8 +38,7 @@ class Codec(tf.Module):
     def update(self, rows: Columns) -> None:
         """Takes windows [B, T, ...] into the running statistics."""
         self.observations.update({key: merge_axes(rows[key]) for key in self.observations.moments})
-        if self.reward_rule == "scale":
-            self.reward_scale.update(rows["reward"])
+        self.rewards.update(rows)
 
     def encode_batch(self, rows: Columns, window: Window) -> Batch:
         """From windows [B, history - 1 + T, ...], whose first rows only fill the history."""
@@ -57,7 +56,9 @@ class Codec(tf.Module):
         return Batch(
             split_axis(self.stack(frames), size, -1),
             self.encode_action(rows["action"][:, past:]),
-            self._encode_reward(rows["reward"][:, past:]),
+            self.rewards.encode(
+                *(rows[key][:, past:] for key in ("reward", "is_first", "is_terminal"))
+            ),
             *(rows[flag][:, past:] for flag in ("is_first", "is_terminal", "is_padding")),
         )
 
@@ -72,16 +73,6 @@ class Codec(tf.Module):
     def encode_action(self, action: tf.Tensor) -> tf.Tensor:
         return _pad(self.actions.encode(action), self.shapes.action)
 
-    def decode_reward(self, reward: tf.Tensor) -> tf.Tensor:
-        if self.reward_rule == "tanh":
-            return tf.atanh(tf.clip_by_value(reward, -0.999, 0.999))
-        return reward * self.reward_scale.value if self.reward_rule == "scale" else reward
-
-    def _encode_reward(self, reward: tf.Tensor) -> tf.Tensor:
-        if self.reward_rule == "tanh":
-            return tf.tanh(reward)
-        return reward / self.reward_scale.value if self.reward_rule == "scale" else reward
-
 
 def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Codec]:
     """A codec for each task, all with the same `shapes`."""
@@ -93,7 +84,8 @@ def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Co
         image=(side, side, channels) if channels else None,
         continuous=max(codec.actions.continuous for codec in codecs),
         choices=first.actions.choices,
-        discounts=tuple(discount(config, task.spaces) for task in tasks),
+        discounts=tuple(codec.rewards.discount for codec in codecs),
+        ending=first.rewards.ending,
         task_actions=tuple(codec.actions.size for codec in codecs) if len(tasks) > 1 else (),
     )
     for codec in codecs:

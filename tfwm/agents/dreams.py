@@ -70,6 +70,6 @@ class Dreams:
             reached = model.observe(state, action, codec.observations.encode(columns), Noise(keys))
         reward, discount = model.outcome(state, action, reached)
         row = codec.observations.decode(model.decode(reached))
-        row["reward"] = codec.decode_reward(reward)
         row["continuation"] = tf.math.divide_no_nan(discount, model.discount(state))
+        row["reward"] = codec.rewards.decode(reward, row["continuation"])
         return reached, row

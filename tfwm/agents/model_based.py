@@ -81,7 +81,7 @@ class ModelBased(Learner):
             carry: State, observation: Observation, previous: tf.Tensor, noise: Noise
         ) -> tuple[tf.Tensor, State]:
             with few_rows():
-                state = self.model.observe(carry[0], previous, observation, noise.split("observe"))
+                state = self.model.estimate(carry[0], previous, observation, noise.split("observe"))
             action, own = behavior.act(state, carry[1], noise, sample=mode != "evaluate")
             return action, (state, own)
 

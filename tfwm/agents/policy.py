@@ -14,7 +14,7 @@ from tfwm.nn.actions import perturb
 from tfwm.nn.contracts import Controller
 from tfwm.nn.execution import Execution
 from tfwm.ops.nests import clear, each, select
-from tfwm.ops.noise import Noise
+from tfwm.ops.noise import held
 
 _HALF = 2**16  # A 32-bit key is kept as two halves, each exact in float32.
 
@@ -29,6 +29,7 @@ class Policy:
         restarts: Whether each episode restarts the random stream, making it repeatable. It
             restarts from `first_key`, which is zero unless an evaluation gives one per episode.
         action_noise: See `perturb`.
+        hold: The most decisions for which the same noise is used. See `held`.
     """
 
     def __init__(
@@ -39,9 +40,10 @@ class Policy:
         *,
         restarts: bool,
         action_noise: float = 0.0,
+        hold: int = 1,
     ) -> None:
         self.codec, self.controller, self.execution = codec, controller, execution
-        self.restarts, self.action_noise = restarts, action_noise
+        self.restarts, self.action_noise, self.hold = restarts, action_noise, hold
         spaces = codec.spaces
         self.observation_specs = {
             key: tf.TensorSpec([None, *leaf.shape], leaf.stored_dtype, key)
@@ -96,7 +98,7 @@ class Policy:
         key, memory = self._unpack(state)
         previous, frames, carry = clear(is_first, memory)
         key = (tf.where(is_first, first_key, key) if self.restarts else key) + 1
-        noise = Noise(key).split("policy")
+        noise = held(key, self.hold).split("policy")
 
         newest = codec.observations.encode(columns)
         frames = [*(select(is_first, newest, frame) for frame in frames), newest]

@@ -4,6 +4,7 @@ A state's value counts the rewards after it, as in DreamerV3, for every recipe.
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from tfwm.ops.returns import lambda_returns, survival
 from tfwm.ops.transforms import straight_through
 
 _DYNAMICS_SHARE = {"dynamics": 1.0, "both": 0.1, "reinforce": 0.0}
+_BOOST_RATE, _MOST_BOOST, _FLAT_REWARD = 0.02, 300.0, 0.01
 
 
 class Rollout(NamedTuple):
@@ -64,6 +66,9 @@ class ActorCritic(Guide):
         self.optimizer = Optimizer(scope / "actor", [self.actor], own.actor_lr, config.optimizer)
         self.critic = Critic(scope / "critic", config, model.feature_size)
         self.spread = Spread(scope / "return_spread") if own.normalize_returns else None
+        self.boost = None
+        if own.commit:
+            self.boost = scope.variable("actor/log_boost", 0.0, trainable=False)
         # Real rewards say nothing of an explorer's values.
         self.learns_from_replay = bool(own.replay_value_scale) and reward is None
 
@@ -136,6 +141,8 @@ class ActorCritic(Guide):
             features = tf.stop_gradient(rollout.features[:-1])
             weights = tf.stop_gradient(alive * survival(rollout.discount[:-1]))
             scale = 1.0 if self.spread is None else self.spread(returns)
+            if self.boost is not None:
+                scale /= tf.exp(self.boost)
             if not share:  # The loop was not recorded, so the actor runs again, at once.
                 output = by_rows(self.actor.network, features)
             policy = self.actor.distribution(output)
@@ -149,7 +156,24 @@ class ActorCritic(Guide):
                 gain -= self.config.saturation_scale * self.actor.saturation(output)
             loss = -tf.reduce_mean(weights * gain)
         metrics = self.optimizer.step(tape, loss)
+        if self.boost is not None:
+            self._adapt_boost(self.boost, entropy, reward)
+            metrics["actor/boost"] = tf.exp(self.boost)
         metrics["actor/entropy"] = tf.reduce_mean(entropy)
         metrics["actor/reward"] = tf.reduce_mean(reward)
         metrics["actor/return"] = tf.reduce_mean(returns)
         return features, tf.stop_gradient(returns), weights, metrics
+
+    def _adapt_boost(self, boost: tf.Variable, entropy: tf.Tensor, reward: tf.Tensor) -> None:
+        """Weighs returns more against the entropy bonus, for as long as the actor stays vague.
+
+        Where one action changes the return little, as with many joints, the bonus would win.
+        """
+        shapes = self.model.shapes
+        target = 0.5 * sum(map(math.log, shapes.choices))  # And zero for continuous entries.
+        mean, variation = self.execution.mean((tf.reduce_mean(entropy), tf.math.reduce_std(reward)))
+        excess = (mean - target) / (shapes.continuous + len(shapes.choices))
+        # With no reward in sight, it would commit to the model's errors.
+        excess = tf.where(variation > _FLAT_REWARD, excess, -0.5)
+        moved = tf.clip_by_value(boost + _BOOST_RATE * excess, 0.0, math.log(_MOST_BOOST))
+        boost.assign(tf.where(tf.math.is_finite(moved), moved, boost))

@@ -7,6 +7,7 @@ from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.spaces import Spaces
 
+DISCOUNT_RANGE = (0.95, 0.995)
 _USUAL_LENGTH = 500  # Decisions, assumed where an episode has no known limit.
 
 
@@ -28,7 +29,9 @@ def find_task(tasks: Sequence[Task], name: str | None) -> int:
 def discount(config: Config, spaces: Spaces) -> float:
     if config.discount != "auto":
         return config.discount
-    return min(max(1 - 5 / (spaces.episode_length or _USUAL_LENGTH), 0.95), 0.995)
+    length = spaces.episode_length or _USUAL_LENGTH
+    horizon = max(length / 5, min(length, config.auto_discount.lookahead))
+    return min(max(1 - 1 / horizon, DISCOUNT_RANGE[0]), DISCOUNT_RANGE[1])
 
 
 def warm_up(config: Config, tasks: Sequence[Task]) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from tfwm.core.spaces import Leaf, Spaces, bounds
 from tfwm.data.actions import action_mismatch, fit_actions, with_bounds
 from tfwm.data.assemble import assemble, column_writers
 from tfwm.data.columns import slabs
+from tfwm.data.lengths import Lengths
 from tfwm.data.observations import fit_observations
 from tfwm.data.readers import arrays
 from tfwm.data.table import Table
@@ -88,6 +89,12 @@ class Dataset:
         if not self.has_rewards:
             return None
         return float(self._table.column("reward").sum(dtype=np.float64)) / self.episodes
+
+    @functools.cached_property
+    def _lengths(self) -> Lengths:
+        lengths = Lengths(1)
+        lengths.extend(*(self._table.column(flag)[:, None] for flag in ("is_first", "is_terminal")))
+        return lengths
 
     def __len__(self) -> int:
         """The number of rows: one for each action, and one for each episode's start."""

@@ -5,6 +5,7 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Spaces
+from tfwm.data.lengths import Lengths
 from tfwm.data.windows import sample_windows
 
 GROWTH = 1.1
@@ -28,6 +29,7 @@ class Replay:
         self.streams = streams
         self.capacity = max(capacity // streams, 1) * streams
         self.added = 0
+        self._lengths = Lengths(streams)
         fields = [(key, dtype, shape) for key, (shape, dtype) in spaces.columns.items()]
         # One block for all columns, so that it can grow in place and leave no holes in the heap.
         self._records = np.empty(0, np.dtype(fields, align=True))
@@ -54,6 +56,7 @@ class Replay:
         for key, column in self._columns().items():
             column[places] = rows[key][steps - kept :]
         self.added = stop
+        self._lengths.extend(rows["is_first"], rows["is_terminal"])
 
     def read(self, start: int, stop: int) -> Rows:
         """A copy of the held steps from `start` to before `stop`, [T, streams, ...]."""

@@ -56,8 +56,10 @@ class RSSM(tf.Module):
         deter = self.cell(*state, self._embed(action))
         return Latent(deter, self._sample(self.prior(deter), noise))
 
-    def observe(self, state: Latent, action: tf.Tensor, embed: tf.Tensor, noise: Noise) -> Latent:
-        """One step of the posterior, for rows [N]."""
+    def observe(
+        self, state: Latent, action: tf.Tensor, embed: tf.Tensor, noise: Noise | None
+    ) -> Latent:
+        """One step of the posterior, for rows [N]. With no `noise`, its mode."""
         return self._filter(state, self._embed(action), self.evidence(embed), noise)[0]
 
     def observe_sequence(
@@ -81,11 +83,14 @@ class RSSM(tf.Module):
         return self.cell.embed(self.action_gain * action)
 
     def _filter(
-        self, state: Latent, embedded: tf.Tensor, evidence: tf.Tensor, noise: Noise
+        self, state: Latent, embedded: tf.Tensor, evidence: tf.Tensor, noise: Noise | None
     ) -> tuple[Latent, tf.Tensor]:
         deter = self.cell(*state, embedded)
         parameters = tf.cast(self.posterior(self.belief(deter, evidence)), tf.float32)
         return Latent(deter, self._sample(parameters, noise)), parameters
 
-    def _sample(self, parameters: tf.Tensor, noise: Noise) -> tf.Tensor:
-        return tf.reshape(draw(self.distribution(parameters), noise), [-1, self.stoch_size])
+    def _sample(self, parameters: tf.Tensor, noise: Noise | None) -> tf.Tensor:
+        over = self.distribution(parameters)
+        return tf.reshape(
+            over.mode() if noise is None else draw(over, noise), [-1, self.stoch_size]
+        )

@@ -86,7 +86,7 @@ class LatentModel(WorldModel):
         return self._with_task(state.latent, state.task)
 
     def discount(self, state: TaskLatent) -> tf.Tensor:
-        return tf.reduce_sum(state.task * tf.constant(self.shapes.discounts, tf.float32), -1)
+        return tf.reduce_sum(state.task * tf.stack(self.shapes.discounts), -1)
 
     def action_mask(self, state: TaskLatent) -> tf.Tensor:
         if not self.shapes.task_actions:

@@ -34,16 +34,18 @@ class Shapes:
         image: (S, S, C), or None.
         continuous: How many action entries are continuous.
         choices: The size of each one-hot group.
-        discounts: One per task.
+        discounts: One per task: a number, or a variable that follows the episodes' length.
         task_actions: With several tasks, how many leading action entries each one uses.
+        ending: The part of a terminal step's reward that makes up for centring the rewards.
     """
 
     vector: int
     image: tuple[int, int, int] | None
     continuous: int
     choices: tuple[int, ...]
-    discounts: tuple[float, ...]
+    discounts: tuple[float | tf.Variable, ...]
     task_actions: tuple[int, ...] = ()
+    ending: float | tf.Variable = 0.0
 
     @property
     def action(self) -> int:
@@ -139,13 +141,19 @@ class WorldModel(tf.Module, abc.ABC):
         reached = self.transition(state, action, noise)
         return reached, *self.outcome(state, action, reached)
 
+    def estimate(
+        self, state: State, action: tf.Tensor, observation: Observation, noise: Noise
+    ) -> State:
+        """The state to act on: `observe`, or its likeliest result."""
+        return self.observe(state, action, observation, noise)
+
     def decode(self, state: State) -> Observation:
         """The expected observation; empty for a model without a decoder."""
         return {}
 
     def discount(self, state: State) -> tf.Tensor:
         """Broadcasts to [N]: the gamma of each row's task."""
-        return tf.constant(self.shapes.discounts[0])
+        return tf.convert_to_tensor(self.shapes.discounts[0], tf.float32)
 
     def action_mask(self, state: State) -> tf.Tensor:
         """Broadcasts to [N, A]: one for the entries that each row's task uses, else zero."""

@@ -112,6 +112,28 @@ class Symlog(_Head):
         return symexp(self.normal.loc)
 
 
+class RelativeError(_Head):
+    """A normal whose std is 1 + |mean|, as a quasi-likelihood (Wedderburn, 1974), elementwise.
+
+    Like `Symlog` it is precise near zero and spans any size. Unlike it, its optimum is the mean.
+    """
+
+    def __init__(self, loc: tf.Tensor) -> None:
+        super().__init__(loc, 0)
+        self.loc = loc
+
+    def _mean(self) -> tf.Tensor:
+        return symexp(self.loc)
+
+    def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
+        """The integral of (value - t) / (1 + |t|)^2 from `value` to the mean."""
+        mean, fixed = self._mean(), tf.stop_gradient(self._mean())
+        size = 1 + tf.abs(fixed)
+        integral = (value * fixed + tf.abs(fixed)) / size - tf.abs(value)
+        integral += tf.math.log((1 + tf.abs(value)) / size)
+        return integral + (mean - fixed) * (value - fixed) / tf.square(size)
+
+
 class TwoHot(_Head):
     """A scalar as a softmax over an odd number of bins, even in symlog from -limit to limit.
 

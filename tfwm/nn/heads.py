@@ -9,11 +9,21 @@ import tensorflow as tf
 from tfwm.core.config.schema import ActorCriticConfig
 from tfwm.core.config.schema import ScalarHead as ScalarKind
 from tfwm.nn.contracts import Shapes
-from tfwm.nn.distributions import Joined, Symlog, TanhNormal, TruncatedNormal, TwoHot, one_hot, tfd
+from tfwm.nn.distributions import (
+    Joined,
+    RelativeError,
+    Symlog,
+    TanhNormal,
+    TruncatedNormal,
+    TwoHot,
+    one_hot,
+    tfd,
+)
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.scope import Scope
 
-_BINS = {"twohot": (63, 9.0), "raw_twohot": (255, 20.0)}
+_BINS = {"twohot": (63, 9.0), "raw_twohot": (255, 20.0), "mean_twohot": (63, 10.0)}
+_TAIL_DECAY = 1.5  # Of the logits, per symlog unit. Above 1, the odds fall faster than bins grow.
 
 
 class ScalarHead(tf.Module):
@@ -30,16 +40,21 @@ class ScalarHead(tf.Module):
         super().__init__()
         self.kind = kind
         # Two-hot heads start by predicting exactly zero, so early returns are not noise.
-        outputs, gain = (_BINS[kind][0], 0.0) if kind in _BINS else (1, 1.0)
+        outputs, gain = (_BINS[kind][0], 0.0) if kind in _BINS else (1, float(kind != "mean"))
         self.network = MLP(scope, inputs, widths, outputs, style, gain=gain)
 
     def __call__(self, features: tf.Tensor) -> tfd.Distribution:
         output = self.network(features)
         if self.kind in _BINS:
-            return TwoHot(output, _BINS[self.kind][1], raw=self.kind == "raw_twohot")
+            bins, limit = _BINS[self.kind]
+            if self.kind == "mean_twohot":  # Else huge bins that nothing has reached sway the mean.
+                output -= _TAIL_DECAY * tf.abs(tf.linspace(-limit, limit, bins))
+            return TwoHot(output, limit, raw=self.kind != "twohot")
         output = tf.squeeze(output, -1)
         if self.kind == "bernoulli":
             return tfd.Bernoulli(logits=output, dtype=tf.float32)
+        if self.kind == "mean":
+            return RelativeError(output)
         return Symlog(output) if self.kind == "symlog" else tfd.Normal(output, 1.0)
 
 

@@ -76,6 +76,37 @@ class RewardScale(tf.Module):
         self.weight.assign_add(weight)
 
 
+class RewardStandard(tf.Module):
+    """The median reward, and the mean distance from it of the rewards that differ from it.
+
+    Both follow a change of units or of offset exactly, and sparse and dense tasks look alike.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self.execution = scope.execution
+        self.batches, self.weight, self.centre, self.deviation = (
+            scope.variable(name, 0.0, trainable=False)
+            for name in ("batches", "weight", "centre", "deviation")
+        )
+
+    def update(self, reward: tf.Tensor, real: tf.Tensor) -> None:
+        """Takes in the entries of `reward` [B, T] where `real` holds."""
+        marked = tf.reshape(tf.where(real, reward, np.inf), [-1])
+        ordered = tf.sort(self.execution.gather(marked))
+        count = tf.reduce_sum(tf.cast(ordered < np.inf, tf.int32))
+        median = tf.gather(ordered, tf.maximum(0, count - 1) // 2)
+        self.batches.assign_add(tf.cast(count > 0, tf.float32))
+        _assign_finite(self.centre, self.centre + (median - self.centre) / self.batches)
+
+        distance = tf.where(ordered < np.inf, tf.abs(ordered - median), 0.0)
+        distance = tf.where(stray(distance, _STRAY_REWARD), 0.0, distance)
+        weight = tf.reduce_mean(tf.cast(distance > 0, tf.float32))
+        total = self.deviation * self.weight + tf.reduce_mean(distance)
+        _assign_finite(self.deviation, total / (self.weight + weight))
+        self.weight.assign_add(weight)
+
+
 class Magnitude(tf.Module):
     """Divides by a moving average of mean |x|, without centring. Momentum 1 turns it off."""
 

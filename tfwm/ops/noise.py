@@ -58,6 +58,21 @@ class Noise(NamedTuple):
         return tf.argmax(weights / waits, axis=-1, output_type=tf.int32)
 
 
+def held(counter: tf.Tensor, longest: int) -> Noise:
+    """Noise that stays the same while `counter` [B] rises by up to `longest`.
+
+    Each power of two is the length of a hold equally often. Fresh noise at every step averages
+    out, so it never tries what takes a sustained push.
+    """
+    octaves = longest.bit_length()
+    if octaves == 1:
+        return Noise(counter)
+    stretch = Noise(tf.bitwise.right_shift(counter, octaves - 1)).split("hold")
+    return Noise(
+        tf.bitwise.bitwise_and(counter, tf.bitwise.left_shift(-1, stretch.integers(octaves)))
+    )
+
+
 def _signed(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31
 

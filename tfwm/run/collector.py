@@ -15,8 +15,12 @@ from tfwm.run.signals import environment_call
 class Collector:
     """Starts a new episode in every environment. Its randomness comes from `rng` alone."""
 
-    def __init__(self, group: EnvGroup, replay: Replay, rng: np.random.Generator) -> None:
-        self.group, self.replay, self.rng = group, replay, rng
+    def __init__(
+        self, group: EnvGroup, replay: Replay, rng: np.random.Generator, hold: int = 1
+    ) -> None:
+        self.group, self.replay, self.rng, self.hold = group, replay, rng, hold
+        self._random = np.zeros([len(group), replay.spaces.action_size], np.float32)
+        self._left = np.zeros(len(group), int)  # Steps for which `_random` is still held.
         self.finished: list[tuple[float, int, Info]] = []  # Return, decisions and info.
         self._rows: Rows = {}
         self._policy: Policy | None = None
@@ -31,7 +35,7 @@ class Collector:
         size = len(self.group)
         ended = self._rows["is_last"] if self._rows else np.ones(size, bool)
         if policy is None or ended.all():
-            action = random_actions(self.replay.spaces, size, self.rng)
+            action = self._wander()
         else:
             action = self._act(policy)
         seeds = {int(index): int(self.rng.integers(2**31)) for index in np.flatnonzero(ended)}
@@ -45,6 +49,18 @@ class Collector:
             total, length = float(self._returns[index]), int(self._lengths[index])
             self.finished.append((total, length, self.group.info(int(index))))
         return frames, size - len(seeds)
+
+    def _wander(self) -> Array:
+        """Uniform actions, held as long as a policy's noise is."""
+        fresh = random_actions(self.replay.spaces, len(self.group), self.rng)
+        if self.hold == 1:
+            return fresh
+        lengths = 2 ** np.arange(self.hold.bit_length())
+        drawn = self.rng.choice(lengths, len(fresh), p=1 / lengths / np.sum(1 / lengths))
+        due = self._left == 0
+        self._random = np.where(due[:, None], fresh, self._random)
+        self._left = np.where(due, drawn, self._left) - 1
+        return self._random
 
     def _act(self, policy: Policy) -> Array:
         is_first = self._rows["is_first"]

@@ -13,6 +13,7 @@ from tfwm.core.errors import RunError
 from tfwm.core.tasks import warm_up
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
+from tfwm.nn.contracts import Mode
 from tfwm.run.cluster import find_worker
 from tfwm.run.collector import Collector
 from tfwm.run.directory import RunDirectory
@@ -47,7 +48,12 @@ class Loop:
         self.worker = find_worker(self.config)
         self.prefill, self.pretrain = warm_up(self.config, assembly.tasks)
         self.collectors = [
-            Collector(group, replays[task], self._rng(_COLLECTING, progress.rounds, task))
+            Collector(
+                group,
+                replays[task],
+                self._rng(_COLLECTING, progress.rounds, task),
+                self.config.expl_hold,
+            )
             for task, group in enumerate(sources.collection)
         ]
         self._total = assembly.execution.total_over_workers()
@@ -55,6 +61,7 @@ class Loop:
         self._saved_at = time.perf_counter()
         self._saved: tuple[int, ...] = ()
         self._in_period = self._failing = False
+        self._horizon = 0.0
 
     def train(self, offline_updates: int, frames: int) -> None:
         """Runs until the counters reach these totals or a listener stops it, and saves."""
@@ -108,7 +115,8 @@ class Loop:
         if frames < self.prefill and not self.progress.updates:
             return None
         explores = config.expl_behavior != "greedy" and frames < (config.expl_until or math.inf)
-        return self.assembly.policy("explore" if explores else "sample", task, config.expl_noise)
+        mode: Mode = "explore" if explores else "sample"
+        return self.assembly.policy(mode, task, config.expl_noise, config.expl_hold)
 
     def _can_learn(self) -> bool:
         """After the prefill; and after as much again, if the replay was lost."""
@@ -152,9 +160,16 @@ class Loop:
                 "finite, so training stops; the last checkpoint is untouched. Look for huge "
                 "values in the data, or try precision float32 or, in a new logdir, lower rates."
             )
+        self._announce(metrics.get("discount"))
         self.reporter.add(metrics)
         for listener in self.listeners:
             listener.end_update(metrics)
+
+    def _announce(self, discount: float | None) -> None:
+        """Says what `discount: auto` has come to, at first and whenever its horizon has grown."""
+        if discount and (horizon := 1 / (1 - discount)) > 1.5 * self._horizon:
+            self._horizon = horizon
+            log.info("discount is %.4g, a horizon of %.0f decisions.", discount, horizon)
 
     def _data(self) -> list[list[Dataset | Replay]]:
         """For each task: its dataset and its replay, whichever it has."""

@@ -11,10 +11,21 @@ from tfwm.core.literals import decode, encode
 ADDED: Settings = {
     "dataset_args": {},
     "observation.frame_stacks": False,
+    "expl_hold": 1,
+    "auto_discount.lookahead": 20,
+    "auto_discount.measure": False,
+    "rssm.act_on": "sample",
+    "world_model.vector_weights": "count",
+    "actor_critic.commit": False,
 }
 """Each key that 0.1.0 lacks, with the value under which an older run behaves as it did."""
 
 RETUNED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "defaults": {
+        "normalize_reward": ("scale",),
+        "world_model.reward_head": ("twohot",),
+        "actor_critic.critic_head": ("twohot",),
+    },
     "r2dreamer": {
         "action_repeat": (1,),
         "train_every": (1, 4),

@@ -26,10 +26,16 @@ Several = Annotated[int, Range("2 or more, and at most 10,000", 2, 1e4)]
 Activation = Literal["silu", "elu", "relu", "mish"]
 Norm = Literal["none", "layer", "rms"]
 Init = Literal["glorot", "lecun", "small"]
-ScalarHead = Literal["normal", "symlog", "twohot", "raw_twohot"]
+ScalarHead = Literal["normal", "symlog", "twohot", "raw_twohot", "mean_twohot", "mean"]
 Precision = Literal["auto", "float32", "mixed_bfloat16", "mixed_float16"]
 
 OFFLINE_METHODS = ("diffusion_bc", "idql", "ibc")
+
+
+@dataclass(frozen=True)
+class AutoDiscountConfig:
+    lookahead: Positive
+    measure: bool
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ class RSSMConfig:
     classes: Annotated[int, Range("from 0 to 100,000", 0, 1e5)]
     unimix: Fraction
     prior_layers: Depth
+    act_on: Literal["mode", "sample"]
     boost_action: bool
 
     def __post_init__(self) -> None:
@@ -88,6 +95,7 @@ class WorldModelConfig:
     reward_head: ScalarHead
     image_scale: Scale
     vector_scale: Auto | Scale
+    vector_weights: Literal["precision", "count"]
     barlow_scale: Scale
     reward_scale: Scale
     continue_scale: Scale
@@ -112,6 +120,7 @@ class ActorCriticConfig:
     entropy: Scale
     discrete_entropy: Scale
     normalize_returns: bool
+    commit: bool
     actor_layers: Layers
     critic_layers: Layers
     critic_head: ScalarHead
@@ -286,13 +295,14 @@ class Config:
     batch_size: Samples
     batch_length: Several
     discount: Auto | Fraction
-    normalize_reward: Literal["scale", "tanh", "none"]
+    normalize_reward: Literal["standard", "scale", "tanh", "none"]
     method: Literal["rssm", "tdmpc2", "diffusion_bc", "idql", "ibc"]
     behavior: str
     behavior_args: Arguments
     expl_behavior: str
     expl_until: Natural
     expl_noise: Scale
+    expl_hold: Length
     dataset: Names
     dataset_args: Arguments
     updates: Natural
@@ -307,6 +317,7 @@ class Config:
     precision: Precision
     jit: Auto | bool
     strategy: Literal["auto", "single", "mirrored", "multi_worker"]
+    auto_discount: AutoDiscountConfig
     observation: ObservationConfig
     network: NetworkConfig
     optimizer: OptimizerConfig

@@ -1,0 +1,29 @@
+"""How long the episodes in a stream of rows are."""
+
+import numpy as np
+
+from tfwm.core.rows import Array
+
+
+class Lengths:
+    """Follows `streams` of rows, and counts in decisions.
+
+    Attributes:
+        longest: Of all episodes, unfinished ones included.
+        shortest_terminated: Of those that the task ended, and not a time limit.
+    """
+
+    def __init__(self, streams: int) -> None:
+        self.longest, self.shortest_terminated = 0.0, np.inf
+        self._age = np.full(streams, -1)
+
+    def extend(self, is_first: Array, is_terminal: Array) -> None:
+        """Takes in the flags of consecutive steps, [T, streams]."""
+        if not len(is_first):
+            return
+        time = np.arange(len(is_first))[:, None]
+        age = time - np.maximum.accumulate(np.where(is_first, time, -1 - self._age))
+        self._age = age[-1]
+        self.longest = max(self.longest, float(age.max()))
+        if is_terminal.any():
+            self.shortest_terminated = min(self.shortest_terminated, float(age[is_terminal].min()))
