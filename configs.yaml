@@ -110,6 +110,7 @@ defaults:
     starts: 128             # states of a batch that imagination starts from; 0 is all
     return_lambda: 0.95     # 0 trusts the critic, 1 the imagined rewards
     gradient: auto          # dynamics for continuous actions, else reinforce; both mixes them
+    returns_from: start     # the returns that dynamics maximises; every_step overrates what pays later
     distribution: truncated_normal  # of continuous actions
     min_std: 0.2
     saturation_scale: 0.01  # keeps the centre where tanh still passes a gradient
@@ -312,6 +313,7 @@ dreamer_v1:
     starts: 0
     return_lambda: 0.95
     gradient: dynamics
+    returns_from: every_step
     distribution: tanh_normal
     min_std: 1e-4
     saturation_scale: 0
@@ -430,6 +432,7 @@ dreamer_v3: &v3
     starts: 0
     return_lambda: 0.95
     gradient: reinforce
+    returns_from: every_step
     distribution: normal
     min_std: 0.1
     saturation_scale: 0

@@ -146,7 +146,7 @@ class ActorCritic(Guide):
             if not share:  # The loop was not recorded, so the actor runs again, at once.
                 output = by_rows(self.actor.network, features)
             policy = self.actor.distribution(output)
-            objective = share * returns
+            objective = share * (returns[:1] if self.config.returns_from == "start" else returns)
             if share < 1:
                 advantage = tf.stop_gradient(returns - values[:-1])
                 objective += (1 - share) * policy.log_prob(tf.stop_gradient(sample)) * advantage

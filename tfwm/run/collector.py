@@ -34,10 +34,7 @@ class Collector:
         """
         size = len(self.group)
         ended = self._rows["is_last"] if self._rows else np.ones(size, bool)
-        if policy is None or ended.all():
-            action = self._wander()
-        else:
-            action = self._act(policy)
+        action = self._wander() if policy is None or ended.all() else self._act(policy)
         seeds = {int(index): int(self.rng.integers(2**31)) for index in np.flatnonzero(ended)}
         with environment_call():
             self._rows, frames = self.group.step(action, seeds)

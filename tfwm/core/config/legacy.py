@@ -16,6 +16,7 @@ ADDED: Settings = {
     "auto_discount.measure": False,
     "rssm.act_on": "sample",
     "world_model.vector_weights": "count",
+    "actor_critic.returns_from": "every_step",
     "actor_critic.commit": False,
 }
 """Each key that 0.1.0 lacks, with the value under which an older run behaves as it did."""

@@ -120,6 +120,7 @@ class ActorCriticConfig:
     entropy: Scale
     discrete_entropy: Scale
     normalize_returns: bool
+    returns_from: Literal["start", "every_step"]
     commit: bool
     actor_layers: Layers
     critic_layers: Layers
