@@ -21,7 +21,8 @@ defaults:
   discount: auto            # auto follows the episodes' length, within 0.95 and 0.995
   normalize_reward: standard  # standard centres and scales; scale only scales; tanh; none
 
-  method: rssm              # set by the method presets
+  method: rssm              # set by the method presets; or path.py:Name of your own learner
+  method_args: {}           # its settings
   behavior: actor_critic    # the task behaviour: actor_critic, mppi, random
   behavior_args: {}         # settings for a behaviour of your own
   expl_behavior: greedy     # who collects: greedy (the task behaviour), plan2explore, model_loss, random
@@ -41,6 +42,8 @@ defaults:
   eval_eps: 10              # 0 turns evaluation off
   save_every: 300           # seconds between checkpoints
   video: true               # policy and open-loop videos, for agents that see images
+  callbacks: []             # path.py:Name of Keras callbacks, such as loggers
+  callback_args: {}         # each gets those that its constructor takes
 
   precision: auto           # float32, mixed_bfloat16, mixed_float16
   jit: auto                 # XLA: auto leaves convolutions out of it on a CPU
@@ -65,6 +68,10 @@ defaults:
     init: glorot            # how kernels start
     cnn: strided            # unpadded is DreamerV1's and V2's, pooled is DreamerV3's
     cnn_depth: 16           # channels of the first convolution
+    encoder: auto           # the method's own, or path.py:Name
+    encoder_args: {}        # settings for an encoder of your own
+    freeze_encoder: false   # it is never trained, and all networks use the same one
+    share_encoder: false    # all networks use the one that the first of them trains
 
   optimizer:
     kind: adam              # adam or laprop
@@ -86,6 +93,8 @@ defaults:
     boost_action: false     # scale a short action up, to weigh as much as the latent beside it
 
   world_model:
+    dynamics: rssm          # or path.py:Name
+    dynamics_args: {}       # settings for dynamics of your own
     objective: reconstruction  # barlow needs no decoder
     encoder_layers: 2
     decoder_layers: 2
@@ -124,7 +133,7 @@ defaults:
     critic_head: mean       # the value's distribution
     slow_critic: none       # a slow copy to bootstrap from (target) or to stay near (regularizer)
     slow_rate: 0.02         # share that the slow copy takes from the critic
-    slow_every: 1           # updates between those blends
+    slow_every: 1           # updates between those steps
     replay_value_scale: 0   # a value loss on real steps, which trains the model too
     actor_lr: 1e-3
     critic_lr: 1e-3
@@ -154,6 +163,7 @@ defaults:
     lr: 1e-3
 
   mppi:
+    guide: actor_critic     # proposes plans and values their ends; or path.py:Name
     horizon: 12             # decisions in a plan
     iterations: 2           # two more with 20 or more action entries
     samples: 32             # plans scored in each iteration

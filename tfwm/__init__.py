@@ -7,29 +7,75 @@ from typing import TYPE_CHECKING, Any
 from tfwm.core.errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from tfwm.agents.registry import register_behavior
     from tfwm.api import Agent, load
+    from tfwm.api.conformance import check_agent
+    from tfwm.behaviors.actor_critic import Rollout
+    from tfwm.behaviors.explorer import Explorer
+    from tfwm.contracts import (
+        Batch,
+        Behavior,
+        Controller,
+        Dynamics,
+        Encoder,
+        Experience,
+        Feedback,
+        Guide,
+        Learner,
+        Shapes,
+        Trajectory,
+        Views,
+        Window,
+        WorldModel,
+    )
+    from tfwm.core.registry import register_behavior, register_method
     from tfwm.data.dataset import Dataset
     from tfwm.data.load import load_dataset
-    from tfwm.nn.contracts import Behavior, Experience, Feedback, WorldModel
+    from tfwm.nn.distributions import draw, one_hot
+    from tfwm.nn.encoders import make_encoder
+    from tfwm.nn.heads import ActionHead, ScalarHead
+    from tfwm.nn.layers import MLP, Dense, Style
+    from tfwm.nn.optimizer import Optimizer
     from tfwm.nn.scope import Scope
     from tfwm.ops.noise import Noise
 
 __version__ = "0.1.0"
 __all__ = [
+    "MLP",
+    "ActionHead",
     "Agent",
+    "Batch",
     "Behavior",
+    "Controller",
     "Dataset",
+    "Dense",
+    "Dynamics",
+    "Encoder",
     "Experience",
+    "Explorer",
     "Feedback",
+    "Guide",
+    "Learner",
     "Noise",
+    "Optimizer",
+    "Rollout",
     "RunError",
+    "ScalarHead",
     "Scope",
+    "Shapes",
+    "Style",
+    "Trajectory",
     "UsageError",
+    "Views",
+    "Window",
     "WorldModel",
+    "check_agent",
+    "draw",
     "load",
     "load_dataset",
+    "make_encoder",
+    "one_hot",
     "register_behavior",
+    "register_method",
 ]
 
 # TensorFlow reads this at import. It leaves oneDNN off on some CPUs where it doubles the speed.
@@ -42,21 +88,30 @@ os.environ.setdefault(
 
 # Imported on first use, so that `tfwm --help` and simulator workers never wait for TensorFlow.
 _HOMES = {
-    "Agent": "api",
-    "load": "api",
-    "Dataset": "data.dataset",
-    "load_dataset": "data.load",
-    "register_behavior": "agents.registry",
-    "Scope": "nn.scope",
-    "Noise": "ops.noise",
-    **dict.fromkeys(("Behavior", "Experience", "Feedback", "WorldModel"), "nn.contracts"),
+    "contracts": "Batch Behavior Controller Dynamics Encoder Experience Feedback Guide Learner "
+    "Shapes Trajectory Views Window WorldModel",
+    "api": "Agent load",
+    "api.conformance": "check_agent",
+    "data.dataset": "Dataset",
+    "data.load": "load_dataset",
+    "core.registry": "register_behavior register_method",
+    "behaviors.explorer": "Explorer",
+    "behaviors.actor_critic": "Rollout",
+    "nn.distributions": "draw one_hot",
+    "nn.encoders": "make_encoder",
+    "nn.heads": "ActionHead ScalarHead",
+    "nn.layers": "MLP Dense Style",
+    "nn.optimizer": "Optimizer",
+    "nn.scope": "Scope",
+    "ops.noise": "Noise",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tfwm' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"tfwm.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"tfwm.{home}"), name)
+    raise AttributeError(f"module 'tfwm' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:

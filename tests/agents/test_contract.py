@@ -14,7 +14,7 @@ from tests.helpers import (
     train_on,
 )
 from tests.toy_envs import Toy
-from tfwm.agents.registry import EXPLORERS, TASK_BEHAVIORS
+from tfwm.core.registry import EXPLORERS, TASK_BEHAVIORS
 
 BEHAVIORS = sorted({*TASK_BEHAVIORS, *EXPLORERS} - {"greedy"})
 SPACES = list(itertools.product(["vector", "image"], ["continuous", "discrete"]))

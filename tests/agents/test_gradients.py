@@ -73,15 +73,15 @@ def actor_gradient_norm(gradient, reward):
 
 
 def test_only_dynamics_gradients_pass_through_the_model():
-    def slope_only(rollout):  # Worth nothing, but with a gradient towards the reached states.
+    def gradient_only(rollout):  # Worth nothing, but with a gradient towards the reached states.
         total = tf.reduce_sum(rollout.features[1:, :, -16:], -1)
         return total - tf.stop_gradient(total)
 
     def value_only(rollout):
         return tf.stop_gradient(rollout.action[..., 0])
 
-    assert actor_gradient_norm("dynamics", slope_only) > 1e-3
-    assert actor_gradient_norm("reinforce", slope_only) < 1e-6
+    assert actor_gradient_norm("dynamics", gradient_only) > 1e-3
+    assert actor_gradient_norm("reinforce", gradient_only) < 1e-6
     assert actor_gradient_norm("reinforce", value_only) > 1e-3
     assert actor_gradient_norm("dynamics", value_only) < 1e-6
 

@@ -25,7 +25,7 @@ from tests.toy_envs import (
     WrongShape,
     unusual_action_spaces,
 )
-from tfwm.agents.actions import ActionCodec
+from tfwm.agents.action_codec import ActionCodec
 from tfwm.ops.nests import each
 
 SLOW = pytest.mark.slow

@@ -37,15 +37,15 @@ def test_adaptive_clipping_holds_each_weight_to_its_own_norm():
     values = [rng.normal(size=shape) * 10.0 ** (index - 5) for index, shape in enumerate(shapes)]
     module.weights = [scope.variable(f"w{i}", value) for i, value in enumerate(values)]
     optimizer = Optimizer(scope / "test", [module], 0.0, OptimizerConfig("adam", 1, 0, 0.3, 0, 0))
-    slopes = {id(weight): 0.1 * rng.normal(size=weight.shape) for weight in module.weights}
+    gradients = {id(weight): 0.1 * rng.normal(size=weight.shape) for weight in module.weights}
     with tf.GradientTape() as tape:
-        loss = sum(tf.reduce_sum(weight * slopes[id(weight)]) for weight in module.weights)
+        loss = sum(tf.reduce_sum(weight * gradients[id(weight)]) for weight in module.weights)
     optimizer.step(tape, loss)
     for weight, mean in zip(
         optimizer.weights, tf.split(optimizer.mean, optimizer.sizes), strict=True
     ):
-        slope, limit = np.ravel(slopes[id(weight)]), 0.3 * max(1e-3, np.linalg.norm(weight))
-        expected = slope * min(1, limit / np.linalg.norm(slope))
+        gradient, limit = np.ravel(gradients[id(weight)]), 0.3 * max(1e-3, np.linalg.norm(weight))
+        expected = gradient * min(1, limit / np.linalg.norm(gradient))
         np.testing.assert_allclose(mean, 0.1 * expected, rtol=1e-4)
 
 
@@ -93,10 +93,10 @@ def test_muon_moves_matrices_along_their_momentum_and_leaves_the_rest_to_adam():
     config = OptimizerConfig("adam", 1e-20, 0, 0, 0, 0)
     optimizer = Optimizer(scope / "test", [module], 0.1, config, muon=True)
     first, second = rng.normal(size=(2, 36, 16)).astype(np.float32)
-    for slope in (first, np.nan * first, second):
+    for gradient in (first, np.nan * first, second):
         with tf.GradientTape() as tape:
             kernel, thin = module.weights
-            loss = tf.reduce_sum(tf.reshape(kernel, [36, 16]) * slope) + 7 * tf.reduce_sum(thin)
+            loss = tf.reduce_sum(tf.reshape(kernel, [36, 16]) * gradient) + 7 * tf.reduce_sum(thin)
         optimizer.step(tape, loss)
     steps = orthogonalize(first) + orthogonalize(0.081 * first + 0.19 * second)
     np.testing.assert_allclose(tf.reshape(kernel, [36, 16]), -0.1 * 0.5 * 6 * steps, atol=1e-5)

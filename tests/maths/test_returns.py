@@ -12,21 +12,25 @@ def column(*values):
 
 
 @pytest.mark.parametrize(
-    ("mix", "expected"),
+    ("lambda_", "expected"),
     [(0.95, [3.194583, 2.4615, 5.6]), (0.0, [2.8, 1.35, 5.6]), (1.0, [3.268, 2.52, 5.6])],
 )
-def test_lambda_returns_match_worked_values(mix, expected):
-    returns = lambda_returns(column(1, 0, 2), column(0.9, 0.45, 0.9), column(2, 3, 4), mix)
+def test_lambda_returns_match_worked_values(lambda_, expected):
+    returns = lambda_returns(column(1, 0, 2), column(0.9, 0.45, 0.9), column(2, 3, 4), lambda_)
     np.testing.assert_allclose(returns[:, 0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 16, 17, 63])
 def test_lambda_returns_equal_the_plain_recursion(length):
-    reward, discount, value, mix = np.random.default_rng(length).random((4, length, 3), np.float32)
+    reward, discount, value, lambda_ = np.random.default_rng(length).random(
+        (4, length, 3), np.float32
+    )
     expected, later = np.zeros_like(reward), value[-1]
     for t in reversed(range(length)):
-        later = expected[t] = reward[t] + discount[t] * ((1 - mix[t]) * value[t] + mix[t] * later)
-    actual = lambda_returns(*map(tf.constant, (reward, discount, value, mix)))
+        later = expected[t] = reward[t] + discount[t] * (
+            (1 - lambda_[t]) * value[t] + lambda_[t] * later
+        )
+    actual = lambda_returns(*map(tf.constant, (reward, discount, value, lambda_)))
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 
@@ -42,7 +46,7 @@ def test_symlog_and_its_inverse():
     np.testing.assert_allclose(symexp(symlog(x)), x, rtol=1e-5)
 
 
-def test_symexp_has_a_slope_at_zero():
+def test_symexp_has_a_gradient_at_zero():
     x = tf.constant(0.0)
     with tf.GradientTape() as tape:
         tape.watch(x)

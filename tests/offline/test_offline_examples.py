@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfwm.nn.contracts import Batch, Shapes
-from tfwm.offline.chunks import chunk_controller
+from tfwm.contracts import Batch, Shapes
+from tfwm.offline.action_chunks import chunk_controller
 from tfwm.offline.examples import augment, decisions, outcomes
 from tfwm.ops.noise import Noise
 

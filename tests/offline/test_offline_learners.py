@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfwm.contracts import Batch, Shapes
 from tfwm.core.config.loading import load_config
 from tfwm.core.errors import UsageError
-from tfwm.nn.contracts import Batch, Shapes
 from tfwm.nn.encoders import ImageEncoder
 from tfwm.nn.execution import Execution
 from tfwm.nn.layers import drop
@@ -233,7 +233,7 @@ def test_idql_chooses_among_its_samples(mode, explore, shares):
     learner, _ = build("idql", idql={"expectile": 0.7, "explore": explore})
     rows = 4000
     learner.actor.sample = lambda *_: tf.tile([[[0.0], [0.1], [0.2], [0.3]]], [rows, 1, 2])
-    learner.q.average = lambda *_: tf.tile([[[1.0, 3, 9, 0]], [[9, 9, 2, 9]]], [1, rows, 1])
+    learner.q.ema = lambda *_: tf.tile([[[1.0, 3, 9, 0]], [[9, 9, 2, 9]]], [1, rows, 1])
     learner.value = lambda _: tf.fill([rows], 1.5)
     chosen = np.rint(10 * act(learner, {}, noise(rows), mode)[:, 0]).astype(int)
     np.testing.assert_allclose(np.bincount(chosen, minlength=4) / rows, shares, atol=0.03)

@@ -5,9 +5,8 @@ import pytest
 import tensorflow as tf
 
 from tfwm.offline import denoising, search
-from tfwm.offline.averaging import warm_decay
-from tfwm.offline.contrastive import gradient_penalty, info_nce
-from tfwm.offline.expectiles import expectile_loss, expectile_weights
+from tfwm.offline.objectives import expectile_loss, expectile_weights, gradient_penalty, info_nce
+from tfwm.offline.trained import warm_decay
 from tfwm.ops.noise import Noise
 
 COSINE = denoising.signal_shares("cosine", 5)

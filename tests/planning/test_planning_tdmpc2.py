@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tfwm.behaviors.mppi import MPPI
 from tfwm.behaviors.q_prior import Proposal, QPrior
+from tfwm.contracts import Batch, Shapes
 from tfwm.core.config.loading import load_config
 from tfwm.models.tdmpc2 import LatentModel
 from tfwm.nn.actions import uniform_action
-from tfwm.nn.contracts import Batch, Shapes
 from tfwm.nn.execution import Execution
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -309,7 +309,7 @@ def test_prior_and_planner_learn_the_best_mixed_action_of_a_bandit():
             loss += tf.reduce_sum(experience.features * gradient)
         optimizer.step(tape, loss)
 
-    # Long enough for Q to flatten around the one-hot actions, where its slope then misleads.
+    # Long enough for Q to flatten around the one-hot actions, where its gradient then misleads.
     for step in tf.range(600):
         update(step)
     signs = tf.constant([1.0, -1, 1, -1])

@@ -1,6 +1,7 @@
 """A learner with its preprocessing, compiled: everything in an agent that TensorFlow runs."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,32 +9,26 @@ import tensorflow as tf
 
 from tfwm.agents.codec import build_codecs
 from tfwm.agents.dreams import Dreams
-from tfwm.agents.observations import Columns
-from tfwm.agents.pairing import check_behaviors, check_tasks
+from tfwm.agents.observation_codec import Columns
+from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks
 from tfwm.agents.policy import Policy
+from tfwm.agents.rehearsal import rehearse
+from tfwm.agents.sampler import Sampler
+from tfwm.contracts import Batch, Learner, Mode
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.core.imports import import_callable
 from tfwm.core.memory import require_memory
+from tfwm.core.registry import find_learner, method_of
 from tfwm.core.rows import Array, Rows
 from tfwm.core.tasks import Task
-from tfwm.data.dataset import Dataset
-from tfwm.data.replay import Replay
-from tfwm.nn.contracts import Batch, Learner, Mode
-from tfwm.nn.execution import Execution
+from tfwm.nn.execution import Execution, training
 from tfwm.nn.hardware import choose_execution
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
 
-_LEARNERS = {
-    "rssm": "tfwm.agents.model_based:ModelBased",
-    "tdmpc2": "tfwm.agents.model_based:ModelBased",
-    "diffusion_bc": "tfwm.offline.diffusion_bc:DiffusionBC",
-    "idql": "tfwm.offline.idql:IDQL",
-    "ibc": "tfwm.offline.ibc:IBC",
-}
+log = logging.getLogger("tfwm")
 
 
 class Assembly:
@@ -47,44 +42,28 @@ class Assembly:
         self.scope = Scope(config.seed, self.execution)
         with self.execution.placement():
             self.codecs = build_codecs(self.scope / "inputs", self.config, tasks)
-            make_learner = import_callable(_LEARNERS[config.method], "method")
-            self.learner: Learner = make_learner(self.scope, self.config, self.codecs[0].shapes)
+            shapes = self.codecs[0].shapes
+            self.learner: Learner = self.scope.make(find_learner(self.config), self.config, shapes)
+        length = self.learner.window.length + shapes.history - 1
+        self.sample = Sampler(config.batch_size, length, self.tasks, self.execution)
         self.metric_names: list[str] = []
-        self.compiled_update = self.execution.compile_replicated(self._update)
+        self.compiled_update = self.execution.compile_replicated(self.trace)
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
+        if self.scope.parts:
+            rehearse(self)
 
     def require_trainable(self) -> None:
         """Refuses a batch that does not suit this machine. An agent that only acts needs none."""
-        rows = sum(self._shares) * self.learner.window.length
+        rows = sum(self.sample.shares) * self.learner.window.length
         row_bytes = min(task.spaces.row_bytes for task in self.tasks)
         # At the least, the backward pass keeps the outputs of each hidden layer of one network.
-        weights = max(self.optimizers, key=lambda optimizer: sum(optimizer.sizes)).weights
+        largest = max(self.optimizers, key=lambda optimizer: sum(optimizer.sizes), default=None)
+        weights = largest.weights if largest else []
         outputs = sum(weight.shape[-1] for weight in weights if weight.shape.rank == 2)
-        seen = sum(self._shares) if self.learner.window.observed else rows
+        seen = sum(self.sample.shares) if self.learner.window.observed else rows
         needed = rows * row_bytes + 2 * seen * outputs
         require_memory(needed, f"A batch of {rows:,} rows", "Lower batch_size or batch_length.")
-
-    @functools.cached_property
-    def _shares(self) -> list[int]:
-        return _share_rows(self.config.batch_size, len(self.tasks), self.execution)
-
-    def sample(
-        self, sources: Sequence[Sequence[Dataset | Replay]], rng: np.random.Generator
-    ) -> list[Rows]:
-        """This worker's part of a batch: for each task, windows drawn evenly from its sources."""
-        length = self.learner.window.length + self.codecs[0].history - 1
-        batches = []
-        for share, own in zip(self._shares, sources, strict=True):
-            counts = _spread(share, len(own))
-            parts = [s.sample(n, length, rng) for s, n in zip(own, counts, strict=True) if n]
-            rows = parts[0] if len(parts) == 1 else each(lambda *x: np.concatenate(x), *parts)
-            rows["key"] = rng.integers(2**31, size=share, dtype=np.int32)
-            for name, extreme in (("longest", max), ("shortest_terminated", min)):
-                value = extreme(getattr(source._lengths, name) for source in own)
-                rows[name] = np.full(share, value, np.float32)
-            batches.append(rows)
-        return batches
 
     def update(self, batches: list[Rows]) -> dict[str, float]:
         values = self.compiled_update(batches).numpy().tolist()
@@ -110,15 +89,14 @@ class Assembly:
             )
         return self._policies[key]
 
-    @functools.cached_property
+    @property
     def optimizers(self) -> list[Optimizer]:
-        return [part for part in self.learner.submodules if isinstance(part, Optimizer)]
+        return self.scope.shared.get("optimizers", [])
 
     @functools.cached_property
     def dreams(self) -> Dreams | None:
         """The world model as a simulator, if there is one that decodes its states."""
-        config = self.config
-        if config.method != "rssm" or config.world_model.objective != "reconstruction":
+        if not can_decode(self.config):
             return None
         return Dreams(self.learner.model, self.codecs[0], self.execution)
 
@@ -128,7 +106,10 @@ class Assembly:
 
     def set_weights(self, weights: Mapping[str, Array], source: str) -> None:
         """Assigns every variable, or none if `weights` does not fit. Spare names are ignored."""
-        variables = self.scope.variables
+        variables, adopted = self.scope.variables, set(self.scope.foreign.values())
+        if adopted and adopted.isdisjoint(weights):  # Release 0.1.0 did not store them.
+            log.warning("%s has no values for %s, which keep theirs.", source, sorted(adopted))
+            variables = {name: variables[name] for name in variables.keys() - adopted}
         for name, variable in variables.items():
             shape = list(np.shape(weights[name])) if name in weights else "nothing"
             if shape != list(variable.shape):
@@ -139,11 +120,13 @@ class Assembly:
         for name, variable in variables.items():
             variable.assign(np.asarray(weights[name], variable.dtype.as_numpy_dtype))
 
-    def _update(self, batches: list[Columns]) -> tf.Tensor:
+    def trace(self, batches: list[Columns]) -> tf.Tensor:
+        """The graph of one update. Returns the metrics, in the order of `metric_names`."""
         for codec, rows in zip(self.codecs, batches, strict=True):
             codec.update(rows)
-        metrics = self.learner.update(*self._encode(batches))
-        if self.config.discount == "auto" and self.config.method not in ("diffusion_bc", "ibc"):
+        with training():
+            metrics = dict(self.learner.update(*self._encode(batches)))
+        if self.config.discount == "auto" and method_of(self.config).needs_rewards:
             metrics["discount"] = tf.reduce_mean(tf.stack(self.codecs[0].shapes.discounts))
         self.metric_names = sorted(metrics)
         # One tensor, so that the host waits for the device once.
@@ -158,20 +141,3 @@ class Assembly:
             for codec, rows in zip(self.codecs, batches, strict=True)
         ]
         return parts[0] if len(parts) == 1 else each(lambda *x: tf.concat(x, 0), *parts)
-
-
-def _spread(total: int, parts: int) -> list[int]:
-    return [total // parts + (index < total % parts) for index in range(parts)]
-
-
-def _share_rows(batch_size: int, tasks: int, execution: Execution) -> list[int]:
-    """How many windows of each task this worker samples."""
-    if execution.strategy is None:
-        return _spread(batch_size, tasks)
-    if batch_size % (execution.replicas * tasks):
-        raise UsageError(
-            f"batch_size is {batch_size}; with {execution.replicas} replicas, make it a multiple "
-            f"of {execution.replicas * tasks}, or set strategy to single."
-        )
-    devices = len(execution.strategy.extended.worker_devices)
-    return [batch_size // tasks // execution.replicas * devices] * tasks

@@ -1,16 +1,18 @@
 """All the preprocessing of one task, shared by training, acting and export."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from tfwm.agents.actions import ActionCodec
-from tfwm.agents.observations import Columns, ObservationCodec
-from tfwm.agents.rewards import RewardCodec
-from tfwm.core.config.schema import OFFLINE_METHODS, Config
-from tfwm.core.spaces import Spaces
+from tfwm.agents.action_codec import ActionCodec
+from tfwm.agents.observation_codec import Columns, ObservationCodec
+from tfwm.agents.reward_codec import RewardCodec
+from tfwm.contracts import Batch, Observation, Shapes, Window
+from tfwm.core.config.schema import Config
+from tfwm.core.registry import method_of
+from tfwm.core.spaces import Spaces, nest
 from tfwm.core.tasks import Task
-from tfwm.nn.contracts import Batch, Observation, Shapes, Window
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each, merge_axes, split_axis
 
@@ -31,9 +33,7 @@ class Codec(tf.Module):
         self.observations = ObservationCodec(scope, spaces, config.observation)
         self.actions = ActionCodec(spaces)
         self.rewards = RewardCodec(scope, config, spaces)
-        self.history = config.offline.history if config.method in OFFLINE_METHODS else 1
-        if config.method == "tdmpc2" and spaces.has_images:
-            self.history = config.tdmpc2.frames
+        self.history = method_of(config).history(config, spaces.has_images)
 
     def update(self, rows: Columns) -> None:
         """Takes windows [B, T, ...] into the running statistics."""
@@ -73,6 +73,19 @@ class Codec(tf.Module):
     def encode_action(self, action: tf.Tensor) -> tf.Tensor:
         return _pad(self.actions.encode(action), self.shapes.action)
 
+    def decode_observation(self, observation: Observation) -> Any:
+        columns = self.observations.decode(observation)
+        return nest(self.spaces.observation, [columns[key] for key in self.spaces.observations])
+
+    def decode_action(self, action: tf.Tensor) -> Any:
+        leaves = self.spaces.action
+        parts = tf.split(self.actions.decode(action), [leaf.size for leaf in leaves], -1)
+        values = [
+            tf.cast(tf.reshape(part, [-1, *leaf.shape]), leaf.stored_dtype)
+            for leaf, part in zip(leaves, parts, strict=True)
+        ]
+        return nest(leaves, values)
+
 
 def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Codec]:
     """A codec for each task, all with the same `shapes`."""
@@ -86,6 +99,9 @@ def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Co
         choices=first.actions.choices,
         discounts=tuple(codec.rewards.discount for codec in codecs),
         ending=first.rewards.ending,
+        history=first.history,
+        cameras=first.observations.cameras,
+        units=first,
         task_actions=tuple(codec.actions.size for codec in codecs) if len(tasks) > 1 else (),
     )
     for codec in codecs:

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.codec import Codec
-from tfwm.agents.observations import Columns
+from tfwm.agents.observation_codec import Columns
+from tfwm.contracts import State, WorldModel
 from tfwm.core.rows import Array, Rows, index_rows, stack_rows
-from tfwm.nn.contracts import State, WorldModel
 from tfwm.nn.execution import Execution
 from tfwm.ops.noise import Noise
 

@@ -2,13 +2,7 @@
 
 import tensorflow as tf
 
-from tfwm.agents.registry import find_behavior
-from tfwm.behaviors.mppi import MPPI
-from tfwm.behaviors.q_prior import QPrior
-from tfwm.core.config.schema import Config
-from tfwm.models.tdmpc2 import LatentModel
-from tfwm.models.world_model import RSSMWorldModel
-from tfwm.nn.contracts import (
+from tfwm.contracts import (
     Batch,
     Behavior,
     Controller,
@@ -21,6 +15,10 @@ from tfwm.nn.contracts import (
     Window,
     WorldModel,
 )
+from tfwm.core.config.schema import Config
+from tfwm.core.registry import find_behavior
+from tfwm.models.tdmpc2 import LatentModel
+from tfwm.models.world_model import DreamerModel
 from tfwm.nn.execution import few_rows
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -28,26 +26,35 @@ from tfwm.ops.nests import detach
 from tfwm.ops.noise import Noise
 
 
+def make_dreamer(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
+    own, home = config.world_model, scope / "model"
+    model = DreamerModel(home, config, shapes)
+    optimizer = Optimizer(home, [model], own.lr, config.optimizer, muon=own.muon)
+    return ModelBased(scope, config, model, optimizer)
+
+
+def make_tdmpc2(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
+    own, home = config.tdmpc2, scope / "model"
+    model = LatentModel(home, config, shapes)
+    slower = [(model.encoder, own.encoder_lr)]
+    optimizer = Optimizer(home, [model], own.lr, config.optimizer, slower=slower)
+    return ModelBased(scope, config, model, optimizer)
+
+
 class ModelBased(Learner):
     """Each update trains the model, the task behaviour and the explorer on the same batch."""
 
-    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
+    def __init__(
+        self, scope: Scope, config: Config, model: WorldModel, optimizer: Optimizer
+    ) -> None:
         super().__init__()
-        self.window = Window(config.batch_length)
-        self.model: WorldModel
-        if config.method == "tdmpc2":
-            self.model = model = LatentModel(scope / "model", config, shapes)
-            lr, slower = config.tdmpc2.lr, [(model.encoder, config.tdmpc2.encoder_lr)]
-            muon = False
-        else:
-            self.model = RSSMWorldModel(scope / "model", config, shapes)
-            lr, slower, muon = config.world_model.lr, [], config.world_model.muon
-        self.optimizer = Optimizer(
-            scope / "model", [self.model], lr, config.optimizer, slower=slower, muon=muon
-        )
-        self.behaviors = {"task": self._build(scope / "task", config, config.behavior)}
-        if config.expl_behavior != "greedy":
-            self.behaviors["explore"] = self._build(scope / "explore", config, config.expl_behavior)
+        self.window, self.model, self.optimizer = Window(config.batch_length), model, optimizer
+        roles = {"task": config.behavior, "explore": config.expl_behavior}
+        self.behaviors: dict[str, Behavior] = {
+            role: (scope / role).make(find_behavior(config, name), config, model)
+            for role, name in roles.items()
+            if name != "greedy"
+        }
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -86,11 +93,3 @@ class ModelBased(Learner):
             return action, (state, own)
 
         return Controller(initial, act)
-
-    def _build(self, scope: Scope, config: Config, name: str) -> Behavior:
-        if name not in ("actor_critic", "mppi"):
-            return find_behavior(name)(scope, config, self.model)
-        # The planner has no weights of its own, so a run can switch it on or off afterwards.
-        make_guide = QPrior if config.method == "tdmpc2" else find_behavior("actor_critic")
-        guide = make_guide(scope, config, self.model)
-        return MPPI(config, self.model, guide) if name == "mppi" else guide

@@ -3,47 +3,69 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tfwm.agents.registry import EXPLORERS, TASK_BEHAVIORS, spell_behavior
-from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
+from tfwm.core.registry import (
+    EXPLORERS,
+    TASK_BEHAVIORS,
+    method_of,
+    methods_that,
+    spell_behavior,
+    spell_method,
+)
 from tfwm.core.tasks import Task
 
 
+def can_decode(config: Config) -> bool:
+    return method_of(config).decodes and config.world_model.objective == "reconstruction"
+
+
 def check_behaviors(config: Config) -> Config:
-    """Returns `config` with its behaviours' names in their stored spelling."""
+    """Returns `config` with its parts' names in their stored spelling. It imports none of them."""
     behavior = spell_behavior(config.behavior, TASK_BEHAVIORS, "behavior")
     explorer = spell_behavior(config.expl_behavior, EXPLORERS, "expl_behavior")
-    if config.method in OFFLINE_METHODS and (behavior, explorer) != ("actor_critic", "greedy"):
-        name = explorer if behavior == "actor_critic" else behavior
-        raise UsageError(
-            f"The behaviour {name} needs a world model, and {config.method} has none. Drop it, "
-            "or use the default recipe or a dreamer preset."
-        )
-    if config.method == "tdmpc2" and explorer in ("plan2explore", "model_loss"):
-        raise UsageError(
-            f"{explorer} learns from the RSSM's latents and losses, which tdmpc2 does not have. "
-            "Use it with the default recipe or a dreamer preset."
-        )
+    spell_behavior(config.mppi.guide, ("actor_critic",), "mppi.guide")
+    method = spell_method(config.method)
+    config = dataclasses.replace(config, method=method, behavior=behavior, expl_behavior=explorer)
+    if ":" not in method:
+        _check_method(config)
     if explorer == "plan2explore" and config.plan2explore.offset >= config.batch_length:
         raise UsageError(
             f"plan2explore.offset is {config.plan2explore.offset}; keep it below batch_length "
             f"({config.batch_length})."
         )
-    return dataclasses.replace(config, behavior=behavior, expl_behavior=explorer)
+    return config
+
+
+def _check_method(config: Config) -> None:
+    taken, behavior, explorer = method_of(config).behaviors, config.behavior, config.expl_behavior
+    if not taken and (behavior, explorer) != ("actor_critic", "greedy"):
+        name = explorer if behavior == "actor_critic" else behavior
+        raise UsageError(
+            f"The behaviour {name} needs a world model, and {config.method} has none. Drop it, "
+            "or use the default recipe or a dreamer preset."
+        )
+    if taken and explorer in EXPLORERS and explorer not in taken:
+        raise UsageError(
+            f"{explorer} learns from the RSSM's latents and losses, which {config.method} does not "
+            "have. Use it with the default recipe or a dreamer preset."
+        )
 
 
 def check_tasks(config: Config, tasks: Sequence[Task]) -> None:
+    _check_method(config)
     if len(tasks) > 1:
         _check_multi_task(config, tasks)
+    decodes = can_decode(config)
+    our_encoder = method_of(config).reads("network") and config.network.encoder == "auto"
     spaces = tasks[0].spaces
-    if spaces.has_images and config.method != "tdmpc2":
+    if spaces.has_images and (our_encoder or decodes):
         size = config.observation.image_size
         if size % 16 or (config.network.cnn == "unpadded" and size != 64):
             raise UsageError(
                 f"observation.image_size is {size}; the {config.network.cnn} network needs "
                 f"{'64' if config.network.cnn == 'unpadded' else 'a multiple of 16'}."
             )
-    decodes = config.method == "rssm" and config.world_model.objective == "reconstruction"
     if spaces.has_images and decodes and config.network.cnn == "pooled":
         for key, value, step in (
             ("rssm.deter", config.rssm.deter, 8),
@@ -70,10 +92,10 @@ def check_tasks(config: Config, tasks: Sequence[Task]) -> None:
 
 
 def _check_multi_task(config: Config, tasks: Sequence[Task]) -> None:
-    if config.method != "tdmpc2":
+    if not method_of(config).several_tasks:
         raise UsageError(
-            f"Only tdmpc2 learns several tasks at once, and {len(tasks)} were given. "
-            "Add --configs tdmpc2, or give one task."
+            f"Only {methods_that('several_tasks')} learns several tasks at once, and {len(tasks)} "
+            "were given. Choose that method with --configs, or give one task."
         )
     if len({task.name for task in tasks}) < len(tasks):
         raise UsageError("A task is named twice. Name each once; --envs runs several copies.")

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.codec import Codec
-from tfwm.agents.observations import Columns
+from tfwm.agents.observation_codec import Columns
+from tfwm.contracts import Controller
 from tfwm.core.rows import Array, Rows
 from tfwm.nn.actions import perturb
-from tfwm.nn.contracts import Controller
 from tfwm.nn.execution import Execution
 from tfwm.ops.nests import clear, each, select
 from tfwm.ops.noise import held
@@ -77,6 +77,10 @@ class Policy:
         first_key = np.zeros(len(state), np.int32) if first_key is None else first_key
         inputs = tf.nest.flatten((observation, state, is_first, first_key))
         pairs = zip(inputs, self._dtypes, strict=True)
+        if tf.config.functions_run_eagerly():
+            tensors = [tf.constant(*pair) for pair in pairs]
+            outputs = self.step(*tf.nest.pack_sequence_as(self._signature, tensors))
+            return outputs[0].numpy(), outputs[1].numpy()
         # The public call spends longer on binding its arguments than a small policy takes.
         graph = self._graph
         action, state = graph._call_flat([tf.constant(*x) for x in pairs], graph.captured_inputs)

@@ -3,17 +3,13 @@
 import logging
 from collections.abc import Collection, Iterable
 
-from tfwm.agents.registry import EXPLORERS, TASK_BEHAVIORS
 from tfwm.core.config.keys import key_types
-from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.config.schema import Config
+from tfwm.core.imports import named_code
+from tfwm.core.registry import EXPLORERS, TASK_BEHAVIORS, method_of
 
-_OWN_SECTIONS = {  # The one to suggest first comes first.
-    "rssm": ("world_model", "rssm", "network"),
-    "tdmpc2": ("tdmpc2",),
-    "diffusion_bc": ("diffusion", "offline", "network"),
-    "idql": ("diffusion", "idql", "offline", "network"),
-    "ibc": ("ibc", "offline", "network"),
-}
+_ALWAYS_READ = ("", "observation", "optimizer", "auto_discount")
+_ENCODER = ("encoder", "encoder_args", "freeze_encoder", "share_encoder")  # For every method.
 _BEHAVIOR_SECTIONS = {
     "actor_critic": "behavior is actor_critic",
     "mppi": "behavior is mppi",
@@ -21,6 +17,7 @@ _BEHAVIOR_SECTIONS = {
     "model_loss": "expl_behavior is model_loss",
 }
 _SYNONYMS = ({"lr", "actor_lr", "critic_lr"}, {"deter", "latent"}, {"units", "hidden"})
+_OWN_ARGUMENTS = ("method_args", "network.encoder_args", "world_model.dynamics_args")
 _COLLECTION = ("steps", "prefill", "pretrain", "train_every", "replay_capacity", "envs")
 
 log = logging.getLogger("tfwm")
@@ -31,12 +28,21 @@ def warn_of_unused(
 ) -> None:
     """With `fixed_sources`, nothing is learned from but the config's own task or dataset."""
     if config.behavior not in TASK_BEHAVIORS or config.expl_behavior not in EXPLORERS:
-        return  # A user's behaviour may read anything.
+        return  # A user's part may read anything.
+    method = method_of(config)
+    if method.sections is None or any(
+        key not in ("task", "reward", "callbacks") for key, _ in named_code(config)
+    ):
+        return
     sections = _sections(config)
     switched_off = _switched_off(config, has_images=has_images, fixed_sources=fixed_sources)
     for key in keys:
         section = key.rpartition(".")[0]
-        if section in _BEHAVIOR_SECTIONS and section not in sections and config.method == "rssm":
+        if (
+            section in _BEHAVIOR_SECTIONS
+            and section not in sections
+            and method.reads("actor_critic")
+        ):
             log.warning("%s has no effect unless %s.", key, _BEHAVIOR_SECTIONS[section])
         elif _is_foreign(config, key, sections):
             advice = _counterparts(config, key, sections)
@@ -47,19 +53,19 @@ def warn_of_unused(
 
 def _sections(config: Config) -> list[str]:
     """Those that the agent reads."""
-    sections = list(_OWN_SECTIONS[config.method])
+    sections = list(method_of(config).sections or ())
     explores = config.expl_behavior in _BEHAVIOR_SECTIONS
-    if config.method == "rssm" and (config.behavior != "random" or explores):
-        sections.append("actor_critic")
+    if config.behavior == "random" and not explores:
+        sections = [name for name in sections if name != "actor_critic"]
     sections += ["mppi"] * (config.behavior == "mppi") + [config.expl_behavior] * explores
     return sections
 
 
 def _is_foreign(config: Config, key: str, sections: Collection[str]) -> bool:
-    owned = {*_BEHAVIOR_SECTIONS, *(name for names in _OWN_SECTIONS.values() for name in names)}
-    if key == "network.units" and config.method in OFFLINE_METHODS:
+    section, _, name = key.rpartition(".")
+    if key == "network.units" and method_of(config).reads("offline"):
         return True
-    return key.rpartition(".")[0] in owned.difference(sections)
+    return section not in (*_ALWAYS_READ, *sections) and name not in _ENCODER
 
 
 def _counterparts(config: Config, key: str, sections: list[str]) -> str:
@@ -79,6 +85,8 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
     collects = config.online or not config.dataset
     rules: list[tuple[bool, str, Iterable[str]]] = [
         (True, "on the built-in behaviours, which have sections", ["behavior_args"]),
+        (True, "on the built-in parts, which have sections", _OWN_ARGUMENTS),
+        (not config.callbacks, "without callbacks", ["callback_args"]),
         (config.expl_behavior == "greedy", "unless expl_behavior is set", ["expl_until"]),
         (
             fixed_sources and not collects,
@@ -91,12 +99,12 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
             ["updates", "holdout", "online"],
         ),
         (
-            config.method in OFFLINE_METHODS,
+            method_of(config).reads("offline"),
             f"on {config.method}. Set offline.history or offline.chunk",
             ["batch_length"],
         ),
         (
-            config.method in ("diffusion_bc", "ibc"),
+            not method_of(config).needs_rewards,
             f"on {config.method}, which only imitates. idql learns from rewards",
             ["discount", "normalize_reward"],
         ),

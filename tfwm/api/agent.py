@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
@@ -24,8 +23,9 @@ from tfwm.api.summary import summary_lines
 from tfwm.api.weight_files import read_weights, write_weights
 from tfwm.core.config.keys import flatten, override, to_settings
 from tfwm.core.config.loading import departures, load_config
-from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, choose
+from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
 from tfwm.export.litert import export_litert
@@ -163,7 +163,7 @@ class Agent:
         updates = read_count("updates", config.updates if updates is None else updates) * bool(data)
         has_data = bool(data or trainer.progress.offline_updates)
         require_learnable(config, collects=bool(envs), has_data=has_data)
-        if envs and config.method in OFFLINE_METHODS and not config.online:
+        if envs and method_of(config).reads("offline") and not config.online:
             trainer.rebuild(override(config, {"online": True}))  # Its rates must not decay.
 
         judges, held_out = sort_source(validation_data)
@@ -184,15 +184,11 @@ class Agent:
                 require_same_data(stored.path, stored.checkpoint.provenance, sources.fingerprints)
             run = sources.enter_context(trainer.open_run(path, self._request)) if path else None
             progress = trainer.progress
-            epochs = math.ceil((progress.step + steps + updates) / config.eval_every)
-            epochs -= progress.step // config.eval_every
-            keras = KerasCallbacks(self, callbacks or (), epochs, int(bool(verbose)))
-            keras.begin_training()
+            keras = KerasCallbacks(self, callbacks or (), steps + updates, int(bool(verbose)))
             totals = (progress.offline_updates + updates, progress.frames + steps)
             received = trainer.train(
                 sources, *totals, run=run, listeners=[keras], show_bar=bool(verbose)
             )
-            keras.end_training()
         self.history = keras.history
         if received:
             signal.raise_signal(received)  # Everything is saved, so it can now take its course.
@@ -310,7 +306,7 @@ class Agent:
 
     def _dreams(self, purpose: str) -> Dreams:
         if self._assembly.dreams is None:
-            lacks = "world model" if self.config.method in OFFLINE_METHODS else "decoder"
+            lacks = "decoder" if method_of(self.config).behaviors else "world model"
             raise UsageError(
                 f"{purpose} needs a world model with a decoder, and this agent has no {lacks}. "
                 "Train the default recipe, dreamer_v1, dreamer_v2 or dreamer_v3."
@@ -345,8 +341,12 @@ def load(
 
 
 def from_checkpoint(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Agent:
+    return around(Trainer.load(checkpoint, changes))
+
+
+def around(trainer: Trainer) -> Agent:
     agent = Agent.__new__(Agent)
-    agent._adopt(Trainer.load(checkpoint, changes), None, trust=False)
+    agent._adopt(trainer, None, trust=False)
     return agent
 
 

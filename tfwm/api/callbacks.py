@@ -1,5 +1,7 @@
 """Drives Keras callbacks from the training loop. A batch is an update, an epoch an evaluation."""
 
+import functools
+import inspect
 import logging
 import math
 import types
@@ -9,7 +11,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
+from tfwm.core.imports import import_callable
+from tfwm.core.rows import Array
 from tfwm.run.listeners import Listener, Record
 
 _RESUME = "Pass logdir= to fit, which saves checkpoints and the replay, and resumes from them."
@@ -32,10 +37,16 @@ log = logging.getLogger("tfwm")
 
 
 class KerasCallbacks(Listener):
-    """The callbacks see `agent` as their `model`."""
+    """The callbacks see `agent` as their `model`. Those that its config names come last.
 
-    def __init__(self, agent: Any, callbacks: Sequence[Any], epochs: int, verbose: int) -> None:
-        callbacks = check_callbacks(callbacks)
+    Besides Keras's hooks, they may have `on_log(step, figures)` for each line of metrics, and
+    `on_video(step, name, frames)` for each video, uint8 [T, H, W, 3].
+    """
+
+    def __init__(self, agent: Any, callbacks: Sequence[Any], steps: int, verbose: int) -> None:
+        callbacks = check_callbacks(callbacks) + configured_callbacks(agent.config)
+        start, period = agent._trainer.progress.step, agent.config.eval_every
+        epochs = math.ceil((start + steps) / period) - start // period
         self.agent, self.history = agent, keras.callbacks.History()
         self.callbacks = keras.callbacks.CallbackList(
             [*callbacks, self.history], model=agent, epochs=epochs, steps=None, verbose=verbose
@@ -77,8 +88,43 @@ class KerasCallbacks(Listener):
                 callback.best = None
         self._epoch += 1
 
+    def logged(self, record: Record) -> None:
+        for callback in self.callbacks.callbacks:
+            if hasattr(callback, "on_log"):
+                callback.on_log(int(record["step"]), dict(record))
+
+    @property
+    def wants_videos(self) -> bool:
+        return any(hasattr(callback, "on_video") for callback in self.callbacks.callbacks)
+
+    def filmed(self, name: str, step: int, frames: Array) -> None:
+        for callback in self.callbacks.callbacks:
+            if hasattr(callback, "on_video"):
+                callback.on_video(step, name, frames)
+
     def wants_stop(self) -> bool:
         return self.agent.stop_training
+
+
+def configured_callbacks(config: Config) -> list[Any]:
+    """Those that `callbacks` names, each made with the `callback_args` that it takes."""
+    unused, made = set(config.callback_args), []
+    for name in config.callbacks:
+        constructor = import_callable(name, "callback")
+        signature = inspect.signature(constructor)
+        takes_all = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
+        own = {
+            k: v for k, v in config.callback_args.items() if takes_all or k in signature.parameters
+        }
+        try:
+            signature.bind(**own)
+        except TypeError as error:
+            raise UsageError(f"{name} cannot be made: {error}. See callback_args.") from None
+        unused -= own.keys()
+        made.append(functools.partial(constructor, **own))
+    if unused and made:
+        raise UsageError(f"No callback takes callback_args.{min(unused)}. Remove or respell it.")
+    return check_callbacks([make() for make in made])
 
 
 def check_callbacks(callbacks: Any) -> list[Any]:

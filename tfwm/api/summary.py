@@ -4,6 +4,7 @@ import collections
 
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import module_of
+from tfwm.core.registry import method_of
 from tfwm.envs.summary import summarize
 from tfwm.nn.hardware import describe
 
@@ -21,7 +22,7 @@ def trained_parameters(assembly: Assembly) -> dict[str, int]:
 def summary_lines(assembly: Assembly) -> list[str]:
     config, counts = assembly.config, trained_parameters(assembly)
     lines = [f"tfwm agent: {config.method}, on {describe(assembly.execution)}"]
-    if config.method in ("rssm", "tdmpc2"):
+    if method_of(config).behaviors:
         lines.append(f"Behaviour: {config.behavior}; collecting with: {config.expl_behavior}")
     for name, spaces in assembly.tasks:
         lines += [name, *(f"  {line}" for line in summarize(spaces, config.observation.image_size))]

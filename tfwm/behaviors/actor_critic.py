@@ -11,8 +11,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfwm.behaviors.critic import Critic
+from tfwm.contracts import Experience, Feedback, Guide, Metrics, State, WorldModel
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Experience, Feedback, Guide, Metrics, State, WorldModel
 from tfwm.nn.distributions import draw
 from tfwm.nn.heads import ActionHead
 from tfwm.nn.layers import Style
@@ -20,6 +20,7 @@ from tfwm.nn.loops import scan
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.ops.dreamer import actor_loss
 from tfwm.ops.nests import by_rows, each, merge_axes, prepend, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import lambda_returns, survival
@@ -89,8 +90,8 @@ class ActorCritic(Guide):
         stride = max(1, length // max(1, wanted)) if self.config.starts else 1
         steps = slice((length - 1) % stride, None, stride)
         alive = tf.cast(~(batch.is_terminal | batch.is_padding), tf.float32)
-        starts = (experience.states, alive, noise.expand(length))
-        starts = merge_axes(each(lambda x: x[:, steps], starts))
+        others = each(lambda x: x[:, steps], (alive, noise.expand(length)))
+        starts = merge_axes((self.model.starts(experience, steps), *others))
 
         improve = self.execution.region(self._improve_actor, pure=False)
         features, returns, weights, metrics = improve(*starts)
@@ -113,15 +114,15 @@ class ActorCritic(Guide):
             sample = draw(self.actor.distribution(output), noise.split("action"))
             action = straight_through(tf.clip_by_value(sample, -1, 1), sample)
             state = model.transition(state, action, noise.split("state"))
-            return state, (state, action, output, sample)
+            return state, (model.features(state), action, output, sample)
 
         moves = swap_axes(noise.expand(self.config.horizon))
         rows, size = noise.keys.shape[0], model.shapes.action
         blanks = (tf.zeros([rows, width]) for width in (size, self.actor.outputs, size))
-        reached, action, output, sample = scan(move, start, moves, like=(start, *blanks))
-        states = prepend(start, reached)
-        outcome = by_rows(model.outcome, each(lambda x: x[:-1], states), action, reached)
-        return Rollout(model.features(states), action, *outcome), output, sample
+        first = model.features(start)
+        reached, action, output, sample = scan(move, start, moves, like=(first, *blanks))
+        outcome = by_rows(model.outcome_at, reached)
+        return Rollout(prepend(first, reached), action, *outcome), output, sample
 
     def _improve_actor(
         self, start: State, alive: tf.Tensor, noise: Noise
@@ -136,8 +137,8 @@ class ActorCritic(Guide):
                 # In two parts, so that the compiler shares the first with the critic's own update.
                 parts = rollout.features[:-1], rollout.features[-1:]
                 values = tf.concat([by_rows(self.critic.bootstrap, x) for x in parts], 0)
-                mix = self.config.return_lambda
-                returns = lambda_returns(reward, rollout.discount, values[1:], mix)
+                lambda_ = self.config.return_lambda
+                returns = lambda_returns(reward, rollout.discount, values[1:], lambda_)
             features = tf.stop_gradient(rollout.features[:-1])
             weights = tf.stop_gradient(alive * survival(rollout.discount[:-1]))
             scale = 1.0 if self.spread is None else self.spread(returns)
@@ -146,15 +147,21 @@ class ActorCritic(Guide):
             if not share:  # The loop was not recorded, so the actor runs again, at once.
                 output = by_rows(self.actor.network, features)
             policy = self.actor.distribution(output)
-            objective = share * (returns[:1] if self.config.returns_from == "start" else returns)
-            if share < 1:
-                advantage = tf.stop_gradient(returns - values[:-1])
-                objective += (1 - share) * policy.log_prob(tf.stop_gradient(sample)) * advantage
             entropy = policy.entropy()
-            gain = objective / scale + self.entropy_scale * entropy
+            bonus = self.entropy_scale * entropy
             if self.config.saturation_scale:
-                gain -= self.config.saturation_scale * self.actor.saturation(output)
-            loss = -tf.reduce_mean(weights * gain)
+                bonus -= self.config.saturation_scale * self.actor.saturation(output)
+            log_prob = policy.log_prob(tf.stop_gradient(sample)) if share < 1 else None
+            loss = actor_loss(
+                returns,
+                values[:-1],
+                log_prob,
+                bonus,
+                weights,
+                scale=scale,
+                dynamics_share=share,
+                from_start=self.config.returns_from == "start",
+            )
         metrics = self.optimizer.step(tape, loss)
         if self.boost is not None:
             self._adapt_boost(self.boost, entropy, reward)

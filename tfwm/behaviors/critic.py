@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.contracts import Experience, Metrics
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Experience, Metrics
+from tfwm.nn.ema import EMA
 from tfwm.nn.heads import ScalarHead
-from tfwm.nn.layers import Style, blend, copy_weights
+from tfwm.nn.layers import Style
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.ops.episodes import same_episode
 from tfwm.ops.nests import merge_axes, swap_axes
 from tfwm.ops.returns import lambda_returns
 
@@ -28,8 +30,8 @@ class Critic(tf.Module):
         self.head = ScalarHead(scope, *layout, Style.of(config.network))
         self.optimizer = Optimizer(scope, [self.head], own.critic_lr, config.optimizer)
         if own.slow_critic != "none":
-            self.slow = ScalarHead(scope / "slow", *layout, Style.of(config.network))
-            copy_weights(self.slow, self.head)
+            twin = ScalarHead(scope / "slow", *layout, Style.of(config.network))
+            self.slow = EMA(scope, twin, self.head)
 
     def value(self, features: tf.Tensor) -> tf.Tensor:
         """[..., F] to [...]."""
@@ -37,7 +39,8 @@ class Critic(tf.Module):
 
     def bootstrap(self, features: tf.Tensor) -> tf.Tensor:
         """The value that returns are built on."""
-        return (self.slow if self.config.slow_critic == "target" else self.head)(features).mean()
+        head = self.slow.network if self.config.slow_critic == "target" else self.head
+        return head(features).mean()
 
     def replay_targets(
         self, experience: Experience, imagined: tf.Tensor | None, gamma: float
@@ -49,10 +52,12 @@ class Critic(tf.Module):
         batch = experience.batch
         values = self.bootstrap(experience.features) if imagined is None else imagined
         # Row t is an episode's last when row t + 1 starts another.
-        goes_on = tf.cast(~(batch.is_first | batch.is_padding)[:, 1:], tf.float32)
-        mix = self.config.return_lambda * tf.pad(goes_on[:, 1:], [[0, 0], [0, 1]])
+        goes_on = tf.cast(same_episode(batch.is_first | batch.is_padding, lag=1), tf.float32)
+        lambda_ = self.config.return_lambda * tf.pad(goes_on[:, 1:], [[0, 0], [0, 1]])
         discount = gamma * tf.cast(~batch.is_terminal[:, 1:], tf.float32)
-        returns = lambda_returns(*swap_axes((batch.reward[:, 1:], discount, values[:, 1:], mix)))
+        returns = lambda_returns(
+            *swap_axes((batch.reward[:, 1:], discount, values[:, 1:], lambda_))
+        )
         return ReplayTargets(experience.features, swap_axes(returns), goes_on)
 
     def update(
@@ -78,7 +83,7 @@ class Critic(tf.Module):
         metrics, gradients = self.optimizer.step_through(tape, loss, watched)
         if config.slow_critic != "none":
             due = (self.optimizer.iterations - 1) % config.slow_every == 0
-            blend(self.slow, self.head, tf.where(due, config.slow_rate, 0.0))
+            self.slow.update(tf.where(due, config.slow_rate, 0.0))
         return metrics, gradients[0] if gradients else None
 
     def _loss(self, features: tf.Tensor, returns: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
@@ -86,5 +91,5 @@ class Critic(tf.Module):
         prediction = self.head(features)
         likelihood = prediction.log_prob(tf.stop_gradient(returns))
         if self.config.slow_critic == "regularizer":
-            likelihood += prediction.log_prob(tf.stop_gradient(self.slow(features).mean()))
+            likelihood += prediction.log_prob(tf.stop_gradient(self.slow.network(features).mean()))
         return -tf.reduce_mean(weights * likelihood)

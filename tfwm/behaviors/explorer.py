@@ -1,13 +1,14 @@
 """An ordinary actor-critic that maximises a learned intrinsic reward."""
 
 import abc
+from typing import Any
 
 import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import ActorCritic, Rollout
+from tfwm.contracts import Behavior, Experience, Feedback, Metrics, State, WorldModel
 from tfwm.core.config.schema import Config, IntrinsicConfig
 from tfwm.nn.actions import uniform_action
-from tfwm.nn.contracts import Behavior, Experience, Feedback, Metrics, State, WorldModel
 from tfwm.nn.normalizers import Magnitude
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -15,21 +16,29 @@ from tfwm.ops.nests import detach
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import survival
 
-_REDRAW = 1 / 2000  # The chance per step of a new lot, so that an endless episode has both kinds.
+_REDRAW = (
+    1 / 2000
+)  # The chance per step of drawing again, so that an endless episode has both kinds.
 
 
 class Explorer(Behavior):
-    """Subclasses say how `predictor` is trained, and what it makes a move worth."""
+    """Subclasses say how `predictor` is trained, and what it makes a move worth.
+
+    Args:
+        predictor: A module or Keras layer, which the explorer's own optimiser trains.
+        own: The reward's scales, the rate and so on. By default those under `plan2explore`.
+    """
 
     def __init__(
         self,
         scope: Scope,
         config: Config,
-        own: IntrinsicConfig,
         model: WorldModel,
-        predictor: tf.Module,
+        predictor: Any,
+        own: IntrinsicConfig | None = None,
     ) -> None:
         super().__init__()
+        own = own or config.plan2explore
         self.scales, self.predictor, self.execution = own, predictor, scope.execution
         self.shapes = model.shapes
         self.optimizer = Optimizer(scope / "predictor", [predictor], own.lr, config.optimizer)
@@ -60,7 +69,7 @@ class Explorer(Behavior):
         return reward
 
     def initial(self, rows: int | tf.Tensor) -> tf.Tensor:
-        """Each row's lot, which says whether its episode is a random one. Zero is not yet drawn."""
+        """A uniform draw per row, below `random_share` in a random episode. Zero until drawn."""
         return tf.zeros([rows, 1])
 
     def act(

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import Rollout
 from tfwm.behaviors.explorer import Explorer
+from tfwm.contracts import Experience, WorldModel
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Experience, WorldModel
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.scope import Scope
@@ -20,7 +20,7 @@ class ModelLoss(Explorer):
         own, style = config.model_loss, Style.of(config.network)
         widths = [config.network.units] * own.layers
         head = ScalarHead(scope / "predictor", model.feature_size, widths, "normal", style)
-        super().__init__(scope, config, own, model, head)
+        super().__init__(scope, config, model, head, own)
         self.target = own.target
 
     def predictor_loss(self, experience: Experience) -> tf.Tensor:

@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
 from tfwm.core.config.schema import Config
+from tfwm.core.errors import UsageError
+from tfwm.core.registry import find_behavior
 from tfwm.nn.actions import map_parts
-from tfwm.nn.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
 from tfwm.nn.loops import repeat
+from tfwm.nn.scope import Scope
 from tfwm.ops.nests import merge_axes, repeat_rows, select, split_axis
 from tfwm.ops.noise import Noise
 from tfwm.ops.planning import every_plan, replace_non_finite, weigh_elites, weighted_moments
@@ -29,6 +32,14 @@ class Search(NamedTuple):
     mean: tf.Tensor  # [B, H, A]
     std: tf.Tensor  # [B, H, A]
     action: tf.Tensor  # [B, A]
+
+
+def make_planner(scope: Scope, config: Config, model: WorldModel) -> "MPPI":
+    """The planner has no weights of its own, so a run can switch it on or off afterwards."""
+    guide = scope.make(find_behavior(config, config.mppi.guide), config, model)
+    if not isinstance(guide, Guide):
+        raise UsageError(f"mppi.guide is {config.mppi.guide}, which is not a tfwm.Guide.")
+    return MPPI(config, model, guide)
 
 
 class MPPI(Behavior):

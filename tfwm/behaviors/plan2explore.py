@@ -4,11 +4,13 @@ import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import Rollout
 from tfwm.behaviors.explorer import Explorer
+from tfwm.contracts import Experience, WorldModel
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Experience, WorldModel
+from tfwm.core.errors import UsageError
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.loops import rate_rows
 from tfwm.nn.scope import Scope
+from tfwm.ops.episodes import same_episode
 from tfwm.ops.losses import disagreement
 from tfwm.ops.nests import merge_axes
 from tfwm.ops.transforms import masked_mean
@@ -17,6 +19,11 @@ from tfwm.ops.transforms import masked_mean
 class Plan2Explore(Explorer):
     def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
         own = config.plan2explore
+        if own.target not in model.latent_sizes:
+            raise UsageError(
+                f"plan2explore.target is {own.target}, which this dynamics does not have. "
+                f"Choose from: {', '.join(model.latent_sizes)}."
+            )
         ensemble = MLP(
             scope / "predictor",
             model.feature_size + model.shapes.action * own.use_action,
@@ -25,7 +32,7 @@ class Plan2Explore(Explorer):
             Style.of(config.network),
             members=own.members,
         )
-        super().__init__(scope, config, own, model, ensemble)
+        super().__init__(scope, config, model, ensemble, own)
         self.config = own
 
     def predict(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
@@ -38,8 +45,7 @@ class Plan2Explore(Explorer):
         # The action that leaves row t is stored in row t + 1.
         predictions = self.predict(experience.features[:, :count], batch.action[:, 1 : count + 1])
         target = merge_axes(experience.latents[self.config.target][:, offset:])
-        breaks = tf.cumsum(tf.cast(batch.is_first | batch.is_padding, tf.int32), axis=1)
-        unbroken = merge_axes(breaks[:, offset:] == breaks[:, :count])
+        unbroken = merge_axes(same_episode(batch.is_first | batch.is_padding, offset))
         return masked_mean(0.5 * tf.reduce_sum(tf.square(predictions - target), [0, 2]), unbroken)
 
     def intrinsic_reward(self, rollout: Rollout) -> tf.Tensor:

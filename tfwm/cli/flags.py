@@ -43,6 +43,7 @@ def _value(key: str, values: list[str]) -> Any:
         return True
     if key.startswith("dataset_args.") and not values[0].startswith(("[", "{")):
         return values if len(values) > 1 else values[0]  # Columns' names, exactly as typed.
-    if hint == Arguments or key.startswith(("task_args.", "behavior_args.", "dataset_args.")):
+    mappings = tuple(f"{name}." for name, kind in key_types().items() if kind == Arguments)
+    if hint == Arguments or key.startswith(mappings):
         return plain(parse(" ".join(values), f"--{key}"))  # No schema says what type these are.
     return values[0]

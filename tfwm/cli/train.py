@@ -13,6 +13,7 @@ from tfwm.cli.startup import load_tensorflow
 from tfwm.core.config.keys import flatten
 from tfwm.core.config.loading import departures, load_config
 from tfwm.core.config.schema import Config
+from tfwm.core.registry import method_of
 from tfwm.envs.summary import replay_footprint, summarize
 from tfwm.run.checkpoints import read_agent
 from tfwm.run.cluster import find_worker
@@ -58,17 +59,26 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
         from tfwm.run.trainer import Trainer
 
         trainer = Trainer(config, sources.tasks, stored.checkpoint if stored else None)
-        run = sources.enter_context(trainer.open_run(path, request))
         progress = trainer.progress
+        updates = config.updates if sources.datasets else 0
+        frames = config.steps if sources.collection else 0
+        listeners = []
+        if config.callbacks and worker.is_chief:
+            from tfwm.api.agent import around
+            from tfwm.api.callbacks import KerasCallbacks
+
+            left = max(0, updates + frames - progress.step)
+            listeners.append(KerasCallbacks(around(trainer), (), left, verbose=0))
+        run = sources.enter_context(trainer.open_run(path, request))
         log.info("Running on %s", describe(trainer.assembly.execution))
         log.info(
             "%s %s",
             f"Resuming at step {progress.step:,} in" if progress.step else "Writing to",
             path,
         )
-        updates = config.updates if sources.datasets else 0
-        frames = config.steps if sources.collection else 0
-        signal = trainer.train(sources, updates, frames, run=run, show_bar=worker.is_chief)
+        signal = trainer.train(
+            sources, updates, frames, run=run, listeners=listeners, show_bar=worker.is_chief
+        )
     if signal:
         log.info("Saved at step %s. The same command resumes.", f"{progress.step:,}")
         return 128 + signal
@@ -92,6 +102,6 @@ def _next_step(config: Config, path: Path) -> str:
     if config.task:
         return f"Score it with: {shlex.join(['tfwm', 'eval', str(path)])}"
     words = ["tfwm", "export", str(path), str(path / "saved_model")]
-    if len(config.dataset) > 1 and config.method == "tdmpc2":  # Each is a task of its own.
+    if len(config.dataset) > 1 and method_of(config).several_tasks:
         words += ["--task", Path(config.dataset[0]).name]
     return f"It has no task to be scored in. Export it with: {shlex.join(words)}"

@@ -14,12 +14,49 @@ from typing import Any
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, suggest
 
-CODE_KEYS = ("task", "reward", "behavior", "expl_behavior")
+CODE_KEYS = (
+    *("task", "reward", "method", "behavior", "expl_behavior", "callbacks"),
+    *("network.encoder", "world_model.dynamics", "mppi.guide"),
+)
+
+_given: dict[str, Callable[..., Any]] = {}  # What this process was handed as an object.
+
+
+def name_code(code: Callable[..., Any]) -> str:
+    """The name that a config stores for a class or function, which finds it again if any can."""
+    module, name = code.__module__, getattr(code, "__qualname__", f"<{type(code).__name__}>")
+    file = getattr(sys.modules.get(module), "__file__", None)
+    is_script = module == "__main__" or module.startswith("_tfwm_user_")
+    # Importing a script that has no main guard would train all over again.
+    if is_script and file and (module != "__main__" or b"__name__" in Path(file).read_bytes()):
+        module = str(Path(file).resolve())
+    reference = f"{module}:{name}"
+    while "<" in name and _given.get(reference, code) is not code:  # One lambda among several.
+        reference += "'"
+    _given[reference] = code
+    return reference
+
+
+def is_given(reference: str) -> bool:
+    return reference in _given
+
+
+def value_of(config: Config, key: str) -> Any:
+    return functools.reduce(getattr, key.split("."), config)
 
 
 def import_callable(reference: str, what: str) -> Callable[..., Any]:
     """The class or function that `reference` names. `what` says its role, for errors."""
+    if reference in _given:
+        return _given[reference]
     source, _, name = reference.rpartition(":")
+    if source == "__main__" or "<" in name:
+        if found := getattr(sys.modules.get(source), name, None):
+            return found
+        raise UsageError(
+            f"The {what} '{reference}' cannot be imported. Pass it to tfwm.load under its key, or "
+            "define it at the top level of a file."
+        )
     if not source or not name:
         raise UsageError(f"The {what} '{reference}' must look like path.py:name or module:name.")
     try:
@@ -37,7 +74,7 @@ def import_callable(reference: str, what: str) -> Callable[..., Any]:
 
 def named_code(config: Config) -> list[tuple[str, str]]:
     """Each value of `config` that makes it import something, with its key."""
-    values = {key: getattr(config, key) for key in CODE_KEYS}
+    values = {key: value_of(config, key) for key in CODE_KEYS}
     return [
         (key, name)
         for key, value in values.items()

@@ -251,15 +251,21 @@ def _read(leaf: Leaf, nest: Any, name: str, dtype: str) -> Array:
     return value
 
 
-def _nest(leaves: Sequence[Leaf], values: Sequence[Array], depth: int = 0) -> Any:
+def _nest(leaves: Sequence[Leaf], values: Sequence[Array]) -> Any:
+    pairs = zip(leaves, values, strict=True)
+    return nest(leaves, [np.asarray(value).astype(leaf.dtype)[()] for leaf, value in pairs])
+
+
+def nest(leaves: Sequence[Leaf], values: Sequence[Any], depth: int = 0) -> Any:
+    """One value for each leaf, in the dicts and tuples of their paths."""
     if len(leaves[0].path) == depth:
-        return np.asarray(values[0]).astype(leaves[0].dtype)[()]
+        return values[0]
     children: dict[str | int, tuple[list[Leaf], list[Array]]] = {}
     for leaf, value in zip(leaves, values, strict=True):
         child = children.setdefault(leaf.path[depth], ([], []))
         child[0].append(leaf)
         child[1].append(value)
-    nested = {part: _nest(*child, depth + 1) for part, child in children.items()}
+    nested = {part: nest(*child, depth + 1) for part, child in children.items()}
     if isinstance(leaves[0].path[depth], str):
         return nested
     # An excluded member leaves a gap, so that the others keep their positions.

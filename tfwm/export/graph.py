@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfwm import __version__
 from tfwm.agents.assembly import Assembly
-from tfwm.agents.observations import Columns
+from tfwm.agents.observation_codec import Columns
 from tfwm.agents.policy import Policy
 from tfwm.core.config.keys import override
 from tfwm.core.files import FORMAT_VERSION

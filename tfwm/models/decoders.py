@@ -1,17 +1,19 @@
-"""RSSM states back to observations."""
+"""Features back to images."""
 
 import tensorflow as tf
 
 from tfwm.core.config.schema import NetworkConfig
 from tfwm.models.cells import BLOCKS, BlockDense, to_blocks
-from tfwm.models.rssm import Latent
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.layers import ACTIVATIONS, MLP, Dense, Normalization, Style
 from tfwm.nn.scope import Scope
 
 
 class ImageDecoder(tf.Module):
-    """A state [N, ...] to float32 images [N, S, S, C], mirroring `ImageEncoder`'s three kinds."""
+    """Features [N, stoch + deter] to float32 images [N, S, S, C], mirroring `ImageEncoder`.
+
+    Only the `pooled` kind treats the two parts differently.
+    """
 
     def __init__(
         self,
@@ -23,6 +25,7 @@ class ImageDecoder(tf.Module):
     ) -> None:
         super().__init__()
         style, d = Style.of(network), network.cnn_depth
+        self.split = [stoch, deter]
         self.kind, channels = network.cnn, image[2]
         side, width = (1, 32 * d) if self.kind == "unpadded" else (image[0] // 16, 4 * d)
         self.grid, size = (side, side, width), side * side * width
@@ -64,21 +67,22 @@ class ImageDecoder(tf.Module):
             )
             width = outputs
 
-    def __call__(self, state: Latent) -> tf.Tensor:
-        x = self._grid(state)
+    def __call__(self, features: tf.Tensor) -> tf.Tensor:
+        x = self._grid(features)
         for layer in self.layers:
             x = layer(x)
         x = tf.cast(x, tf.float32)
         return tf.sigmoid(x) - 0.5 if self.kind == "pooled" else x
 
-    def _grid(self, state: Latent) -> tf.Tensor:
+    def _grid(self, features: tf.Tensor) -> tf.Tensor:
         shape = [-1, *self.grid]
         if self.kind == "pooled":
             # Each block of the state supplies an eighth of the channels, at every position.
-            blocks = self.deter(to_blocks(state.deter))
+            stoch, deter = tf.split(features, list(self.split), -1)
+            blocks = self.deter(to_blocks(deter))
             blocks = tf.reshape(blocks, [BLOCKS, -1, shape[3] // BLOCKS])
             x = tf.reshape(tf.transpose(blocks, [1, 0, 2]), shape)
-            x += tf.reshape(tf.cast(self.stoch(state.stoch), x.dtype), shape)
+            x += tf.reshape(tf.cast(self.stoch(stoch), x.dtype), shape)
         else:
-            x = tf.reshape(self.input(tf.concat([state.stoch, state.deter], -1)), shape)
+            x = tf.reshape(self.input(features), shape)
         return x if self.kind == "unpadded" else self.activation(self.norm(x))

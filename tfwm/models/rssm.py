@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfwm.core.config.schema import RSSMConfig
+from tfwm.contracts import Dynamics, Shapes, Trajectory
+from tfwm.core.config.schema import Config
 from tfwm.models.cells import GRU, BlockGRU
 from tfwm.nn.distributions import draw, one_hot, tfd
 from tfwm.nn.layers import MLP, Dense, Hidden, Style
@@ -20,13 +21,16 @@ class Latent(NamedTuple):
     stoch: tf.Tensor  # [..., stoch * classes], or [..., stoch] if Gaussian
 
 
-class RSSM(tf.Module):
-    def __init__(
-        self, scope: Scope, config: RSSMConfig, action: int, embed: int, style: Style
-    ) -> None:
+class RSSM(Dynamics):
+    """Its features are the stochastic state, then the deterministic one."""
+
+    def __init__(self, scope: Scope, settings: Config, shapes: Shapes, embed: int) -> None:
         super().__init__()
+        config, style, action = settings.rssm, Style.of(settings.network), shapes.action
         self.config, self.execution = config, scope.execution
         self.stoch_size = config.stoch * (config.classes or 1)
+        self.feature_size = self.stoch_size + config.deter
+        self.latent_sizes = {"stoch": self.stoch_size, "deter": config.deter}
         outputs = config.stoch * (config.classes or 2)
         deter, hidden = config.deter, config.hidden
         cell = BlockGRU if config.cell == "block_gru" else GRU
@@ -41,6 +45,9 @@ class RSSM(tf.Module):
 
     def initial(self, rows: int | tf.Tensor) -> Latent:
         return Latent(tf.zeros([rows, self.config.deter]), tf.zeros([rows, self.stoch_size]))
+
+    def features(self, state: Latent) -> tf.Tensor:
+        return tf.concat([state.stoch, state.deter], -1)
 
     def distribution(self, parameters: tf.Tensor) -> tfd.Distribution:
         """Over the stochastic state, from the prior's or the posterior's output [..., P]."""
@@ -64,20 +71,20 @@ class RSSM(tf.Module):
 
     def observe_sequence(
         self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, noise: Noise
-    ) -> tuple[Latent, tf.Tensor]:
-        """Filters windows [B, T, ...] from the zero state, with noise keys [B, T].
-
-        Returns:
-            The states and the posterior's parameters, both [B, T, ...].
-        """
-
+    ) -> Trajectory:
         def step(state: Latent, inputs: tuple[tf.Tensor, ...]) -> tuple[Latent, tf.Tensor]:
             first, *rest = inputs
             return self._filter(clear(first, state), *rest)
 
         embedded = self._embed(clear(is_first, action))
         inputs = swap_axes((is_first, embedded, self.evidence(embed), noise))
-        return swap_axes(recur(step, self.initial(action.shape[0]), inputs, self.execution))
+        start = self.initial(action.shape[0])
+        states, posterior = swap_axes(recur(step, start, inputs, self.execution))
+        prior = self.prior(states.deter)
+        expected = tf.reshape(self.distribution(prior).mean(), states.stoch.shape)
+        predicted = self.features(Latent(states.deter, expected))
+        latents = {"stoch": states.stoch, "deter": states.deter}
+        return Trajectory(states, self.features(states), prior, posterior, latents, predicted)
 
     def _embed(self, action: tf.Tensor) -> tf.Tensor:
         return self.cell.embed(self.action_gain * action)

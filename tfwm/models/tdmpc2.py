@@ -9,18 +9,20 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfwm.contracts import Batch, Experience, Metrics, Observation, Shapes, WorldModel
 from tfwm.core.config.schema import Config
 from tfwm.models.tdmpc2_networks import LatentEncoder, LatentMLP
-from tfwm.nn.contracts import Batch, Experience, Metrics, Observation, Shapes, WorldModel
 from tfwm.nn.convolutions import random_shift
 from tfwm.nn.distributions import TwoHot
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import MLP
 from tfwm.nn.scope import Scope
 from tfwm.nn.tdmpc2_layers import BINS, LIMIT, STYLE
+from tfwm.ops.episodes import same_episode
 from tfwm.ops.nests import detach, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
-from tfwm.ops.planning import fading_mean, reachable
+from tfwm.ops.tdmpc2 import consistency, model_loss
+from tfwm.ops.transforms import masked_mean
 
 
 class TaskLatent(NamedTuple):
@@ -40,7 +42,7 @@ class LatentModel(WorldModel):
         self.latent_sizes = {"embed": own.latent, "feat": size}
 
         widths, inputs = [own.units] * 2, size + shapes.action
-        self.encoder = LatentEncoder(scope / "encoder", own, shapes, task_units)
+        self.encoder = LatentEncoder(scope / "encoder", config, shapes, task_units)
         self.dynamics = LatentMLP(scope / "dynamics", inputs, widths, own.latent)
         self.reward = MLP(scope / "reward", inputs, widths, BINS, STYLE, gain=0.0)
         self.termination = self.embeddings = None
@@ -114,22 +116,23 @@ class LatentModel(WorldModel):
         features = self.features(rollout)
 
         losses = {
-            "consistency": tf.reduce_mean(tf.square(rollout.latent[:, 1:] - targets.latent), -1),
+            "consistency": consistency(rollout.latent[:, 1:], targets.latent),
             "reward": -self._reward(features[:, :-1], action).log_prob(batch.reward[:, 1:]),
         }
         if self.termination is not None:
             ended = tf.cast(batch.is_terminal[:, 1:], tf.float32)
             losses["termination"] = -self.termination(features[:, 1:]).log_prob(ended)
-        valid = reachable(batch.is_first, batch.is_padding)[:, 1:]
-        means = {
-            name: fading_mean(loss, valid, 1.0 if name == "termination" else config.rho)
-            for name, loss in losses.items()
-        }
-        total = tf.add_n([getattr(config, f"{name}_scale") * mean for name, mean in means.items()])
+        valid = same_episode(batch.is_first | batch.is_padding)[:, 1:]
+        total, means = model_loss(losses, valid, config)
 
         by_row = each(lambda loss: tf.pad(tf.where(valid, loss, 0.0), [[0, 0], [1, 0]]), losses)
         latents = {"embed": states.latent, "feat": self.features(states)}
         metrics = {f"{name}_loss": mean for name, mean in means.items()}
+        # A latent that barely varies is easy to predict, and says nothing.
+        variance = tf.reduce_mean(tf.math.reduce_variance(merge_axes(targets.latent), 0))
+        metrics["latent_variance"] = variance
+        unexplained = masked_mean(losses["consistency"], valid)
+        metrics["relative_consistency"] = tf.math.divide_no_nan(unexplained, variance)
         return total, Experience(batch, states, features, latents, by_row), metrics
 
     def _encode_steps(self, batch: Batch, steps: slice, noise: Noise) -> TaskLatent:

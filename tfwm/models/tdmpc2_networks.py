@@ -1,13 +1,15 @@
 """The networks of TD-MPC2 that end in a latent: groups of eight entries, each summing to one."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfwm.core.config.schema import TDMPC2Config
-from tfwm.nn.contracts import Observation, Shapes
+from tfwm.contracts import Observation, Shapes
+from tfwm.core.config.schema import Config, TDMPC2Config
 from tfwm.nn.convolutions import Conv
+from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import MLP, Normalization, Style
 from tfwm.nn.scope import Scope
 from tfwm.nn.tdmpc2_layers import STYLE
@@ -63,27 +65,41 @@ class ConvStack(tf.Module):
         return tf.cast(tf.reshape(tf.transpose(x, [0, 3, 1, 2]), [-1, self.size]), tf.float32)
 
 
+class PublishedEncoder(tf.Module):
+    """An observation [N, ...] to float32 [N, size], by the paper's networks."""
+
+    def __init__(self, scope: Scope, config: TDMPC2Config, shapes: Shapes) -> None:
+        super().__init__()
+        self.parts: dict[str, ConvStack | MLP] = {}
+        self.size = 0
+        if shapes.image:
+            self.parts["image"] = image = ConvStack(scope / "image", shapes.image)
+            self.size += image.size
+        if shapes.vector:
+            widths = [config.encoder_units] * (config.encoder_layers - 1)
+            self.parts["vector"] = MLP(scope / "vector", shapes.vector, widths, 0, STYLE)
+            self.size += config.encoder_units
+
+    def __call__(self, observation: Observation) -> tf.Tensor:
+        parts = [part(observation[name]) for name, part in sorted(self.parts.items())]
+        return tf.concat([tf.cast(part, tf.float32) for part in parts], -1)
+
+
 class LatentEncoder(tf.Module):
     """An observation [N, ...] to a latent [N, Z].
 
     The vector comes with the task's embedding, of `task_units` entries, already appended.
     """
 
-    def __init__(self, scope: Scope, config: TDMPC2Config, shapes: Shapes, task_units: int) -> None:
+    def __init__(self, scope: Scope, config: Config, shapes: Shapes, task_units: int) -> None:
         super().__init__()
-        self.parts: dict[str, ConvStack | MLP] = {}
-        size = 0
-        if shapes.image:
-            self.parts["image"] = image = ConvStack(scope / "image", shapes.image)
-            size += image.size
-        if shapes.vector:
-            inputs = shapes.vector + task_units
-            widths = [config.encoder_units] * (config.encoder_layers - 1)
-            self.parts["vector"] = MLP(scope / "vector", inputs, widths, 0, STYLE)
-            size += config.encoder_units
-        fits = size == config.latent and not shapes.vector
-        self.to_latent = simnorm if fits else LatentMLP(scope, size, [], config.latent)
+        own, seen = config.tdmpc2, dataclasses.replace(shapes, vector=shapes.vector + task_units)
+        self.embed = make_encoder(
+            scope, config, seen, default=lambda scope: PublishedEncoder(scope, own, seen)
+        )
+        fits = self.embed.size == own.latent and not shapes.vector
+        fits &= isinstance(self.embed, PublishedEncoder)
+        self.to_latent = simnorm if fits else LatentMLP(scope, self.embed.size, [], own.latent)
 
     def __call__(self, observation: Observation) -> tf.Tensor:
-        parts = [part(observation[name]) for name, part in sorted(self.parts.items())]
-        return self.to_latent(tf.concat([tf.cast(part, tf.float32) for part in parts], -1))
+        return self.to_latent(self.embed(observation))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfwm.nn.contracts import Shapes
+from tfwm.contracts import Shapes
 from tfwm.ops.noise import Noise
 
 

@@ -3,6 +3,7 @@
 Everything here is float32.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -13,18 +14,25 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 from tensorflow_probability import distributions as tfd
 
+from tfwm.core.errors import UsageError
 from tfwm.ops.gradients import custom_gradient
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import straight_through, symexp, symlog
 
 _INSIDE = 1 - 1e-6
+_Tensor = tfp.util.ParameterProperties
 
 
-class _Head(tfd.Distribution):
-    """The bookkeeping that TFP asks of a subclass. `like` has the shape of one draw."""
+class Head(tfd.Distribution):
+    """The bookkeeping that TFP asks of a subclass, so that slicing and `copy` work.
 
-    def __init__(self, like: tf.Tensor, event_rank: int) -> None:
-        super().__init__(tf.float32, tfd.FULLY_REPARAMETERIZED, False, True, parameters={})
+    Args:
+        parameters: The constructor's arguments.
+        like: Has the shape of one draw.
+    """
+
+    def __init__(self, parameters: dict[str, Any], like: tf.Tensor, event_rank: int) -> None:
+        super().__init__(tf.float32, tfd.FULLY_REPARAMETERIZED, False, True, parameters=parameters)
         self._like, self._batch_rank = like, like.shape.rank - event_rank
 
     def _batch_shape(self) -> tf.TensorShape:
@@ -44,7 +52,7 @@ class StraightThroughOneHot(tfd.OneHotCategorical):
         return straight_through(super()._sample_n(n, seed), self.probs_parameter())
 
 
-def one_hot(logits: tf.Tensor, unimix: float) -> StraightThroughOneHot:
+def one_hot(logits: tf.Tensor, unimix: float = 0.0) -> StraightThroughOneHot:
     """Over the last axis, mixed with a share `unimix` of the uniform distribution."""
     floor = max(unimix / logits.shape[-1], 1e-20)
     probs = (1 - unimix) * tf.nn.softmax(logits) + floor
@@ -70,37 +78,45 @@ class TruncatedNormal(tfd.TruncatedNormal):
         return tf.math.log(math.sqrt(2 * math.pi * math.e) * self.scale * mass) + tails / (2 * mass)
 
 
-class TanhNormal(_Head):
+class TanhNormal(Head):
     """tanh of a normal variable, elementwise. Unlike TFP's, it has a mode and an entropy."""
 
     def __init__(self, loc: tf.Tensor, scale: tf.Tensor) -> None:
-        super().__init__(loc, 0)
+        super().__init__({"loc": loc, "scale": scale}, loc, 0)
         self.normal = tfd.Normal(loc, scale)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {"loc": _Tensor(event_ndims=0), "scale": _Tensor(event_ndims=0)}
 
     def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
         return tf.tanh(self.normal.sample(n, seed))
 
     def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
         before = tf.atanh(tf.clip_by_value(value, -_INSIDE, _INSIDE))
-        return self.normal.log_prob(before) - _log_tanh_slope(before)
+        return self.normal.log_prob(before) - _log_tanh_derivative(before)
 
     def _entropy(self) -> tf.Tensor:
         nodes, weights = np.polynomial.hermite_e.hermegauss(16)
         before = self.normal.loc[..., None] + self.normal.scale[..., None] * nodes
-        slopes = _log_tanh_slope(before) * (weights / weights.sum())
-        return self.normal.entropy() + tf.reduce_sum(slopes, -1)
+        gradients = _log_tanh_derivative(before) * (weights / weights.sum())
+        return self.normal.entropy() + tf.reduce_sum(gradients, -1)
 
     def _mode(self) -> tf.Tensor:
         # Strictly the median. The density's own peaks run to the bounds as the scale grows.
         return tf.tanh(self.normal.loc)
 
 
-class Symlog(_Head):
+class Symlog(Head):
     """A unit normal over symlog(x), elementwise. `mean` is in the units of x."""
 
     def __init__(self, loc: tf.Tensor) -> None:
-        super().__init__(loc, 0)
+        super().__init__({"loc": loc}, loc, 0)
         self.normal = tfd.Normal(loc, 1.0)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {"loc": _Tensor(event_ndims=0)}
 
     def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
         return symexp(self.normal.sample(n, seed))
@@ -112,15 +128,22 @@ class Symlog(_Head):
         return symexp(self.normal.loc)
 
 
-class RelativeError(_Head):
+class RelativeError(Head):
     """A normal whose std is 1 + |mean|, as a quasi-likelihood (Wedderburn, 1974), elementwise.
 
     Like `Symlog` it is precise near zero and spans any size. Unlike it, its optimum is the mean.
     """
 
     def __init__(self, loc: tf.Tensor) -> None:
-        super().__init__(loc, 0)
+        super().__init__({"loc": loc}, loc, 0)
         self.loc = loc
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {"loc": _Tensor(event_ndims=0)}
+
+    def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
+        return tfd.Normal(self._mean(), 1 + tf.abs(self._mean())).sample(n, seed)
 
     def _mean(self) -> tf.Tensor:
         return symexp(self.loc)
@@ -134,7 +157,7 @@ class RelativeError(_Head):
         return integral + (mean - fixed) * (value - fixed) / tf.square(size)
 
 
-class TwoHot(_Head):
+class TwoHot(Head):
     """A scalar as a softmax over an odd number of bins, even in symlog from -limit to limit.
 
     With `raw`, targets are split between bins and predictions averaged in the scalar's own units
@@ -142,7 +165,7 @@ class TwoHot(_Head):
     """
 
     def __init__(self, logits: tf.Tensor, limit: float, *, raw: bool = False) -> None:
-        super().__init__(logits[..., 0], 0)
+        super().__init__({"logits": logits, "limit": limit, "raw": raw}, logits[..., 0], 0)
         self.logits, self._limit, self._raw = logits, limit, raw
         # A softmax in parts, so that several targets share one backward pass over the bins.
         self._shifted = logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
@@ -151,6 +174,10 @@ class TwoHot(_Head):
         self._half = logits.shape[-1] // 2
         grid = np.arange(-self._half, self._half + 1) * (limit / self._half)
         self._bins = (np.sign(grid) * np.expm1(np.abs(grid)) if raw else grid).astype(np.float32)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
+        return {"logits": _Tensor(event_ndims=1)}
 
     def _position(self, value: tf.Tensor) -> tf.Tensor:
         """Where a value lies, counted in bins."""
@@ -179,12 +206,16 @@ class TwoHot(_Head):
         return centres if self._raw else symexp(centres)
 
 
-class Joined(_Head):
+class Joined(Head):
     """Independent vector distributions side by side: the parts of a mixed action."""
 
     def __init__(self, parts: Sequence[tfd.Distribution], like: tf.Tensor) -> None:
-        super().__init__(like, 1)
+        super().__init__({"parts": parts, "like": like}, like, 1)
         self.parts = tuple(parts)
+
+    def __getitem__(self, slices: Any) -> "Joined":
+        index = (*slices, slice(None)) if isinstance(slices, tuple) else (slices, slice(None))
+        return Joined([part[slices] for part in self.parts], self._like[index])
 
     def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
         seeds = tfp.random.split_seed(seed, len(self.parts))
@@ -207,8 +238,33 @@ class Joined(_Head):
 
 @functools.singledispatch
 def draw(distribution: tfd.Distribution, noise: Noise) -> tf.Tensor:
-    """One differentiable sample, each row from its own stream of `noise`."""
-    raise NotImplementedError(type(distribution))
+    """One differentiable sample of a TFP distribution, each row from its own stream of `noise`.
+
+    The leading axes of its batch are those of `noise`. It must be reparameterised.
+    """
+    if hasattr(distribution, "bijector") and hasattr(distribution, "distribution"):
+        base = distribution.distribution
+        if base.batch_shape.rank == distribution.batch_shape.rank:
+            return distribution.bijector.forward(draw(base, noise))
+    if distribution.reparameterization_type != tfd.FULLY_REPARAMETERIZED:
+        raise UsageError(
+            f"draw needs a reparameterised distribution, and {type(distribution).__name__} is not. "
+            "For a choice, use tfwm.one_hot(logits) or noise.choice(weights)."
+        )
+    rank = noise.keys.shape.rank
+    if distribution.event_shape.rank == 0:
+        with contextlib.suppress(NotImplementedError):
+            return distribution.quantile(noise.uniform(*distribution.batch_shape[rank:]))
+    if rank != 1:
+        raise UsageError(f"draw takes a {type(distribution).__name__} only with one axis of rows.")
+
+    def sample(row: tf.Tensor) -> tf.Tensor:
+        return distribution[row].sample(seed=tf.stack([noise.keys[row], 0]))
+
+    samples = tf.map_fn(
+        sample, tf.range(tf.size(noise.keys)), fn_output_signature=distribution.dtype
+    )
+    return tf.ensure_shape(samples, distribution.batch_shape + distribution.event_shape)
 
 
 @draw.register(tfd.Independent.__base__)  # What TFP returns for distributions that are not its own.
@@ -216,10 +272,16 @@ def _draw_independent(distribution: tfd.Independent, noise: Noise) -> tf.Tensor:
     return draw(distribution.distribution, noise)
 
 
+@draw.register(tfd.MultivariateNormalLinearOperator)
+def _draw_multivariate(distribution: tfd.MultivariateNormalDiag, noise: Noise) -> tf.Tensor:
+    shape = distribution.batch_shape + distribution.event_shape
+    return distribution.bijector.forward(noise.normal(*shape[noise.keys.shape.rank :]))
+
+
 @draw.register(tfd.Normal)
 def _draw_normal(distribution: tfd.Normal, noise: Noise) -> tf.Tensor:
-    loc = distribution.loc
-    return loc + distribution.scale * noise.normal(*loc.shape[noise.keys.shape.rank :])
+    shape = distribution.batch_shape[noise.keys.shape.rank :]
+    return distribution.loc + distribution.scale * noise.normal(*shape)
 
 
 @draw.register(TruncatedNormal)
@@ -248,7 +310,7 @@ def _draw_joined(distribution: Joined, noise: Noise) -> tf.Tensor:
     return tf.concat([draw(part, noise.split(index)) for index, part in parts], -1)
 
 
-def _log_tanh_slope(x: tf.Tensor) -> tf.Tensor:
+def _log_tanh_derivative(x: tf.Tensor) -> tf.Tensor:
     return 2 * (math.log(2) - x - tf.nn.softplus(-2 * x))
 
 

@@ -13,6 +13,19 @@ from tfwm.ops.gradients import custom_gradient
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FEW_ROWS = contextvars.ContextVar("few_rows", default=False)
+_TRAINING = contextvars.ContextVar("training", default=False)
+
+is_training = _TRAINING.get
+
+
+@contextlib.contextmanager
+def training(active: bool = True) -> Iterator[None]:
+    """Says whether what is called inside is part of an update, as dropout needs to know."""
+    token = _TRAINING.set(active)
+    try:
+        yield
+    finally:
+        _TRAINING.reset(token)
 
 
 @contextlib.contextmanager
@@ -36,6 +49,8 @@ class Execution:
             convolutions to oneDNN (three times faster on a CPU) and reductions to the strategy.
         strategy: Set when there are several replicas.
     """
+
+    _holds_nothing = True
 
     precision: tf.DType = tf.float32
     jit: bool = False

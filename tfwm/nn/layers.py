@@ -72,13 +72,17 @@ class Dense(tf.Module):
         return self.execution.dtype
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        x, kernel = (tf.cast(part, self.dtype) for part in (x, self.kernel))
+        return self.apply(x, self.kernel, self.bias)
+
+    def apply(self, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+        """The same with the weights as arguments, such as those of a few members."""
+        x, kernel = (tf.cast(part, self.dtype) for part in (x, kernel))
         if kernel.shape.rank == 2 and x.shape.rank != 2:
             rows = product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
             y = tf.reshape(rows, [*leading_shape(x, -1), kernel.shape[-1]])
         else:
             y = product(x, kernel)
-        return y if self.bias is None else y + tf.cast(self.bias, y.dtype)
+        return y if bias is None else y + tf.cast(bias, y.dtype)
 
 
 class Output(Dense):
@@ -179,17 +183,6 @@ class MLP(tf.Module):
         for layer in self.hidden:
             x = layer(x)
         return x if self.output is None else self.output(x)
-
-
-def blend(target: tf.Module, source: tf.Module, rate: float | tf.Tensor) -> None:
-    """Moves each weight of `target` a share `rate` of the way to its twin in `source`."""
-    for slow, fast in zip(target.trainable_variables, source.trainable_variables, strict=True):
-        slow.assign_add(rate * (fast - slow))
-
-
-def copy_weights(target: tf.Module, source: tf.Module) -> None:
-    for slow, fast in zip(target.trainable_variables, source.trainable_variables, strict=True):
-        slow.assign(fast)
 
 
 def _row(members: int, width: int) -> tuple[int, ...]:

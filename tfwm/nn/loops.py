@@ -11,7 +11,7 @@ from tfwm.ops.gradients import custom_gradient
 from tfwm.ops.nests import detach, each, merge_axes, prepend, split_axis
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
-_LIFT = 256.0  # Keeps small slopes from vanishing in float16.
+_LIFT = 256.0  # Keeps small gradients from vanishing in float16.
 
 
 def repeat(step: Callable[[tf.Tensor, Any], Any], carry: Any, count: int) -> Any:
@@ -45,7 +45,7 @@ def scan(step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = Fals
 def rate_rows(function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> tf.Tensor:
     """[T, N]: a row-wise `function`, from [N, F] to [N], of `inputs` [T, N, F].
 
-    A row has one result, so its slope is found at once, and no hidden layer is kept for the
+    A row has one result, so its gradient is found at once, and no hidden layer is kept for the
     backward pass. No gradient reaches the function's weights.
     """
 
@@ -55,11 +55,11 @@ def rate_rows(function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> 
             value = function(x)
         return (), (value, tape.gradient(value, x, tf.fill(value.shape, _LIFT)) / _LIFT)
 
-    values, slopes = detach(scan(step, (), detach(inputs), like=(inputs[0, :, 0], inputs[0])))
+    values, gradients = detach(scan(step, (), detach(inputs), like=(inputs[0, :, 0], inputs[0])))
 
     @custom_gradient
     def attach(_: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        return tf.identity(values), lambda upstream: upstream[..., None] * slopes
+        return tf.identity(values), lambda upstream: upstream[..., None] * gradients
 
     return attach(inputs)
 

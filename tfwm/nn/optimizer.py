@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfwm.contracts import Metrics
 from tfwm.core.config.schema import OptimizerConfig
-from tfwm.nn.contracts import Metrics
+from tfwm.nn.holdings import holdings, is_built
 from tfwm.nn.scope import Scope
 from tfwm.ops.transforms import orthogonalize
 
@@ -26,6 +27,8 @@ class Optimizer(tf.Module):
 
     Args:
         scope: Its last part names the metrics, as in `model/grad_norm`.
+        modules: `tf.Module`s, Keras layers or variables. Frozen ones are left alone.
+        config: `config.optimizer`.
         slower: Modules among them that learn at another rate.
         decay_steps: If set, the rate falls along a cosine to a tenth over this many steps.
         muon: Whether matrices step along their orthogonalised momentum (Jordan et al., 2024).
@@ -45,24 +48,38 @@ class Optimizer(tf.Module):
         super().__init__()
         self.label = scope.path.rsplit("/", 1)[-1]
         self.config, self.execution, self.decay_steps = config, scope.execution, decay_steps
-        self.muon = muon
-        # By name, so that the layout of the stored moments does not depend on the code's order.
-        trained = {id(weight) for module in modules for weight in module.trainable_variables}
-        self.weights = [v for _, v in sorted(scope.registry.items()) if id(v) in trained]
-        self.sizes = [weight.shape.num_elements() for weight in self.weights]
-        rates = {id(w): rate / (lr or 1) for part, rate in slower for w in part.trainable_variables}
-        self.factors = [rates.get(id(weight), 1.0) for weight in self.weights]
-
-        # The moments of all weights are one vector, which spares XLA hundreds of tiny kernels.
+        self.muon, self._scope = muon, scope
+        self._modules = lambda: (modules, slower)  # Not an attribute: their owner names them.
+        self.weights: list[tf.Variable] = []
+        self.sizes: list[int] = []
         own = scope / "optimizer"
-        self.mean = own.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
-        self.square = own.variable("square", np.zeros(sum(self.sizes)), trainable=False)
         self.configured_rate = lr
         self._learning_rate = own.variable("learning_rate", lr, trainable=False)
         self.iterations = own.variable("iterations", 0, trainable=False)
         self.skipped = own.variable("skipped", 0, trainable=False)
         self.failing = own.variable("failing", 0, trainable=False)  # Skips in a row.
         self.loss_scale = own.variable("loss_scale", 2.0**15, trainable=False)
+        scope.shared.setdefault("optimizers", []).append(self)
+        if is_built(modules):
+            self.build()
+
+    def build(self) -> None:
+        """Finds the weights and makes their moments. Keras layers delay this until a first call."""
+        if hasattr(self, "mean"):
+            return
+        (modules, slower), scope = self._modules(), self._scope
+        trained = {id(x.variable): x.variable for x in holdings(modules) if x.trainable}
+        # By name, so that the layout of the stored moments does not depend on the code's order.
+        named = [v for _, v in sorted(scope.registry.items()) if not scope.is_foreign(v)]
+        self.weights = [*(trained.pop(id(v)) for v in named if id(v) in trained), *trained.values()]
+        self.sizes = [weight.shape.num_elements() for weight in self.weights]
+        lr = self.configured_rate or 1
+        rates = {id(x.variable): rate / lr for part, rate in slower for x in holdings(part)}
+        self.factors = [rates.get(id(weight), 1.0) for weight in self.weights]
+        # The moments of all weights are one vector, which spares XLA hundreds of tiny kernels.
+        own = scope / "optimizer"
+        self.mean = own.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
+        self.square = own.variable("square", np.zeros(sum(self.sizes)), trainable=False)
 
     @property
     def learning_rate(self) -> tf.Variable:
@@ -82,10 +99,12 @@ class Optimizer(tf.Module):
     ) -> tuple[Metrics, list[tf.Tensor]]:
         """Like `step`, and also returns the gradients of watched `inputs`."""
         scale = tf.identity(self.loss_scale) if self._scales_loss else tf.constant(1.0)
-        gradients = tape.gradient(loss, [*self.weights, *inputs], scale, "zero")
+        sources = [*self.weights, *inputs]
+        gradients = tape.gradient(loss, sources, scale, "zero") if sources else []
         count = len(self.weights)
         own, shared_loss = self.execution.mean((gradients[:count], loss))
-        norm = self.execution.region(self._apply, pure=False)(own, shared_loss, scale)
+        apply = self.execution.region(self._apply, pure=False)
+        norm = apply(own, shared_loss, scale) if count else tf.constant(0.0)
         metrics = {
             "loss": loss,
             "grad_norm": norm,
@@ -125,7 +144,8 @@ class Optimizer(tf.Module):
         self.mean.assign(tf.where(finite, mean, self.mean))
 
         rate = tf.where(finite, self._rate(count), 0.0)
-        keep = tf.where(finite, 1 - config.shrink, 1.0) if config.shrink else 1.0
+        weight_decay = config.shrink
+        keep = tf.where(finite, 1 - weight_decay, 1.0) if weight_decay else 1.0
         changes = tf.split(rate / (1 - _MOMENTUM**count) * self.mean / after, self.sizes)
         if self.muon:
             nesterov = tf.split(tf.where(finite, _MOMENTUM * mean + fresh, 0.0), self.sizes)

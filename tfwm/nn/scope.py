@@ -1,18 +1,22 @@
 """Makes variables under explicit names, from the run's seed."""
 
+import contextlib
 import dataclasses
 import math
+import random
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import Init
+from tfwm.core.errors import UsageError
 from tfwm.core.memory import require_memory
 from tfwm.core.rows import Array
 from tfwm.nn.execution import Execution
+from tfwm.nn.holdings import holdings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +27,15 @@ class Scope:
     values depend on the seed and the name alone, never on what else was built.
     """
 
+    _holds_nothing = True  # It only knows of the variables that others hold.
+
     seed: int = 0
     execution: Execution = dataclasses.field(default_factory=Execution)
     path: str = ""
     registry: dict[str, tf.Variable] = dataclasses.field(default_factory=dict)
+    shared: dict[str, Any] = dataclasses.field(default_factory=dict)  # Parts with several users.
+    foreign: dict[int, str] = dataclasses.field(default_factory=dict)  # Adopted variables, by id.
+    parts: list[tuple[str, Any]] = dataclasses.field(default_factory=list)  # Users' own, by path.
 
     def __truediv__(self, name: str | int) -> "Scope":
         return dataclasses.replace(self, path=f"{self.path}/{name}".lstrip("/"))
@@ -47,6 +56,49 @@ class Scope:
         dtype = np.int64 if isinstance(value, int) else np.float32
         self.registry[path] = tf.Variable(np.asarray(value, dtype), trainable=trainable, name=path)
         return self.registry[path]
+
+    def make(self, constructor: Callable[..., Any], *arguments: Any) -> Any:
+        """`constructor(self, *arguments)`, with whatever variables the result holds adopted."""
+        if getattr(constructor, "__module__", "").partition(".")[0] == "tfwm":
+            return constructor(self, *arguments)
+        with self._seeding_keras():
+            part = constructor(self, *arguments)
+        self.parts.append((self.path, part))
+        self.adopt_all()
+        return part
+
+    def adopt_all(self) -> None:
+        """Names each variable of a user's part that no scope made, by its attribute's path."""
+        known = set(map(id, self.registry.values()))
+        for home, part in self.parts:
+            for path, variable, _ in holdings(part):
+                if id(variable) in known:
+                    continue
+                name = f"{home}/{path}".strip("/")
+                if (
+                    not (variable.dtype.is_numeric or variable.dtype.is_bool)
+                    or not variable.shape.is_fully_defined()
+                ):
+                    raise UsageError(
+                        f"{name} cannot be saved. A variable needs numbers and a fixed shape."
+                    )
+                while name in self.registry:
+                    name += "_"
+                self.registry[name], self.foreign[id(variable)] = variable, name
+                known.add(id(variable))
+
+    def is_foreign(self, variable: tf.Variable) -> bool:
+        return id(variable) in self.foreign
+
+    @contextlib.contextmanager
+    def _seeding_keras(self) -> Iterator[None]:
+        """Keras draws its layers' seeds from Python's generator, when they are made."""
+        state = random.getstate()
+        random.seed(int(self.rng().integers(2**63)))
+        try:
+            yield
+        finally:
+            random.setstate(state)
 
     def rng(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(self.path.encode())])

@@ -4,13 +4,13 @@ import functools
 
 import tensorflow as tf
 
+from tfwm.contracts import Metrics, Observation, Shapes
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Metrics, Observation, Shapes
 from tfwm.nn.scope import Scope
 from tfwm.offline import denoising
-from tfwm.offline.averaging import Averaged
 from tfwm.offline.examples import Decisions
 from tfwm.offline.residual import ResidualMLP
+from tfwm.offline.trained import Trained
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
@@ -26,7 +26,7 @@ class DiffusionActor(tf.Module):
         build = functools.partial(
             ResidualMLP,
             shapes=shapes,
-            network=config.network,
+            config=config,
             inputs=self.size + _LEVEL_FEATURES,
             outputs=self.size,
             units=own.units,
@@ -34,7 +34,7 @@ class DiffusionActor(tf.Module):
             expansion=own.expansion,
             dropout=own.dropout,
         )
-        self.denoiser = Averaged(scope, build, config, lr=own.lr, decay=own.average)
+        self.denoiser = Trained(scope, build, config, lr=own.lr, decay=own.average)
         self.signal = denoising.signal_shares(own.schedule, own.levels)
         self.features = denoising.level_features(own.levels, _LEVEL_FEATURES)
 
@@ -45,11 +45,11 @@ class DiffusionActor(tf.Module):
 
     def error(self, data: Decisions, noise: Noise) -> tf.Tensor:
         """The loss of the weights that act."""
-        return self._loss(self.denoiser.average, data, noise, dropout=None)
+        return self._loss(self.denoiser.ema, data, noise, dropout=None)
 
     def sample(self, observation: Observation, count: int, noise: Noise) -> tf.Tensor:
         """[B, count, chunk * A], independent draws from the averaged weights."""
-        context = self.denoiser.average.context(observation)
+        context = self.denoiser.ema.context(observation)
         start = noise.split("start").normal(count, self.size)
         return self.execution.region(self._denoise)(context, start, noise)
 
@@ -57,7 +57,7 @@ class DiffusionActor(tf.Module):
         config = self.config
 
         def estimate(noisy: tf.Tensor, level: tf.Tensor) -> tf.Tensor:
-            output = self.denoiser.average(context, self._with_level(noisy, level))
+            output = self.denoiser.ema(context, self._with_level(noisy, level))
             if config.predict == "action":
                 return output
             return denoising.restore(noisy, output, self._signal_at(level))

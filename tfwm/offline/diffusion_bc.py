@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
+from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
 from tfwm.nn.scope import Scope
-from tfwm.offline.chunks import chunk_controller
+from tfwm.offline.action_chunks import chunk_controller
 from tfwm.offline.diffusion import DiffusionActor
 from tfwm.offline.examples import augment, decisions
 from tfwm.ops.noise import Noise

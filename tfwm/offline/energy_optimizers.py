@@ -5,13 +5,13 @@ import functools
 
 import tensorflow as tf
 
+from tfwm.contracts import Shapes
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.nn.contracts import Shapes
 from tfwm.nn.loops import repeat
 from tfwm.offline import search
-from tfwm.offline.chunks import nearest_valid_chunks
-from tfwm.offline.contrastive import gradient_penalty, info_nce
+from tfwm.offline.action_chunks import nearest_valid_chunks
+from tfwm.offline.objectives import gradient_penalty, info_nce
 from tfwm.offline.search import Energy
 from tfwm.ops.noise import Noise
 
@@ -119,14 +119,14 @@ class Langevin(EnergyOptimizer):
         return tf.concat([chunk[:, None], found], 1)
 
     def losses(self, energy: Energy, contrast: tf.Tensor) -> dict[str, tf.Tensor]:
-        energies, slopes = search.with_slopes(energy, contrast)
-        penalty = self.config.gradient_penalty * gradient_penalty(slopes)
+        energies, gradients = search.with_gradients(energy, contrast)
+        penalty = self.config.gradient_penalty * gradient_penalty(gradients)
         return {"info_nce": info_nce(energies), "gradient_penalty": penalty}
 
     def minimize(self, energy: Energy, noise: Noise, *, sample: bool) -> tf.Tensor:
         found = self._explore(energy, self.samples, noise)
         if self.config.polish_rate:
-            # The penalty keeps slopes weaker than the noise, so the first chain ends scattered.
+            # The penalty keeps gradients weaker than the noise, so the first chain ends scattered.
             found = self._chain(energy, found, noise, rate=self.config.polish_rate, std=0.0)
         return search.choose(energy, found, noise.split("choice"), sample=sample)
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfwm.nn.contracts import Batch, Observation
+from tfwm.contracts import Batch, Observation
 from tfwm.nn.convolutions import random_shift
+from tfwm.ops.episodes import same_episode
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
 
@@ -32,7 +33,7 @@ class Outcomes(NamedTuple):
 
 def decisions(batch: Batch) -> Decisions:
     """Each window's actions as one chunk. Past the episode's end, its last action repeats."""
-    inside = _same_episode(batch)
+    inside = same_episode(batch.is_first)[:, 1:]
     actions = tf.unstack(batch.action[:, 1:], axis=1)
     for step in range(1, len(actions)):
         actions[step] = tf.where(inside[:, step, None], actions[step], actions[step - 1])
@@ -42,7 +43,7 @@ def decisions(batch: Batch) -> Decisions:
 
 def outcomes(batch: Batch, steps: int, gamma: float) -> Outcomes:
     """The result of each window's first `steps` actions. Its last observed row is row `steps`."""
-    inside = _same_episode(batch)[:, :steps]
+    inside = same_episode(batch.is_first)[:, 1 : steps + 1]
     rewards = tf.where(inside, batch.reward[:, 1 : steps + 1], 0.0)
     ended = tf.reduce_any(inside & batch.is_terminal[:, 1 : steps + 1], 1)
     arrived = inside[:, -1] & ~batch.is_padding[:, steps]
@@ -61,8 +62,3 @@ def augment(batch: Batch, noise: Noise) -> Batch:
     frames = tf.unstack(batch.observation["image"], axis=1)
     shifted = [random_shift(frame, noise.split(row)) for row, frame in enumerate(frames)]
     return batch._replace(observation={**batch.observation, "image": tf.stack(shifted, 1)})
-
-
-def _same_episode(batch: Batch) -> tf.Tensor:
-    """[B, T - 1]: whether each of rows 1 and later belongs to row 0's episode."""
-    return tf.equal(tf.cumsum(tf.cast(batch.is_first[:, 1:], tf.int32), 1), 0)

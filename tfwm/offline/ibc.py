@@ -8,15 +8,15 @@ import functools
 
 import tensorflow as tf
 
+from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
 from tfwm.nn.scope import Scope
-from tfwm.offline.averaging import Averaged
-from tfwm.offline.chunks import chunk_controller
+from tfwm.offline.action_chunks import chunk_controller
 from tfwm.offline.energy_optimizers import energy_optimizer
 from tfwm.offline.examples import Decisions, augment, decisions
 from tfwm.offline.residual import ResidualMLP, SpectralDense
 from tfwm.offline.search import Energy
+from tfwm.offline.trained import Trained
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
@@ -31,14 +31,14 @@ class IBC(Learner):
         build = functools.partial(
             ResidualMLP,
             shapes=shapes,
-            network=config.network,
+            config=config,
             inputs=self.search.inputs,
             outputs=1,
             units=own.units,
             blocks=own.blocks,
             spectral=own.spectral_norm,
         )
-        self.energy = Averaged(scope / "energy", build, config, lr=own.lr, decay=own.average)
+        self.energy = Trained(scope / "energy", build, config, lr=own.lr, decay=own.average)
         self.spectral = [part for part in self.energy.submodules if isinstance(part, SpectralDense)]
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
@@ -56,13 +56,13 @@ class IBC(Learner):
 
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
         """The InfoNCE loss of the weights that act."""
-        data, network = decisions(batch), self.energy.average
+        data, network = decisions(batch), self.energy.ema
         context = network.context(data.observation)
         contrast = self._contrast(network, context, data, noise)
         return self._losses(network, context, contrast, data)["info_nce"]
 
     def controller(self, mode: Mode) -> Controller:
-        network = self.energy.average
+        network = self.energy.ema
 
         def minimize(context: tf.Tensor, noise: Noise) -> tf.Tensor:
             return self.search.minimize(_given(network, context), noise, sample=mode != "evaluate")

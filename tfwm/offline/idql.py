@@ -8,16 +8,16 @@ import functools
 
 import tensorflow as tf
 
+from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
-from tfwm.nn.encoders import Encoder
+from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.scope import Scope
-from tfwm.offline.averaging import Averaged, scheduled_optimizer
-from tfwm.offline.chunks import chunk_controller, nearest_valid_chunks, pick
+from tfwm.offline.action_chunks import chunk_controller, nearest_valid_chunks, pick
 from tfwm.offline.diffusion import DiffusionActor
 from tfwm.offline.examples import Decisions, Outcomes, augment, decisions, outcomes
-from tfwm.offline.expectiles import expectile_loss, expectile_weights
+from tfwm.offline.objectives import expectile_loss, expectile_weights
+from tfwm.offline.trained import Trained, scheduled_optimizer
 from tfwm.ops.nests import merge_axes, repeat_rows
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
@@ -28,7 +28,7 @@ class Value(tf.Module):
 
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
-        self.encoder = Encoder(scope / "encoder", shapes, config.network, layers=0)
+        self.encoder = make_encoder(scope / "encoder", config, shapes)
         widths = [config.idql.units] * config.idql.layers
         self.head = MLP(scope, self.encoder.size, widths, 1, Style.of(config.network))
 
@@ -42,7 +42,7 @@ class TwinQ(tf.Module):
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
         self.executed = config.offline.execute * shapes.action
-        self.encoder = Encoder(scope / "encoder", shapes, config.network, layers=0)
+        self.encoder = make_encoder(scope / "encoder", config, shapes)
         inputs, widths = self.encoder.size + self.executed, [config.idql.units] * config.idql.layers
         self.heads = MLP(scope, inputs, widths, 1, Style.of(config.network), members=2)
 
@@ -64,7 +64,7 @@ class IDQL(Learner):
         self.value = Value(scope / "value", config, shapes)
         self.value_optimizer = scheduled_optimizer(scope / "value", self.value, own.lr, config)
         build = functools.partial(TwinQ, config=config, shapes=shapes)
-        self.q = Averaged(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
+        self.q = Trained(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
         data, result = self._examples(augment(batch, noise.split("shift")))
@@ -99,7 +99,7 @@ class IDQL(Learner):
 
     def _score(self, observation: Observation, chunks: tf.Tensor) -> tf.Tensor:
         """[B, N], the lower of the two target networks."""
-        return tf.reduce_min(self.q.average(observation, chunks), 0)
+        return tf.reduce_min(self.q.ema(observation, chunks), 0)
 
     def _update_value(self, data: Decisions) -> Metrics:
         score = self._score(data.observation, data.chunk[:, None])[:, 0]

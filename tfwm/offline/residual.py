@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from tfwm.core.config.schema import Init, NetworkConfig
-from tfwm.nn.contracts import Observation, Shapes
-from tfwm.nn.encoders import Encoder
+from tfwm.contracts import Observation, Shapes
+from tfwm.core.config.schema import Config, Init
+from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Output, Style, drop
 from tfwm.nn.scope import Scope
 from tfwm.ops.noise import Noise
@@ -63,7 +63,7 @@ class ResidualMLP(tf.Module):
         self,
         scope: Scope,
         shapes: Shapes,
-        network: NetworkConfig,
+        config: Config,
         *,
         inputs: int,
         outputs: int,
@@ -74,10 +74,10 @@ class ResidualMLP(tf.Module):
         spectral: bool = False,
     ) -> None:
         super().__init__()
-        style = Style.of(network)
+        style = Style.of(config.network)
         layer, output = (SpectralDense, SpectralOutput) if spectral else (Dense, Output)
         self.dropout = dropout
-        self.encoder = Encoder(scope / "encoder", shapes, network, layers=0)
+        self.encoder = make_encoder(scope / "encoder", config, shapes)
         self.project = layer(scope / "context", self.encoder.size, units, style.init)
         self.embed = layer(scope / "in", inputs, units, style.init)
         self.blocks = [

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfwm.core.rows import Array
 from tfwm.nn.loops import repeat
-from tfwm.offline.chunks import pick
+from tfwm.offline.action_chunks import pick
 from tfwm.ops.noise import Noise
 
 Energy: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
@@ -87,15 +87,15 @@ def langevin(
     """
 
     def step(index: tf.Tensor, candidates: tf.Tensor) -> tf.Tensor:
-        _, slopes = with_slopes(energy, candidates)
+        _, gradients = with_gradients(energy, candidates)
         shake = noise.split(index).normal(*candidates.shape[1:])
-        move = tf.gather(tf.constant(rates, tf.float32), index) * (0.5 * slopes + std * shake)
+        move = tf.gather(tf.constant(rates, tf.float32), index) * (0.5 * gradients + std * shake)
         return clip(candidates - tf.clip_by_value(move, -limit, limit))
 
     return repeat(step, candidates, len(rates))
 
 
-def with_slopes(energy: Energy, candidates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def with_gradients(energy: Energy, candidates: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The energies [B, N] and their gradients [B, N, D]. An outer tape can differentiate both."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(candidates)

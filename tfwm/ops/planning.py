@@ -13,7 +13,6 @@ import tensorflow as tf
 from tfwm.core.rows import Array
 from tfwm.ops.nests import leading_shape
 from tfwm.ops.noise import Noise
-from tfwm.ops.transforms import masked_mean
 
 
 def weigh_elites(
@@ -63,17 +62,6 @@ def random_pair(values: tf.Tensor, noise: Noise) -> tf.Tensor:
     if members == 2:
         return values
     return tf.gather(values, tf.math.top_k(noise.uniform(members), 2).indices, batch_dims=1)
-
-
-def reachable(is_first: tf.Tensor, is_padding: tf.Tensor) -> tf.Tensor:
-    """[B, T] bool: the rows of a window that real moves lead to from row 0, itself included."""
-    broken = tf.cast((is_first | is_padding)[:, 1:], tf.int32)
-    return tf.equal(tf.cumsum(tf.pad(broken, [[0, 0], [1, 0]]), 1), 0)
-
-
-def fading_mean(values: tf.Tensor, mask: tf.Tensor, rho: float) -> tf.Tensor:
-    """The masked mean of `values` [B, T], in which step t weighs `rho` to the power of t."""
-    return masked_mean(values * rho ** np.arange(values.shape[1], dtype=np.float32), mask)
 
 
 def _shares(weights: tf.Tensor) -> tf.Tensor:

@@ -4,20 +4,20 @@ import tensorflow as tf
 
 
 def lambda_returns(
-    reward: tf.Tensor, discount: tf.Tensor, next_value: tf.Tensor, mix: float | tf.Tensor
+    reward: tf.Tensor, discount: tf.Tensor, next_value: tf.Tensor, lambda_: float | tf.Tensor
 ) -> tf.Tensor:
-    """G_t = r_t + d_t * ((1 - mix) * v_{t+1} + mix * G_{t+1}), closed with the last value.
+    """G_t = r_t + d_t * ((1 - lambda_) * v_{t+1} + lambda_ * G_{t+1}), closed with the last value.
 
     Args:
         reward: [T, N], earned on the move.
         discount: [T, N], the weight of what follows it. It includes gamma; zero ends the episode.
         next_value: [T, N], the value of the state reached.
-        mix: Lambda, a number or [T, N]. Zero bootstraps at once, as at a time limit.
+        lambda_: A number or [T, N]. Zero bootstraps at once, as at a time limit.
 
     Returns:
         [T, N], the return from the state that each move leaves.
     """
-    carry = discount * mix
+    carry = discount * lambda_
     total = reward + (discount - carry) * next_value
     # G_t = total_t + carry_t * G_{t+1}. Composing these maps in pairs takes log2(T) passes, so the
     # graph needs no loop and barely grows with T.

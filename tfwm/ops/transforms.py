@@ -10,7 +10,7 @@ def symlog(x: tf.Tensor) -> tf.Tensor:
 
 
 def symexp(x: tf.Tensor) -> tf.Tensor:
-    # Two branches, because sign(x) * expm1(|x|) has no slope at zero, where heads start.
+    # Two branches, because sign(x) * expm1(|x|) has no gradient at zero, where heads start.
     return tf.where(x >= 0, tf.math.expm1(x), -tf.math.expm1(-x))
 
 

@@ -4,6 +4,7 @@ import sys
 
 from tqdm.auto import tqdm
 
+from tfwm.core.rows import Array
 from tfwm.run.progress import Progress
 
 Record = dict[str, float]
@@ -11,6 +12,18 @@ Record = dict[str, float]
 
 class Listener:
     """Every method is optional."""
+
+    @property
+    def wants_videos(self) -> bool:
+        """Whether videos are worth making even with no run directory to write them to."""
+        return False
+
+    def begin_training(self) -> None: ...
+
+    def end_training(self) -> None: ...
+
+    def filmed(self, name: str, step: int, frames: Array) -> None:
+        """With each video, uint8 [T, H, W, 3]."""
 
     def begin_period(self) -> None:
         """An evaluation period starts."""

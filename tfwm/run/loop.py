@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfwm.agents.policy import Policy
+from tfwm.contracts import Mode
 from tfwm.core.errors import RunError
 from tfwm.core.tasks import warm_up
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
-from tfwm.nn.contracts import Mode
 from tfwm.run.cluster import find_worker
 from tfwm.run.collector import Collector
 from tfwm.run.directory import RunDirectory
@@ -44,7 +44,7 @@ class Loop:
         assembly, progress, replays = state.assembly, state.progress, state.replays
         self.assembly, self.config = assembly, assembly.config
         self.progress, self.replays = progress, replays
-        self.reporter = Reporter(assembly, sources, progress, run)
+        self.reporter = Reporter(assembly, sources, progress, run, listeners)
         self.worker = find_worker(self.config)
         self.prefill, self.pretrain = warm_up(self.config, assembly.tasks)
         self.collectors = [

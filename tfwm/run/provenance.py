@@ -14,7 +14,7 @@ from tfwm import __version__
 from tfwm.core.config.keys import override
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.core.imports import named_code, source_files
+from tfwm.core.imports import named_code, source_files, value_of
 from tfwm.data.dataset import Dataset
 
 Code: TypeAlias = dict[str, list[str]]
@@ -97,8 +97,12 @@ def with_own_code(
         source, _, name = reference.rpartition(":")
         if own.is_file() and key not in typed and (source.endswith(".py") or source == own.stem):
             log.info("Using the run's own %s.", own)
-            value, full = getattr(config, key), f"{own}:{name}"
-            value = tuple(full if x == reference else x for x in value) if key == "task" else full
+            value, full = value_of(config, key), f"{own}:{name}"
+            value = (
+                tuple(full if x == reference else x for x in value)
+                if isinstance(value, tuple)
+                else full
+            )
             config = override(config, {key: value})
         elif here:
             log.warning("%s is %s here, but the run was trained with %s.", reference, here, own)

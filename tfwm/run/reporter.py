@@ -15,7 +15,7 @@ from tfwm.data.replay import Replay
 from tfwm.envs.info import Info
 from tfwm.run.directory import RunDirectory
 from tfwm.run.evaluation import evaluate
-from tfwm.run.listeners import Record
+from tfwm.run.listeners import Listener, Record
 from tfwm.run.means import Means
 from tfwm.run.progress import Progress
 from tfwm.run.sources import Sources
@@ -31,7 +31,12 @@ class Reporter:
     """Nothing here changes the weights, or draws from the training's random streams."""
 
     def __init__(
-        self, assembly: Assembly, sources: Sources, progress: Progress, run: RunDirectory | None
+        self,
+        assembly: Assembly,
+        sources: Sources,
+        progress: Progress,
+        run: RunDirectory | None,
+        listeners: Sequence[Listener] = (),
     ) -> None:
         self.assembly, self.sources, self.progress, self.run = assembly, sources, progress, run
         self.logged_step = progress.step
@@ -39,7 +44,8 @@ class Reporter:
         self._episodes = 0  # Since the last line.
         self._since = (time.perf_counter(), progress.frames)
         self._is_chief = run is None or run.worker.is_chief
-        self._films = bool(run and self._is_chief and assembly.config.video)
+        self._viewers = [listener for listener in listeners if listener.wants_videos]
+        self._films = bool((run or self._viewers) and self._is_chief and assembly.config.video)
         self._films &= assembly.tasks[0].spaces.has_images
 
     def add(self, record: Record) -> None:
@@ -113,10 +119,14 @@ class Reporter:
         return {prefix + key + suffix: value for key, value in figures.items()}
 
     def _film(self, name: str, make_frames: Callable[[], Array | list[Array]]) -> None:
-        if not (self._films and self.run):
+        if not self._films:
             return
         try:
-            self.run.write_gif(name, self.progress.step, encode_gif(make_frames()))
+            frames = np.asarray(make_frames())
+            if self.run:
+                self.run.write_gif(name, self.progress.step, encode_gif(frames))
+            for viewer in self._viewers:
+                viewer.filmed(name, self.progress.step, frames)
         except Exception as error:  # No video is worth a run.
             self._films = False
             log.warning("Training goes on without videos, which failed: %s", error)

@@ -146,6 +146,7 @@ def open_agent(
         exempt: The keys whose stored value will not be used.
     """
     checkpoint, folder = read_agent(source, which), folder_of(source)
+    exempt = [*exempt, "callbacks"]  # They belong to the run, and are left behind with it.
     checkpoint.config = with_own_code(
         checkpoint.config, checkpoint.provenance, folder, exempt=exempt
     )

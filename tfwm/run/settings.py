@@ -15,7 +15,7 @@ from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
 from tfwm.core.imports import CODE_KEYS
 from tfwm.run.provenance import Code
 
-LOGGING = ("logdir", "eval_every", "eval_eps", "save_every", "video")
+LOGGING = ("logdir", "eval_every", "eval_eps", "save_every", "video", "callbacks", "callback_args")
 MAY_CHANGE = (
     *("steps", "updates", "online", "replay_capacity"),  # Budgets.
     *LOGGING,

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.memory import require_memory
+from tfwm.core.registry import method_of, methods_that
 from tfwm.core.tasks import Task
 from tfwm.data.dataset import Dataset, conform, merge, relabel, select, split
 from tfwm.data.load import load_tasks
@@ -96,9 +97,9 @@ def open_configured(config: Config) -> Sources:
 
 
 def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None:
-    if config.method in OFFLINE_METHODS and not has_data:
+    if method_of(config).needs_dataset and not has_data:
         raise UsageError(f"{config.method} learns from recorded data. Give it a dataset.")
-    if config.method in ("diffusion_bc", "ibc") and collects:
+    if collects and not method_of(config).collects:
         raise UsageError(
             f"{config.method} only imitates, so it would learn nothing from its own actions. "
             "Use idql to fine-tune online."
@@ -136,8 +137,7 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
             )
     if not sources.tasks:
         named = [(name, select(d, EnvOptions.from_config(config))) for name, d in named]
-        # TD-MPC2 takes each dataset as a task; the other methods pool them.
-        if config.method != "tdmpc2":
+        if not method_of(config).several_tasks:
             named = [(named[0][0], merge([dataset for _, dataset in named]))]
         sources.tasks = tuple(Task(name, dataset.spaces) for name, dataset in named)
     tasks = sources.tasks
@@ -153,9 +153,10 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
     datasets = fitted if len(tasks) > 1 else [merge(fitted)]
     if config.reward:
         datasets = [relabel(dataset, config.reward) for dataset in datasets]
-    if config.method not in ("diffusion_bc", "ibc") and not all(d.has_rewards for d in datasets):
+    if method_of(config).needs_rewards and not all(d.has_rewards for d in datasets):
         raise UsageError(
             f"{', '.join(name for name, d in named if not d.has_rewards)} has no rewards, which "
-            f"{config.method} needs. Give --reward path.py:name, or use diffusion_bc or ibc."
+            f"{config.method} needs. Give --reward path.py:name, or use "
+            f"{methods_that('needs_rewards', False)}."
         )
     return datasets

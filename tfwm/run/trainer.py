@@ -12,12 +12,13 @@ import tensorflow as tf
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import transfer
 from tfwm.core.config.keys import flatten, override, to_settings
-from tfwm.core.config.schema import OFFLINE_METHODS, Config
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.registry import method_of
 from tfwm.core.tasks import Task
 from tfwm.data.replay import Replay
 from tfwm.nn.optimizer import cosine_decay
-from tfwm.offline.averaging import decay_steps
+from tfwm.offline.trained import decay_steps
 from tfwm.run.checkpoints import Checkpoint, read_agent
 from tfwm.run.cluster import find_worker
 from tfwm.run.directory import RunDirectory, require_usable
@@ -54,7 +55,8 @@ class Trainer(TrainingState):
         """For use away from its run: it writes nowhere, and needs no other worker."""
         strategy = "single" if checkpoint.config.strategy == "single" else "auto"
         config = override(
-            checkpoint.config, {"logdir": "", "strategy": strategy} | flatten(changes)
+            checkpoint.config,
+            {"logdir": "", "callbacks": [], "strategy": strategy} | flatten(changes),
         )
         trainer = cls(config, checkpoint.tasks, checkpoint)
         trainer._take_rates(flatten(changes))
@@ -66,7 +68,7 @@ class Trainer(TrainingState):
         config, count = self.assembly.config, float(self.progress.updates)
         self._take_rates(learning_changes(to_settings(checkpoint.config), to_settings(config)))
         shares = [float(cosine_decay(count, decay_steps(c))) for c in (checkpoint.config, config)]
-        if config.method in OFFLINE_METHODS and shares[1] > shares[0]:
+        if method_of(config).reads("offline") and shares[1] > shares[0]:
             log.warning(
                 "The learning rates had decayed to %.0f%%, and under the new budget they go back "
                 "up to %.0f%%. A new run with that budget decays them only once.",
@@ -120,7 +122,11 @@ class Trainer(TrainingState):
                 listeners.append(stack.enter_context(contextlib.closing(bar)))
             loop = Loop(self, sources, run, listeners)
             try:
+                for listener in listeners:
+                    listener.begin_training()
                 loop.train(offline_updates, frames)
+                for listener in listeners:
+                    listener.end_training()
             except (MemoryError, tf.errors.ResourceExhaustedError) as error:
                 raise RunError(
                     f"Memory ran out ({type(error).__name__}). Lower "

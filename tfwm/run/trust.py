@@ -19,12 +19,19 @@ from typing import Any
 from tfwm.core.config.loading import is_stored_config, requested
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.core.imports import import_callable, named_code, source_files
+from tfwm.core.imports import import_callable, is_given, named_code, source_files, value_of
 from tfwm.core.literals import encode
 
 _ENVIRONMENTS = {("gymnasium", "Env"), ("gymnasium", "VectorEnv")}
 _BEHAVIORS = {("tfwm", "Behavior")}
-_BASES = {"task": _ENVIRONMENTS, "behavior": _BEHAVIORS, "expl_behavior": _BEHAVIORS}
+_BASES = {
+    "task": _ENVIRONMENTS,
+    **dict.fromkeys(("behavior", "expl_behavior", "mppi.guide"), _BEHAVIORS),
+    "method": {("tfwm", "Learner")},
+    "network.encoder": {("tfwm", "Encoder")},
+    "world_model.dynamics": {("tfwm", "Dynamics")},
+}
+_ARGUMENTS = {"task": "task_args", "callbacks": "callback_args"}  # Passed to a constructor.
 _STANDARD = "belongs to Python's standard library"
 
 
@@ -58,7 +65,7 @@ def require_trusted_files(config: Config, presets: Sequence[str], typed: Collect
     for name in filter(is_stored_config, presets):
         stored, folder = requested([name], {}, only_own=True), Path(name).expanduser().parent
         overruled = [
-            key for key, _ in named_code(config) if stored.get(key) != getattr(config, key)
+            key for key, _ in named_code(config) if stored.get(key) != value_of(config, key)
         ]
         is_run = (folder / "checkpoints").exists()
         require_trusted(config, name, folder if is_run else None, [*typed, *overruled])
@@ -83,6 +90,8 @@ def _objections(
 
 def _objection(config: Config, key: str, reference: str, folder: Path | None) -> str:
     """Nothing is imported before it is known to be the user's own or installed."""
+    if is_given(reference) and key not in _ARGUMENTS:
+        return ""
     source, _, name = reference.rpartition(":")
     registers = key == "task" and source.startswith("gym_") and not source.endswith(".py")
     files, modules = source_files(reference), source.removeprefix("gym_" * registers).split(".")
@@ -107,7 +116,7 @@ def _objection(config: Config, key: str, reference: str, folder: Path | None) ->
         return ""
     if key == "task" and not config.task_args and _uses_gymnasium(module):
         return ""
-    return "is installed, but is no environment's or behaviour's class"
+    return "is installed, but is not the class of an environment or of a part for tfwm"
 
 
 def _defines(file: Path, name: str) -> bool:
@@ -132,7 +141,8 @@ def _is_within(path: Path, folder: Path) -> bool:
 
 
 def _arguments(config: Config, key: str) -> str:
-    return f" with {config.task_args}" if key == "task" and config.task_args else ""
+    arguments = key in _ARGUMENTS and getattr(config, _ARGUMENTS[key])
+    return f" with {arguments}" if arguments else ""
 
 
 def _is_remembered(config: Config, key: str, reference: str) -> bool:
@@ -141,7 +151,7 @@ def _is_remembered(config: Config, key: str, reference: str) -> bool:
 
 def _note(config: Config, key: str, reference: str) -> Path:
     """A file in the user's own state folder, where no run that is unpacked can have put one."""
-    arguments = encode(config.task_args) if key == "task" else None
+    arguments = encode(getattr(config, _ARGUMENTS[key])) if key in _ARGUMENTS else None
     identity = (key, source_files(reference), reference.rpartition(":")[2], arguments)
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return state / "tfwm" / "trusted" / hashlib.sha256(repr(identity).encode()).hexdigest()

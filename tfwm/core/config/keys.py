@@ -11,6 +11,7 @@ from tfwm.core.config.fields import Arguments, Names, coerce
 from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import plain
 from tfwm.core.errors import UsageError, suggest
+from tfwm.core.imports import CODE_KEYS, name_code, value_of
 
 Settings: TypeAlias = dict[str, Any]
 
@@ -83,7 +84,7 @@ def to_config(settings: Settings) -> Config:
 
 
 def to_settings(config: Config) -> Settings:
-    return {key: functools.reduce(getattr, key.split("."), config) for key in key_types()}
+    return {key: value_of(config, key) for key in key_types()}
 
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -95,6 +96,10 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def _setting(key: str, value: Any, is_section: bool) -> Settings:
     types = key_types()
+    if key in CODE_KEYS and isinstance(value, list | tuple):
+        value = [name_code(item) if callable(item) else item for item in value]
+    elif key in CODE_KEYS and callable(value):
+        value = name_code(value)
     if key in types:
         return {key: coerce(key, value, types[key])}
     for known, hint in types.items():

@@ -12,6 +12,16 @@ ADDED: Settings = {
     "dataset_args": {},
     "observation.frame_stacks": False,
     "expl_hold": 1,
+    "method_args": {},
+    "callbacks": [],
+    "callback_args": {},
+    "network.encoder": "auto",
+    "network.encoder_args": {},
+    "network.freeze_encoder": False,
+    "network.share_encoder": False,
+    "world_model.dynamics": "rssm",
+    "world_model.dynamics_args": {},
+    "mppi.guide": "actor_critic",
     "auto_discount.lookahead": 20,
     "auto_discount.measure": False,
     "rssm.act_on": "sample",
@@ -60,4 +70,6 @@ def storable(config: Config) -> Settings:
 
 def stored_settings(content: Mapping[str, Any], source: str) -> Settings:
     """The inverse of `storable`. A key that was added since takes its legacy value."""
-    return {key: decode(value) for key, value in (ADDED | flatten(content, source)).items()}
+    return {
+        key: decode(value) for key, value in (flatten(ADDED) | flatten(content, source)).items()
+    }

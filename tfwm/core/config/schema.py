@@ -29,8 +29,6 @@ Init = Literal["glorot", "lecun", "small"]
 ScalarHead = Literal["normal", "symlog", "twohot", "raw_twohot", "mean_twohot", "mean"]
 Precision = Literal["auto", "float32", "mixed_bfloat16", "mixed_float16"]
 
-OFFLINE_METHODS = ("diffusion_bc", "idql", "ibc")
-
 
 @dataclass(frozen=True)
 class AutoDiscountConfig:
@@ -56,6 +54,10 @@ class NetworkConfig:
     init: Init
     cnn: Literal["strided", "unpadded", "pooled"]
     cnn_depth: Width
+    encoder: str
+    encoder_args: Arguments
+    freeze_encoder: bool
+    share_encoder: bool
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class RSSMConfig:
 
 @dataclass(frozen=True)
 class WorldModelConfig:
+    dynamics: str
+    dynamics_args: Arguments
     objective: Literal["reconstruction", "barlow"]
     encoder_layers: Depth
     decoder_layers: Layers
@@ -162,6 +166,7 @@ class ModelLossConfig(IntrinsicConfig):
 
 @dataclass(frozen=True)
 class MPPIConfig:
+    guide: str
     horizon: Length
     iterations: Length
     samples: Samples
@@ -297,7 +302,8 @@ class Config:
     batch_length: Several
     discount: Auto | Fraction
     normalize_reward: Literal["standard", "scale", "tanh", "none"]
-    method: Literal["rssm", "tdmpc2", "diffusion_bc", "idql", "ibc"]
+    method: str
+    method_args: Arguments
     behavior: str
     behavior_args: Arguments
     expl_behavior: str
@@ -315,6 +321,8 @@ class Config:
     eval_eps: Episodes
     save_every: Scale
     video: bool
+    callbacks: Names
+    callback_args: Arguments
     precision: Precision
     jit: Auto | bool
     strategy: Literal["auto", "single", "mirrored", "multi_worker"]

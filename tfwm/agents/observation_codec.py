@@ -5,10 +5,10 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from tfwm.contracts import Observation
 from tfwm.core.config.schema import ObservationConfig
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.nn.contracts import Observation
 from tfwm.nn.normalizers import Moments
 from tfwm.nn.scope import Scope
 from tfwm.ops.transforms import symexp, symlog
@@ -26,7 +26,8 @@ class ObservationCodec(tf.Module):
         self.images = {key: leaf for key, leaf in leaves if leaf.kind == "image"}
         self.vectors = {key: leaf for key, leaf in leaves if leaf.kind != "image"}
         self.vector_size = sum(map(_width, self.vectors.values()))
-        self.channels = sum(map(_channels, self.images.values()))
+        self.cameras = {leaf.label or "image": _channels(leaf) for leaf in self.images.values()}
+        self.channels = sum(self.cameras.values())
         # Bytes have a known range. Depth and other float images are standardised per channel.
         sizes = {
             key: _channels(leaf) if leaf.kind == "image" else leaf.size

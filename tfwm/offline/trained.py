@@ -5,17 +5,17 @@ from typing import Generic, TypeVar
 
 import tensorflow as tf
 
+from tfwm.contracts import Metrics
 from tfwm.core.config.schema import Config
-from tfwm.nn.contracts import Metrics
-from tfwm.nn.layers import blend, copy_weights
+from tfwm.nn.ema import EMA
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 
 Network = TypeVar("Network", bound=tf.Module)
 
 
-class Averaged(tf.Module, Generic[Network]):
-    """Two networks from `build`: gradients train `live`, and `average` trails it by `decay`."""
+class Trained(tf.Module, Generic[Network]):
+    """Two networks from `build`: gradients train `live`, and `ema` trails it by `decay`."""
 
     def __init__(
         self,
@@ -28,13 +28,13 @@ class Averaged(tf.Module, Generic[Network]):
     ) -> None:
         super().__init__()
         self.decay = decay
-        self.live, self.average = build(scope), build(scope / "average")
-        copy_weights(self.average, self.live)
+        self.live, self.ema = build(scope), build(scope / "average")
+        self._average = EMA(scope, self.ema, self.live)
         self.optimizer = scheduled_optimizer(scope, self.live, lr, config)
 
     def step(self, tape: tf.GradientTape, loss: tf.Tensor) -> Metrics:
         metrics = self.optimizer.step(tape, loss)
-        blend(self.average, self.live, 1 - warm_decay(self.optimizer.iterations, self.decay))
+        self._average.update(1 - warm_decay(self.optimizer.iterations, self.decay))
         return metrics
 
 

@@ -1,4 +1,4 @@
-"""Where world models, behaviours and offline learners meet.
+"""Where encoders, dynamics, world models, behaviours and learners meet.
 
 Axes: B rows of a batch, T steps of a window, N any rows, H steps of a rollout, F features, A action
 entries. Everything here is encoded: observations are normalised, and an action is its continuous
@@ -7,8 +7,8 @@ entries in [-1, 1] followed by one one-hot group per choice. Steps follow `tfwm.
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
@@ -25,6 +25,16 @@ Mode = Literal["evaluate", "sample", "explore"]
 """The task policy at its best; the task policy with its randomness; whoever explores."""
 
 
+class Units(Protocol):
+    """Turns what the networks see back into the environment's own structure and units."""
+
+    def decode_observation(self, observation: Observation) -> Any:
+        """From what `WorldModel.decode` returns, with N rows in front."""
+
+    def decode_action(self, action: tf.Tensor) -> Any:
+        """From [N, A]. A choice becomes an int32."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Shapes:
     """The encoded spaces.
@@ -37,6 +47,9 @@ class Shapes:
         discounts: One per task: a number, or a variable that follows the episodes' length.
         task_actions: With several tasks, how many leading action entries each one uses.
         ending: The part of a terminal step's reward that makes up for centring the rewards.
+        history: How many steps the vector and the image hold side by side, oldest first.
+        cameras: The channels of each camera in one step's image, by the field's name.
+        units: Decodes for the first task.
     """
 
     vector: int
@@ -46,6 +59,15 @@ class Shapes:
     discounts: tuple[float | tf.Variable, ...]
     task_actions: tuple[int, ...] = ()
     ending: float | tf.Variable = 0.0
+    history: int = 1
+    cameras: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    units: Units | None = None
+
+    _holds_nothing = True
+
+    def of_one_step(self) -> "Shapes":
+        image = self.image and (*self.image[:2], self.image[2] // self.history)
+        return dataclasses.replace(self, vector=self.vector // self.history, image=image, history=1)
 
     @property
     def action(self) -> int:
@@ -70,11 +92,102 @@ class Batch(NamedTuple):
     is_padding: tf.Tensor
 
 
-class Experience(NamedTuple):
-    """What a world model made of a batch, step by step [B, T, ...].
+class Views(NamedTuple):
+    """One step's observations, as an `Encoder` sees them.
 
     Attributes:
-        states: The model's state at each row, given the observations.
+        cameras: By the field's name, float32 [N, S, S, C]. Pixels are from 0 to 1. An image of
+            floats, such as depth, has a mean of 0.5 and a std of 0.25.
+        vector: [N, D], every other field, normalised. D is zero if there is none.
+    """
+
+    cameras: dict[str, tf.Tensor]
+    vector: tf.Tensor
+
+
+class Encoder(tf.Module, abc.ABC):
+    """Made as `Encoder(scope, config, shapes)`. Its settings are `config.network.encoder_args`.
+
+    Attributes:
+        frozen: If true, it is never trained, and all of an agent's networks share one.
+    """
+
+    frozen = False
+
+    @abc.abstractmethod
+    def __call__(self, views: Views, *, training: bool) -> tf.Tensor:
+        """[N, size]. N may be unknown while tracing."""
+
+
+class Trajectory(NamedTuple):
+    """Windows [B, T, ...] as filtered by a `Dynamics`.
+
+    Attributes:
+        states: Whatever its `starts` needs. By default, the state at every step.
+        features: [B, T, F], given the observations.
+        prior: [B, T, P], the parameters of `distribution` before each observation is seen.
+        posterior: Likewise, after it.
+        latents: Vectors that an explorer may predict, such as `stoch`, as in `latent_sizes`.
+        predicted: [B, T, F], the features to expect without each step's observation. With them,
+            each entry of the vector is weighed by how well the model itself predicts it.
+    """
+
+    states: State
+    features: tf.Tensor
+    prior: tf.Tensor
+    posterior: tf.Tensor
+    latents: Mapping[str, tf.Tensor] = {}
+    predicted: tf.Tensor | None = None
+
+
+class Dynamics(tf.Module, abc.ABC):
+    """The core of a world model, made as `Dynamics(scope, config, shapes, embed_size)`.
+
+    Its state is its own: everything else sees features. Its settings are
+    `config.world_model.dynamics_args`.
+    """
+
+    feature_size: int
+    latent_sizes: Mapping[str, int] = {}
+
+    @abc.abstractmethod
+    def initial(self, rows: int | tf.Tensor) -> State:
+        """Zeros: the state before an episode."""
+
+    @abc.abstractmethod
+    def observe(
+        self, state: State, action: tf.Tensor, embed: tf.Tensor, noise: Noise | None
+    ) -> State:
+        """One step of the posterior, for rows [N]. With no `noise`, its likeliest result."""
+
+    @abc.abstractmethod
+    def imagine(self, state: State, action: tf.Tensor, noise: Noise) -> State:
+        """One step of the prior."""
+
+    @abc.abstractmethod
+    def features(self, state: State) -> tf.Tensor:
+        """[N, feature_size], in float32."""
+
+    @abc.abstractmethod
+    def distribution(self, parameters: tf.Tensor) -> Any:
+        """The TFP distribution of the stochastic latent, with one event for each [..., P]."""
+
+    @abc.abstractmethod
+    def observe_sequence(
+        self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, noise: Noise
+    ) -> Trajectory:
+        """Filters windows [B, T, ...], forgetting at `is_first`. `noise` has keys [B, T]."""
+
+    def starts(self, states: State, steps: slice) -> State:
+        """The states [B, S, ...] at some `steps` of a `Trajectory`, to imagine from."""
+        return tf.nest.map_structure(lambda x: x[:, steps], states)
+
+
+class Experience(NamedTuple):
+    """A batch with a world model's outputs at every step, [B, T, ...].
+
+    Attributes:
+        states: The model's state at each row, given the observations. See `WorldModel.starts`.
         features: What its heads were trained on.
         latents: Named vectors to predict: `embed`, `stoch`, `deter`, `feat`.
         losses: Each step's unweighted losses, by name.
@@ -147,6 +260,14 @@ class WorldModel(tf.Module, abc.ABC):
         """The state to act on: `observe`, or its likeliest result."""
         return self.observe(state, action, observation, noise)
 
+    def starts(self, experience: Experience, steps: slice) -> State:
+        """The states [B, S, ...] at some `steps` of each window, to imagine from."""
+        return tf.nest.map_structure(lambda x: x[:, steps], experience.states)
+
+    def outcome_at(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """`outcome` from the features reached, so that a rollout need keep no state."""
+        raise NotImplementedError
+
     def decode(self, state: State) -> Observation:
         """The expected observation; empty for a model without a decoder."""
         return {}
@@ -164,7 +285,7 @@ class WorldModel(tf.Module, abc.ABC):
 
 
 class Behavior(tf.Module, abc.ABC):
-    """Chooses actions from a world model's state."""
+    """Chooses actions from a world model's state. Made as `Behavior(scope, config, model)`."""
 
     def initial(self, rows: int | tf.Tensor) -> State:
         """Zeros in the shape of whatever it carries from step to step."""
@@ -202,9 +323,15 @@ class Controller(NamedTuple):
 
 
 class Learner(tf.Module, abc.ABC):
-    """Anything that the training loop can train."""
+    """Anything that the training loop can train, made as `Learner(scope, config, shapes)`.
 
-    window: Window
+    Its class may state the facts that `tfwm.register_method` takes, such as `needs_rewards`.
+
+    Attributes:
+        window: The rows of each example. By default one observation and the action taken there.
+    """
+
+    window = Window(2, observed=(0,))
 
     @abc.abstractmethod
     def update(self, batch: Batch, noise: Noise) -> Metrics:

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.observations import Columns
+from tfwm.agents.observation_codec import Columns
 from tfwm.core.config.schema import Config
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import DISCOUNT_RANGE, discount

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfwm.contracts import Controller, Observation, Shapes
 from tfwm.nn.actions import nearest_valid
-from tfwm.nn.contracts import Controller, Observation, Shapes
 from tfwm.ops.nests import select
 from tfwm.ops.noise import Noise
 

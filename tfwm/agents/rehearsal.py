@@ -1,0 +1,55 @@
+"""Traces a user's parts once, so that whatever they hold is known before anything is learned."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfwm.core.errors import UsageError
+from tfwm.ops.nests import each
+
+if TYPE_CHECKING:
+    from tfwm.agents.assembly import Assembly
+
+
+def rehearse(assembly: "Assembly") -> None:
+    """Lets Keras make its variables, adopts them, and refuses any that no part holds."""
+    execution, policy = assembly.execution, assembly.policy("sample")
+    inputs = each(
+        lambda spec: np.zeros([2, *spec.shape[1:]], spec.dtype.as_numpy_dtype),
+        [policy.observation_specs, policy.state_spec, tf.TensorSpec([None], tf.bool)],
+    )
+    modes = [assembly.policy(mode) for mode in ("evaluate", "sample", "explore")]
+
+    def act(columns: Any, _: Any, is_first: tf.Tensor) -> Any:
+        return [own.step(columns, tf.zeros([2, own.state_size]), is_first) for own in modes]
+
+    try:
+        update = execution.compile_replicated(assembly.trace)
+        graphs = [update.get_concrete_function(assembly.sample.blank())]
+        with execution.placement():
+            graphs.append(execution.compile(act).get_concrete_function(*inputs))
+    except ValueError as error:
+        if "singleton tf.Variables" not in str(error):
+            raise
+        raise UsageError(
+            "One of your parts makes a new variable or Keras layer each time that it is called. "
+            "Make it once, in the constructor."
+        ) from error
+    with execution.placement():
+        assembly.scope.adopt_all()
+        for optimizer in assembly.optimizers:
+            optimizer.build()
+    copies = tf.distribute.get_strategy() if execution.strategy is None else execution.strategy
+    known = {
+        id(copy)
+        for variable in assembly.scope.variables.values()
+        for copy in (variable, *copies.experimental_local_results(variable))
+    }
+    if lost := {x.name for graph in graphs for x in graph.variables if id(x) not in known}:
+        names = ", ".join(sorted(re.sub(r":\d+$", "", name) for name in lost))
+        raise UsageError(
+            f"Your parts use variables that none of them holds, which could not be saved: {names}. "
+            "Keep each, or its layer, in an attribute of the part, not in a global or a closure."
+        )

@@ -1,0 +1,70 @@
+"""Draws the batches that a learner wants."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Rows, concatenate_rows
+from tfwm.core.tasks import Task
+from tfwm.data.dataset import Dataset
+from tfwm.data.replay import Replay
+from tfwm.nn.execution import Execution
+
+_EXTREMES = {"longest": max, "shortest_terminated": min}  # Of the episodes' lengths.
+
+
+class Sampler:
+    """Makes this worker's part of each batch of `size` windows of `length` rows."""
+
+    def __init__(self, size: int, length: int, tasks: Sequence[Task], execution: Execution) -> None:
+        self.size, self.length, self.tasks, self.execution = size, length, tasks, execution
+
+    def __call__(
+        self, sources: Sequence[Sequence[Dataset | Replay]], rng: np.random.Generator
+    ) -> list[Rows]:
+        """For each task, windows [B, T, ...] drawn evenly from its sources."""
+        batches = []
+        for share, own in zip(self.shares, sources, strict=True):
+            counts = zip(own, _spread(share, len(own)), strict=True)
+            parts = [source.sample(count, self.length, rng) for source, count in counts if count]
+            rows = parts[0] if len(parts) == 1 else concatenate_rows(parts)
+            rows["key"] = rng.integers(2**31, size=share, dtype=np.int32)
+            for name, extreme in _EXTREMES.items():
+                value = extreme(getattr(source._lengths, name) for source in own)
+                rows[name] = np.full(share, value, np.float32)
+            batches.append(rows)
+        return batches
+
+    def blank(self) -> list[Rows]:
+        """Zeros in the form of a batch, in a number that suits any number of replicas."""
+        replicas, batches = self.execution.replicas, []
+        share = -(-self.size // (replicas * len(self.tasks))) * replicas
+        for task in self.tasks:
+            columns = task.spaces.columns | {"is_padding": ((), "bool")}
+            rows = {
+                key: np.zeros([share, self.length, *shape], dtype)
+                for key, (shape, dtype) in columns.items()
+            }
+            rows |= {name: np.zeros(share, np.float32) for name in _EXTREMES}
+            batches.append(rows | {"key": np.zeros(share, np.int32)})
+        return batches
+
+    @functools.cached_property
+    def shares(self) -> list[int]:
+        """How many windows of each task this worker samples."""
+        execution, tasks = self.execution, len(self.tasks)
+        if execution.strategy is None:
+            return _spread(self.size, tasks)
+        if self.size % (execution.replicas * tasks):
+            raise UsageError(
+                f"batch_size is {self.size}; with {execution.replicas} replicas, make it a "
+                f"multiple of {execution.replicas * tasks}, or set strategy to single."
+            )
+        devices = len(execution.strategy.extended.worker_devices)
+        return [self.size // tasks // execution.replicas * devices] * tasks
+
+
+def _spread(total: int, parts: int) -> list[int]:
+    return [total // parts + (index < total % parts) for index in range(parts)]

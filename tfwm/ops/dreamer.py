@@ -1,0 +1,76 @@
+"""The objectives of the Dreamer family, as pure functions. Time comes first in a rollout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_probability import distributions as tfd
+
+_FINEST_ERROR = 0.002  # As a share of an entry's variance.
+
+
+def actor_loss(
+    returns: tf.Tensor,
+    values: tf.Tensor,
+    log_prob: tf.Tensor,
+    bonus: tf.Tensor,
+    weights: tf.Tensor,
+    *,
+    scale: tf.Tensor | float,
+    dynamics_share: float,
+    from_start: bool,
+) -> tf.Tensor:
+    """Minus the gain of imagined moves. All tensors are [H, N].
+
+    Args:
+        returns: Lambda returns. Their gradient through the model weighs `dynamics_share`.
+        values: The baseline of REINFORCE, which has the rest of the weight.
+        log_prob: Of the actions, taken as constants.
+        bonus: Entropy and the like, already weighted.
+        weights: The discounted chance of reaching each move.
+        scale: Divides the returns.
+        from_start: Whether only the first return is differentiated. A later one includes what an
+            earlier action gained but not what it cost, so the actor would overpay for gains.
+    """
+    gain = tf.reduce_mean(weights * bonus)
+    if dynamics_share:
+        steps = slice(1 if from_start else None)
+        gain += dynamics_share * tf.reduce_mean((weights * returns)[steps]) / scale
+    if dynamics_share < 1:
+        advantage = tf.stop_gradient(returns - values)
+        gain += (1 - dynamics_share) * tf.reduce_mean(weights * log_prob * advantage) / scale
+    return -gain
+
+
+def balanced_kl(
+    distribution: Callable[[Any], tfd.Distribution], posterior: tf.Tensor, prior: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """KL(posterior || prior) twice: once to train the prior, and once the posterior."""
+    dynamics = tfd.kl_divergence(distribution(tf.stop_gradient(posterior)), distribution(prior))
+    representation = tfd.kl_divergence(
+        distribution(posterior), distribution(tf.stop_gradient(prior))
+    )
+    return dynamics, representation
+
+
+def prediction_errors(
+    vector: tf.Tensor, predicted: tf.Tensor, known: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The summed squared errors [2, D] of `predicted`, and of repeating the last reading.
+
+    Args:
+        vector: [B, T, D], and `predicted` likewise, from the step before.
+        known: [B, T - 2], whether each of rows 2 and later counts. Also returns how many do.
+    """
+    weight = tf.cast(known, tf.float32)[..., None]
+    guesses = tf.stack([tf.stop_gradient(predicted[:, 2:]), vector[:, 1:-1]])
+    return tf.reduce_sum(weight * tf.square(guesses - vector[:, 2:]), [1, 2]), tf.reduce_sum(weight)
+
+
+def precision(errors: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """[D]: the inverse of each entry's smaller `prediction_errors`.
+
+    So weighed, every entry is worth the same number of nats to the posterior. One that is noise
+    counts little, and one that can be predicted is modelled as finely as that allows.
+    """
+    return 1 / ((tf.reduce_min(errors, 0) + 1) / (count + 1) + _FINEST_ERROR)
