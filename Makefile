@@ -19,8 +19,9 @@ demo: install
 	$(BIN)/tfwm eval $(DEMO) --video $(DEMO)/pendulum.gif
 	$(BIN)/tfwm plot $(DEMO) --out $(DEMO)/curve.png
 	$(BIN)/tfwm export $(DEMO) $(DEMO)/saved_model
-	@printf '\nCurve:      %s\nVideo:      %s\nSavedModel: %s\n' \
-		$(DEMO)/curve.png $(DEMO)/pendulum.gif $(DEMO)/saved_model
+	$(BIN)/tfwm report $(DEMO)
+	@printf '\nReport:     %s\nCurve:      %s\nVideo:      %s\nSavedModel: %s\n' \
+		$(DEMO)/report.html $(DEMO)/curve.png $(DEMO)/pendulum.gif $(DEMO)/saved_model
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

@@ -24,8 +24,9 @@ CPU_EXTRAS = {
     "crafter": ["crafter>=1.8.1"],
     "datasets": ["zarr>=3.1.0", "pandas>=2.2.2", "pyarrow>=16.0.0", FFMPEG],
     "litert": ["ai-edge-litert>=1.0.1"],
-    "plot": ["matplotlib>=3.8.4"],
+    "plot": ["jinja2>=3.1.6", "matplotlib>=3.8.4"],
     "pusht": ["gym-pusht>=0.1.8"],  # Earlier ones admit pymunk 7, and crash with it.
+    "slurm": ["submitit>=1.5.4"],
     "video": [FFMPEG, "pygame>=2.5.2"],
 }
 
@@ -39,7 +40,7 @@ setup(
     python_requires=">=3.11",
     classifiers=[f"Programming Language :: Python :: 3.{minor}" for minor in (11, 12, 13)],
     packages=find_packages(include=["tfwm", "tfwm.*"]),
-    package_data={"tfwm": ["py.typed"]},
+    package_data={"tfwm": ["py.typed"], "tfwm.experiments.report": ["page.html"]},
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["tfwm = tfwm.cli.main:main"]},
     install_requires=[
@@ -54,6 +55,7 @@ setup(
         "pillow>=10.0.0",
         "psutil>=5.9.4",
         "ruamel.yaml>=0.17.21",
+        "scipy>=1.13.0",
         "setuptools; python_version >= '3.12'",  # TensorFlow Probability imports its distutils.
         f"tensorboard>={TENSORFLOW}",
         f"tensorflow>={TENSORFLOW}",
@@ -69,6 +71,7 @@ setup(
             "hypothesis>=6.100",
             "import-linter>=2.18",
             "mypy>=2.5,<2.6",  # Each minor release of a linter changes its verdicts.
+            "optuna>=5.1.0",  # For its example.
             "pytest>=8",
             "pytest-xdist>=3.9",
             "ruff>=0.17.8,<0.18",  # Likewise.

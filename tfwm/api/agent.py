@@ -38,6 +38,7 @@ from tfwm.run.settings import MAY_CHANGE, learning_changes
 from tfwm.run.sources import open_sources, require_learnable
 from tfwm.run.trainer import Trainer
 from tfwm.run.trust import remember, require_trusted_files
+from tfwm.run.videos import Camera, require_writable, write_video
 
 PathLike = str | os.PathLike[str]
 
@@ -195,12 +196,21 @@ class Agent:
         return self.history
 
     def evaluate(
-        self, source: Any = None, episodes: int = 10, seed: int = 0, *, task: str | None = None
+        self,
+        source: Any = None,
+        episodes: int = 10,
+        seed: int = 0,
+        *,
+        task: str | None = None,
+        video: PathLike | None = None,
     ) -> dict[str, Any]:
         """Returns `mean_return`, `std_return`, `episodes`, `returns` and, if reported, `info`.
 
         Episode i is reset with `seed` + i. `source` defaults to the agent's named task.
+        `video` is a .gif or .mp4 file for the first episode.
         """
+        if film := Path(video).expanduser() if video else None:
+            require_writable(film)
         index = find_task(
             self._assembly.tasks, task or (source if isinstance(source, str) else None)
         )
@@ -213,7 +223,11 @@ class Agent:
         with open_sources(self.config, evaluate=[source], tasks=own) as sources:
             policy = self._assembly.policy("evaluate", index)
             counts = read_count("episodes", episodes), read_count("seed", seed)
-            return evaluate(policy, sources.evaluation[0], *counts)
+            camera = Camera(sources.evaluation[0], on=bool(film))
+            result = evaluate(policy, sources.evaluation[0], *counts, camera.insist)
+        if film:
+            write_video(film, camera.frames)
+        return result
 
     def predict(
         self,

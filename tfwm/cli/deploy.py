@@ -3,12 +3,14 @@
 import argparse
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tfwm.agents.pairing import check_behaviors
+from tfwm.cli.flags import parse_flags
 from tfwm.cli.startup import load_tensorflow
-from tfwm.core.config.keys import override
+from tfwm.core.config.keys import flatten, override
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
@@ -20,9 +22,11 @@ from tfwm.run.videos import Camera, require_writable, write_video
 log = logging.getLogger("tfwm")
 
 
-def evaluate(args: argparse.Namespace) -> int:
+def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
+    """`task_flags` are `--task_args` and its dotted forms, which add to the run's own."""
+    plant = flatten(parse_flags(task_flags)[1])
     checkpoint, changes = _read(args, unused=["task"] if args.task else [])
-    config, video = checkpoint.config, args.video and Path(args.video).expanduser()
+    config, video = override(checkpoint.config, plant), args.video and Path(args.video).expanduser()
     if video:
         require_writable(video)
     names = [args.task] if args.task else config.task

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -25,6 +26,20 @@ _LOG_HELP = (
     "For a CSV or Parquet log, add --dataset_args.observation NAME... --dataset_args.action "
     "NAME..., and likewise any reward, episode and time; or --configs FILE with dataset_args in it."
 )
+_SWEEP_HELP = """\
+Every other flag is passed to `tfwm train`. The same command resumes.
+
+  --grid KEY=A,B ...     one run for each combination; configs=A,B varies the presets
+  --seeds N              seeds of each, counted from --seed (default: 1)
+  --logdir DIR           the folder of all the runs
+  --jobs N               runs at a time (default: one for each GPU, or else core)
+  --slurm [KEY=VALUE ...]
+                         submit to Slurm with these sbatch options, such as time=4:00:00 gpus=1
+  --dry_run              print the commands that are left to run
+
+example:
+  tfwm sweep --task gym_Pendulum-v1 --steps 3000 --grid batch_size=8,16 --seeds 5 --logdir batch
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,9 +78,14 @@ def _run(words: list[str]) -> int:
         from tfwm.cli.data import info, parse_columns
 
         return info(args.path, args.json, parse_columns(rest))
-    if rest:
-        flags = commands[args.command]._option_string_actions
-        raise UsageError(f"Unknown argument '{rest[0]}'. {suggest(rest[0].split('=')[0], flags)}")
+    if args.command == "sweep":
+        from tfwm.cli.sweep import sweep
+
+        return sweep(words[1:])
+    if unknown := _unknown(rest, takes_task_args=args.command == "eval"):
+        flags = [*commands[args.command]._option_string_actions]
+        flags += ["--task_args"] * (args.command == "eval")
+        raise UsageError(f"Unknown argument '{unknown}'. {suggest(unknown.split('=')[0], flags)}")
     if args.command == "configs":
         from tfwm.cli.configs import show
 
@@ -73,10 +93,27 @@ def _run(words: list[str]) -> int:
     if args.command == "plot":
         from tfwm.cli.plot import plot
 
-        return plot(args.runs, args.out, args.x, args.y)
+        return plot(args)
+    if args.command == "compare":
+        from tfwm.cli.compare import show_comparison
+
+        return show_comparison(args)
+    if args.command == "report":
+        from tfwm.cli.report import report
+
+        return report(args)
     from tfwm.cli import deploy
 
-    return deploy.evaluate(args) if args.command == "eval" else deploy.export(args)
+    return deploy.evaluate(args, rest) if args.command == "eval" else deploy.export(args)
+
+
+def _unknown(rest: list[str], *, takes_task_args: bool) -> str | None:
+    """The first word that argparse left over and that is no part of a `--task_args`."""
+    for index, word in enumerate(rest):
+        is_value = index > 0 and not word.startswith("--")
+        if not (takes_task_args and (is_value or re.match(r"--task[_-]args($|[.=])", word))):
+            return word
+    return None
 
 
 def _run_configured(command: str, words: list[str]) -> int:
@@ -129,8 +166,23 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         command.add_argument("--trust", action="store_true", help="run whatever code it names")
         return command
 
+    def add_comparing(name: str, purpose: str) -> argparse.ArgumentParser:
+        command = add(name, purpose)
+        command.add_argument("runs", metavar="DIR", nargs="+", help="runs, or folders of them")
+        command.add_argument("--y", help="a key of metrics.jsonl; by default the return")
+        command.add_argument("--raw", action="store_true", help="do not normalise Atari scores")
+        return command
+
     add_configured("train", "Train an agent, or resume its run.")
+    add(
+        "sweep",
+        "Train a grid of settings over seeds, here or on Slurm.",
+        usage="tfwm sweep [train's flags] --grid KEY=A,B ... --seeds N --logdir DIR",
+        epilog=_SWEEP_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     command = add_trained("eval", "Score a trained agent.")
+    command.epilog = "--task_args.NAME VALUE changes an argument of the environment's constructor."
     command.add_argument("--episodes", type=int, default=10)
     command.add_argument("--seed", type=int, default=0, help="episode i is reset with SEED + i")
     command.add_argument("--video", metavar="FILE", help="the first episode, as .gif or .mp4")
@@ -138,11 +190,26 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command = add_trained("export", "Write a trained policy for deployment.")
     command.add_argument("out", metavar="OUT")
     command.add_argument("--format", default="savedmodel", help="savedmodel (default) or litert")
-    command = add("plot", "Draw learning curves, with a band across seeds.")
-    command.add_argument("runs", metavar="RUN", nargs="+")
+    command = add("report", "Write an HTML page about a run, with what went wrong in it.")
+    command.add_argument("run", metavar="RUN", help="a run directory, finished or not")
+    command.add_argument("--out", metavar="FILE", help="by default RUN/report.html")
+    command.add_argument("--checkpoint", default="latest", help="latest (default) or best")
+    command.add_argument(
+        "--video",
+        action=argparse.BooleanOptionalAction,
+        help="play and film an episode; by default only in a built-in simulator",
+    )
+    command.add_argument("--trust", action="store_true", help="run whatever code it names")
+    command = add_comparing("compare", "Compare settings over seeds, with bootstrap intervals.")
+    command.add_argument("--at", metavar="FRAMES", help="by default the most that all runs have")
+    command.add_argument("--json", action="store_true")
+    command = add_comparing("plot", "Draw learning curves, with an interval across seeds.")
     command.add_argument("--out", metavar="FILE", default="curves.png")
     command.add_argument("--x", default="step", help="step (default), frames, updates or minutes")
-    command.add_argument("--y", help="a key of metrics.jsonl; by default the return")
+    command.add_argument("--stat", default="mean", help="mean (default) or iqm")
+    command.add_argument(
+        "--over_tasks", "--over-tasks", action="store_true", help="one curve for all tasks"
+    )
     add_configured("check", "Step an environment and show what the agent would make of it.")
     command = add("data", "Describe a dataset.", epilog=_LOG_HELP)
     command.add_argument("action", choices=["info"])

@@ -1,100 +1,102 @@
 """`tfwm plot`: learning curves, with runs that differ only in their seed drawn as one band."""
 
-import collections
+import argparse
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfwm.core.config.yaml_files import plain
-from tfwm.core.errors import UsageError, choose, import_extra, suggest
+from tfwm.core.errors import UsageError, choose, import_extra
 from tfwm.core.files import atomic_write
 from tfwm.core.rows import Array
-from tfwm.run.metrics import read_metrics
-from tfwm.run.settings import LOGGING, read_settings
+from tfwm.experiments.comparison import HUMAN_NORMALISED, share_a_scale
+from tfwm.experiments.groups import Group, group_runs, without_repeats
+from tfwm.experiments.intervals import STATISTICS, Statistic, has_enough_seeds, interval
+from tfwm.experiments.runs import RETURNS, Run, align, choose_metric, find_runs
 
 _AXES = {name: (name, 1) for name in ("step", "frames", "updates")} | {"minutes": ("seconds", 60)}
-_DEFAULT_KEYS = ("eval_return", "train_return", "held_out_error")
-_SAME_CURVE = (*LOGGING, "seed", "steps", "jit", "strategy")
-_MOST_KEYS = 5  # In a label.
+_RESAMPLES = 2000  # At each point.
+_DASHES = ("-", "--", ":", "-.")  # For when the ten colours run out.
 
 log = logging.getLogger("tfwm")
 
 
-def plot(runs: Sequence[str], out: str, x: str, y: str | None) -> int:
-    x, path = choose(x, _AXES, "value of --x"), Path(out).expanduser()
+def plot(args: argparse.Namespace) -> int:
+    x, path = choose(args.x, _AXES, "value of --x"), Path(args.out).expanduser()
+    stat = choose(args.stat, STATISTICS, "value of --stat")
     if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
-        raise UsageError(f"--out is {out}; end it in .png, .svg, .pdf or .jpg.")
-    groups = group_runs([Path(run).expanduser() for run in runs])
-    logs = {run: read_metrics(run) for members in groups.values() for run in members}
-    y = y or next((key for key in _DEFAULT_KEYS if _all_have(logs, key, 2)), "eval_return")
+        raise UsageError(f"--out is {args.out}; end it in .png, .svg, .pdf or .jpg.")
+    runs = find_runs(args.runs)
+    y, (key, unit) = choose_metric(runs, args.y, points=2), _AXES[x]
+    runs = _with_curves(without_repeats(runs, y), key, y)
+    normalize = not args.raw and y in RETURNS and all(run.atari_scores for run in runs)
+    groups = group_runs(runs, over_tasks=args.over_tasks)
+    if args.over_tasks:
+        _check_tasks(groups, runs, y in RETURNS and not share_a_scale(runs, raw=args.raw))
 
-    figure = import_extra("matplotlib.figure", "plot", "tfwm plot").Figure((7, 4.2), layout="tight")
-    axes, lines = figure.add_subplot(), []
-    for members in groups.values():
-        steps, values = align([_curve(run, logs[run], x, y) for run in members])
-        lines += axes.plot(steps, values.mean(0), marker="." if len(steps) < 30 else None)
-        axes.fill_between(
-            steps, values.min(0), values.max(0), color=lines[-1].get_color(), alpha=0.2
-        )
+    size = (7, 4 + 0.22 * len(groups))
+    figure = import_extra("matplotlib.figure", "plot", "tfwm plot").Figure(
+        size, layout="constrained"
+    )
+    axes, lines, labels = figure.add_subplot(), [], []
+    for index, group in enumerate(groups):
+        tasks = group.by_task.values()
+        steps, values = align([r.curve(key, y, normalize=normalize) for x in tasks for r in x])
+        strata = np.split(values, np.cumsum([len(own) for own in tasks])[:-1])
+        lines.append(_draw(axes, index, steps / unit, strata, STATISTICS[stat]))
+        labels.append(group.label + _seeds(strata))
     # Names are users' text, so they must not be read as mathtext.
-    for text in axes.legend(lines, list(groups)).get_texts():
+    legend = figure.legend(lines, labels, loc="outside lower left", frameon=False, fontsize=9)
+    for text in legend.get_texts():
         text.set_parse_math(False)
+    if any(len(own) > 1 for group in groups for own in group.by_task.values()):
+        title = f"{'Mean' if stat == 'mean' else 'Interquartile mean'} and 95% bootstrap interval"
+        axes.set_title(title, fontsize=10, loc="left")
     axes.set_xlabel(x)
-    axes.set_ylabel(y.replace("_", " "), parse_math=False)
+    axes.set_ylabel(HUMAN_NORMALISED if normalize else y.replace("_", " "), parse_math=False)
     axes.grid(alpha=0.3)
     with atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
     log.info("Wrote %s", path)
     return 0
 
 
-def group_runs(runs: Sequence[Path]) -> dict[str, list[Path]]:
-    """Runs that differ only in their seed, under a label that tells them from the others."""
-    groups, titles, settings = collections.defaultdict(list), {}, {}
+def _with_curves(runs: list[Run], x: str, y: str) -> list[Run]:
+    drawn = [run for run in runs if run.curve(x, y).size]
+    if not drawn:
+        raise UsageError(f"No run has a finite {y}. Choose another --y.")
     for run in runs:
-        if (stored := read_settings(run)) is None:
-            raise UsageError(f"{run} is not a run directory: it has no config.yaml.")
-        own = stored.settings
-        # A dataset's budget also sets how the rates decay.
-        ignored = (*_SAME_CURVE, *(() if own["dataset"] else ("updates",)))
-        own = {name: plain(value) for name, value in own.items() if name not in ignored}
-        groups[key := repr(own)].append(run)
-        titles[key], settings[key] = (
-            " ".join([*(own["task"] or own["dataset"]), *stored.presets]),
-            own,
-        )
-    labelled = {}
-    for key, members in groups.items():
-        own, rivals = settings[key], [settings[k] for k in groups if titles[k] == titles[key]]
-        differing = [name for name in own if any(other.get(name) != own[name] for other in rivals)]
-        label = " ".join([titles[key], *(f"{name}={own[name]}" for name in differing)]).strip()
-        if not label or len(differing) > _MOST_KEYS:
-            label = str(members[0])
-        seeds = f" ({len(members)} seeds, mean and range)" if len(members) > 1 else ""
-        labelled[label + seeds] = members
-    return labelled
+        if run not in drawn:
+            log.warning("Leaving out %s, which has not logged %s.", run.path, y)
+    return drawn
 
 
-def align(curves: Sequence[Array]) -> tuple[Array, Array]:
-    """Curves [2, T] on the first one's points [P] that all reach, and their values [runs, P]."""
-    end = min(curve[0, -1] for curve in curves)
-    steps = np.unique(np.minimum(curves[0][0], end))
-    return steps, np.array([np.interp(steps, *curve) for curve in curves])
+def _check_tasks(groups: list[Group], runs: list[Run], scales_differ: bool) -> None:
+    tasks = {run.subject for run in runs}
+    for group in groups:
+        if missing := sorted(tasks - set(group.by_task)):
+            raise UsageError(
+                f"--over_tasks needs every setting on every task, but {group.label} lacks "
+                f"{missing[0]}. Name fewer runs, or drop the flag."
+            )
+    if scales_differ and len(tasks) > 1:
+        log.warning("The task with the largest returns weighs the most.")
 
 
-def _all_have(logs: dict[Path, list[dict[str, Any]]], key: str, points: int) -> bool:
-    return all(sum(key in record for record in records) >= points for records in logs.values())
+def _draw(axes: Any, index: int, steps: Array, strata: list[Array], statistic: Statistic) -> Any:
+    """`strata` holds each task's values [seeds, P]. Returns the line."""
+    style = {"color": f"C{index % 10}", "linestyle": _DASHES[index // 10 % len(_DASHES)]}
+    centre = statistic([values.T for values in strata])
+    (line,) = axes.plot(steps, centre, marker="." if len(steps) < 30 else None, **style)
+    if min(map(len, strata)) > 1:
+        points = zip(*(values.T for values in strata), strict=True)
+        band = np.array([interval(point, statistic, _RESAMPLES) for point in points])
+        axes.fill_between(steps, *band.T, color=style["color"], alpha=0.2, linewidth=0)
+    return line
 
 
-def _curve(run: Path, records: list[dict[str, Any]], x: str, y: str) -> Array:
-    key, unit = _AXES[x]
-    points = [(record[key] / unit, record[y]) for record in records if record.get(y) is not None]
-    if not points:
-        known = {name for record in records for name in record}
-        raise UsageError(
-            f"{run} has not logged {y}. {suggest(y, known) if known else 'Wait for it.'}"
-        )
-    return np.transpose(points)
+def _seeds(strata: list[Array]) -> str:
+    if (seeds := min(map(len, strata))) == 1:
+        return " (1 seed)"
+    return f" ({seeds} seeds{'' if has_enough_seeds(strata) else ', too few to trust the band'})"

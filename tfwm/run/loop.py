@@ -154,14 +154,15 @@ class Loop:
         streaks = {name: metrics.pop(name) for name in list(metrics) if name.endswith("/failing")}
         worst = max(streaks, key=streaks.__getitem__)
         self._failing = streaks[worst] > 0
+        self.reporter.add(metrics)
         if streaks[worst] >= MOST_FAILURES:
+            self._log({})  # So that the run's report can say why it stopped.
             raise RunError(
                 f"The last {MOST_FAILURES} updates of {worst.removesuffix('/failing')} were not "
                 "finite, so training stops; the last checkpoint is untouched. Look for huge "
                 "values in the data, or try precision float32 or, in a new logdir, lower rates."
             )
         self._announce(metrics.get("discount"))
-        self.reporter.add(metrics)
         for listener in self.listeners:
             listener.end_update(metrics)
 

@@ -4,11 +4,14 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfwm.core.files import atomic_write, writing
+from tfwm.core.rows import Array
 
 METRICS = "metrics.jsonl"
 
@@ -21,6 +24,13 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
             with contextlib.suppress(ValueError):
                 records.append(json.loads(line))
     return records
+
+
+def series(records: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
+    """[2, T]: the values of `x` and `y` in the lines where both are finite."""
+    pairs = [(line.get(x), line[y]) for line in records if y in line]
+    points = np.array(pairs, float).reshape(-1, 2)
+    return points[np.isfinite(points).all(1)].T
 
 
 class MetricsWriter:

@@ -13,6 +13,7 @@ from tfwm.core.rows import Array
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
 from tfwm.envs.info import Info
+from tfwm.run.alerts import Alerts
 from tfwm.run.directory import RunDirectory
 from tfwm.run.evaluation import evaluate
 from tfwm.run.listeners import Listener, Record
@@ -47,6 +48,7 @@ class Reporter:
         self._viewers = [listener for listener in listeners if listener.wants_videos]
         self._films = bool((run or self._viewers) and self._is_chief and assembly.config.video)
         self._films &= assembly.tasks[0].spaces.has_images
+        self._alerts = Alerts(assembly.config, run.path if run and self._is_chief else None)
 
     def add(self, record: Record) -> None:
         self._line.add(record)
@@ -70,10 +72,13 @@ class Reporter:
         self._since, self.logged_step = now, self.progress.step
         if self.run and self.run.metrics:
             self.run.metrics.write(record)
+        self._alerts.add(record)
         return record
 
     def close_period(self, scores: Record) -> Record:
         """Every period has the same keys, NaN where nothing happened, as tables need."""
+        if self._is_chief:
+            self._alerts.check()
         names = ["train_return", "train_length"] * bool(self.sources.collection)
         names += [name for name in self.assembly.metric_names if not name.endswith("/failing")]
         return self._counters() | scores | dict.fromkeys(names, math.nan) | self._period.take()

@@ -39,6 +39,15 @@ class Camera:
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         self.frames.append(np.asarray(image))
 
+    def insist(self, episode: int) -> None:
+        """As a call, but gives up at once if there is nothing to film."""
+        self(episode)
+        if self.on and not self.frames:
+            raise UsageError(
+                "The environment cannot render, so there is no video. Give it a render method, "
+                'and make it with render_mode="rgb_array".'
+            )
+
 
 def open_loop_video(dreams: "Dreams", data: Dataset | Replay, rng: np.random.Generator) -> Array:
     """[T, 3 * H, SEQUENCES * W, 3]: the truth above the prediction above their difference.

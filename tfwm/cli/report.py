@@ -1,0 +1,42 @@
+"""`tfwm report`."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from tfwm.cli.startup import load_tensorflow
+from tfwm.core.errors import UsageError, choose, import_extra
+from tfwm.core.files import atomic_write
+from tfwm.experiments.runs import Run, find_runs
+
+log = logging.getLogger("tfwm")
+
+
+def report(args: argparse.Namespace) -> int:
+    if (run := Run.read(Path(args.run).expanduser())) is None:
+        example = find_runs([args.run])[0].path
+        raise UsageError(f"{args.run} is a folder of runs. Name one of them, such as {example}.")
+    out = Path(args.out).expanduser() if args.out else run.path / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out is {args.out}; end it in .html.")
+    which = choose(args.checkpoint, ("latest", "best"), "checkpoint")
+    for module in ("jinja2", "matplotlib"):
+        import_extra(module, "plot", "tfwm report")
+    from tfwm.experiments.report.examination import Examination
+    from tfwm.experiments.report.page import render
+
+    examination = Examination(run)
+    if examination.can_open(which, trust=args.trust):
+        load_tensorflow()
+        examination.probe_agent(which, trust=args.trust, film=args.video)
+    page = render(examination)
+    with atomic_write(out) as file:
+        file.write(page.encode(errors="replace"))
+    for note in examination.notes:
+        log.info("%s", note)
+    for finding in examination.findings:
+        print(f"{finding.title}. {finding.evidence}")
+    if not examination.findings:
+        print("No findings.")
+    log.info("Wrote %s", out)
+    return 0

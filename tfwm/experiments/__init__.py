@@ -1,0 +1,1 @@
+"""Many runs and what became of them: sweeps, comparisons and reports."""
