@@ -10,7 +10,10 @@ from tests.helpers import ROOT, cli, python, quick_first
 
 PAGES = [
     "README.md",
-    *(f"docs/{n}.md" for n in ("configuration", "deployment", "methods", "planning")),
+    *(
+        f"docs/{n}.md"
+        for n in ("configuration", "deployment", "experiments", "methods", "planning")
+    ),
 ]
 SMALL = ["--configs", "debug", "--steps", 80, "--updates", 4]
 
@@ -43,6 +46,8 @@ def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
             continue  # It has no wheels for every Python.
         if words[0] == "train.py":
             assert cli("train", *words[1:], *SMALL) == 0, command
+        elif words[0] == "sweep":
+            assert cli(*words, *SMALL, "--dry_run") == 0, command
         elif program == "tfwm":
             assert cli(*words) == 0, command
         else:

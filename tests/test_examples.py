@@ -16,7 +16,9 @@ def last_number(output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["own_environment", "new_behavior", "explore_then_solve"])
+@pytest.mark.parametrize(
+    "name", ["own_environment", "new_behavior", "explore_then_solve", "optuna_search"]
+)
 def test_an_example_ends_with_a_score(name, tmp_path):
     assert math.isfinite(last_number(python(EXAMPLES / f"{name}.py", "debug", cwd=tmp_path)))
 

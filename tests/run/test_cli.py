@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import sys
 
 import imageio.v3 as imageio
@@ -8,8 +7,7 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.helpers import ROOT, TOY, TOYS, cli, metrics_of, python, train_words
-from tfwm.cli.plot import align, group_runs
+from tests.helpers import ROOT, TOY, TOYS, cli, metrics_of, python, tiny_agent, train_words
 from tfwm.core.config.loading import load_config
 from tfwm.run.videos import open_loop_video
 
@@ -41,7 +39,10 @@ def run(tmp_path_factory):
         ("eval run --episode 3", "'--episodes'"),
         ("eval nowhere", "does not exist"),
         ("export nowhere out", "does not exist"),
+        ("eval run --task_args.g 1 --episode 3", "'--episodes'"),
         ("plot nowhere", "not a run directory"),
+        ("compare nowhere", "not a run directory"),
+        ("report nowhere", "not a run directory"),
     ],
 )
 def test_a_mistake_gets_one_message_and_writes_nothing(
@@ -62,6 +63,8 @@ def test_help_and_mistakes_never_wait_for_tensorflow():
             main(["train", "--help"])
         assert "numpy" not in sys.modules
         for line in ("train --task dmc_walker_wlak", "eval nowhere", "configs", "plot nowhere"):
+            main(line.split())
+        for line in ("compare nowhere", "report nowhere", "sweep --logdir nowhere"):
             main(line.split())
         assert "tensorflow" not in sys.modules
     """
@@ -134,15 +137,24 @@ def test_eval_refuses_a_task_that_does_not_fit(run, capsys):
     assert "(vector [2]), but that of the environment is (vector [1])" in capsys.readouterr().err
 
 
-def test_plot_groups_seeds_and_keeps_names_as_text(run, tmp_path):
-    twin, other = (shutil.copytree(run, tmp_path / name) for name in ("twin", r"$\oops$"))
-    for path, old, new in [(twin, "seed: 0", "seed: 1"), (other, "prefill: 60", "prefill: 9")]:
-        (path / "config.yaml").write_text((path / "config.yaml").read_text().replace(old, new))
-    assert list(group_runs([run, twin, other]).values()) == [[run, twin], [other]]
-    assert cli("plot", run, twin, other, "--x", "minutes", "--out", tmp_path / "curve.png") == 0
-    assert imageio.imread(tmp_path / "curve.png").std() > 10
-    steps, values = align([np.array([[0, 2, 4], [0, 2, 4]]), np.array([[0, 3], [0, 6]])])
-    np.testing.assert_array_equal([steps, *values], [[0, 2, 3], [0, 2, 3], [0, 4, 6]])
+def test_eval_tests_on_a_changed_plant(run, capsys):
+    def mean_return(*words):
+        assert cli("eval", run, "--episodes", 1, "--json", *words) == 0
+        return json.loads(capsys.readouterr().out)["mean_return"]
+
+    # A step pays at most 1, and the run's episodes have 20.
+    assert mean_return("--task_args.length", 2) == mean_return("--task-args", "{length: 2}") <= 2
+    assert cli("eval", run, "--task_args.lenght", 2) == 2
+    assert "Did you mean 'length'" in capsys.readouterr().err
+
+
+def test_evaluate_films_its_first_episode_or_says_why_not(run, tmp_path):
+    agent = tfwm.load(run)
+    assert agent.evaluate(episodes=2, video=tmp_path / "a.gif") == agent.evaluate(episodes=2)
+    assert imageio.imread(tmp_path / "a.gif", index=None).shape[1:] == (32, 32, 3)
+    with pytest.raises(tfwm.UsageError, match="cannot render"):
+        tiny_agent(TOY).evaluate(video=tmp_path / "b.gif")
+    assert not (tmp_path / "b.gif").exists()
 
 
 @pytest.mark.slow

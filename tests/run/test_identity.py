@@ -8,7 +8,8 @@ import pytest
 import tfwm
 from tests.helpers import ROOT, TOY, cli, tiny_agent, toy_dataset, train_words
 from tests.toy_envs import Toy
-from tfwm.cli.plot import group_runs
+from tfwm.experiments.groups import group_runs
+from tfwm.experiments.runs import find_runs
 from tfwm.run.checkpoints import read_agent
 
 SHORT = ("--configs", "debug", "--task", TOY, "--steps", 10, "--eval_eps", 0)
@@ -106,7 +107,7 @@ def test_plot_keeps_apart_what_is_not_a_seed(change, tmp_path):
     text = (runs[1] / "config.yaml").read_text()
     (runs[1] / "config.yaml").write_text(text.replace(change, f"{change}0"))
     label = change.replace(": ", "=")
-    assert [name.split()[-1] for name in group_runs(runs)] == [label, f"{label}0"]
+    assert [group.label for group in group_runs(find_runs(runs))] == [label, f"{label}0"]
 
 
 @pytest.mark.parametrize("name", ["2026_12_29", "2026-13-45", "2026-12-29", "1e3", "0x1F", "007"])

@@ -99,9 +99,9 @@ def diagnose(history: History) -> list[Finding]:
     """The worst first."""
     findings = [_skipped_updates(history)]
     if history.had_a_chance and history.settings["behavior"] != "random":
-        findings += [_constant_return(history) or _collapse(history), _overfitting(history)]
-        if not (findings[1] and findings[1].name == "no_reward"):
-            findings.append(_against_random(history))
+        constant = _constant_return(history)
+        findings += [constant] if constant else [_collapse(history), _against_random(history)]
+        findings.append(_overfitting(history))
     return sorted(filter(None, findings), key=lambda finding: not finding.urgent)
 
 
@@ -121,7 +121,7 @@ def figure(value: float) -> str:
 
 def _against_random(history: History) -> Finding | None:
     level, evaluated, trained = history.random_level, history.evaluations, history.training
-    recent, collected = (evaluated if evaluated.size else trained)[1, -2:], trained[1, -2:]
+    recent, collected = (evaluated if evaluated.size else trained)[1, -2:], trained[1, -3:]
     if level is None or not recent.size:
         return None
     # Where the training episodes are the same policy's, they have to agree.

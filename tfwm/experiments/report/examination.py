@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tfwm.api import Agent
 
 _MOST_CHUNKS = 8  # Of the replay, spread over the run.
+_NOT_LOADED = "The agent was not loaded, so its model and actor were not checked"
 _BAD_SCORES = ("below_random", "like_random", "collapsed")
 
 
@@ -52,7 +53,7 @@ class Examination:
 
     def can_open(self, which: Any, *, trust: bool) -> bool:
         """Reads the checkpoint, which needs no TensorFlow."""
-        with self._noting("The agent was not loaded, so its model and actor were not checked"):
+        with self._noting(_NOT_LOADED):
             checkpoint = open_agent(self.run.path, which, (), trust=trust)
             self._tasks, self.step = checkpoint.tasks, checkpoint.progress.step
         return self.step is not None
@@ -63,16 +64,16 @@ class Examination:
 
         # These few calls take less time than XLA would to compile them.
         execution = {"jit": False, "precision": "float32", "strategy": "single"}
-        with self._noting("The agent was not loaded, so its model and actor were not checked"):
+        with self._noting(_NOT_LOADED):
             agent = load(self.run.path, which, trust=trust, **execution)
             with self._noting("The model and actor were not checked, for want of recorded steps"):
                 self._probe(agent, self._data(agent))
             own_code = any(":" in task for task in self.run.tasks)
-            if film or (film is None and self.run.tasks and not self._has_policy_video):
-                if film or not own_code:
-                    self._film(agent)
-                else:
-                    self.notes.append("For a video, add --video. It plays one episode of the task.")
+            lacks_video = film is None and self.run.tasks and not self._has_policy_video
+            if film or (lacks_video and not own_code):
+                self._film(agent)
+            elif lacks_video:
+                self.notes.append("For a video, add --video. It plays one episode of the task.")
 
     def _probe(self, agent: "Agent", data: Dataset) -> None:
         (name, spaces), history = self._tasks[0], self.history

@@ -89,6 +89,9 @@ def open_loop(forecast: Forecast) -> bytes:
         axes.axvspan(times[0], 0, color="0.92", linewidth=0)
         axes.plot(times[start:], truth[start:], color=_TRUTH, label="real")
         axes.plot(times[forecast.observed :], model, ".-", color=_MODEL, label="predicted")
+        # At least the entry's usual spread, or a tiny error in a steady one would fill the panel.
+        spread = forecast.truth[key].reshape(forecast.truth["reward"].size, -1)[:, index].std()
+        axes.update_datalim([(0, truth.mean() - spread / 2), (0, truth.mean() + spread / 2)])
         axes.set_title(name)
         axes.locator_params(nbins=4)
     figure.supxlabel("steps after the last observation that the model saw", fontsize=9)

@@ -13,7 +13,8 @@ def judge_model(forecast: Forecast) -> Finding | None:
     if (errors := forecast.relative_errors()) is None:
         return None
     model, last, average = errors
-    near = slice(max(1, forecast.horizon // 3))
+    # The first few steps, for as long as the last observation is a better guess than the mean.
+    near = slice(max(1, np.cumprod(last < average)[: forecast.horizon // 3].sum()))
     # A slow plant barely moves in a few steps, so there the model may win only further ahead.
     # But it must then beat the mean too, which a fast plant makes better than its last state.
     if model[near].sum() < last[near].sum() or model.sum() < 0.8 * np.minimum(last, average).sum():
