@@ -71,7 +71,7 @@ class History:
     @functools.cached_property
     def training(self) -> Array:
         """[2, T]: the same for stretches of the episodes that the task behaviour collected."""
-        start = self.random_level.frames if self.random_level else 0
+        start: float = self.random_level.frames if self.random_level else 0
         if self.settings["expl_behavior"] != "greedy":
             start = max(start, self.settings["expl_until"] or np.inf)
         lines = [line for line in self._episodes if line["frames"] > start and line["updates"]]
@@ -132,6 +132,7 @@ def _against_random(history: History) -> Finding | None:
         f"Its latest return is {figure(recent[-1])}, and random actions scored "
         f"{figure(level.mean)} in the {level.episodes:,} episode(s) of the prefill."
     )
+    advice: tuple[str, ...]
     if recent.max() < level.low and second < level.mean:
         advice = (
             "If its episodes have become shorter, ending one may pay: rewards are negative and "

@@ -35,7 +35,7 @@ STYLE = {
 
 
 def score_curve(run: Run, level: RandomLevel | None) -> bytes | None:
-    curves = {
+    curves: dict[str, tuple[Array, dict[str, Any]]] = {
         "training episodes": (run.curve("step", "train_return"), {"color": _MODEL, "alpha": 0.35}),
         "evaluation": (run.curve("step", "eval_return"), {"color": _MODEL, "marker": "o"}),
     }
