@@ -22,7 +22,7 @@ FFMPEG = "imageio-ffmpeg>=0.6.0"  # Earlier ones bring an ffmpeg without -fps_mo
 CPU_EXTRAS = {
     "atari": ["ale-py>=0.10.0"],
     "crafter": ["crafter>=1.8.1"],
-    "datasets": ["zarr>=3.1.0", "pandas>=2.2.2", "pyarrow>=16.0.0", FFMPEG],
+    "datasets": ["google-crc32c>=1.5.0", "zarr>=3.1.0", "pandas>=2.2.2", "pyarrow>=16.0.0", FFMPEG],
     "litert": ["ai-edge-litert>=1.0.1"],
     "plot": ["jinja2>=3.1.6", "matplotlib>=3.8.4"],
     "pusht": ["gym-pusht>=0.1.8"],  # Earlier ones admit pymunk 7, and crash with it.
@@ -53,6 +53,7 @@ setup(
         "mujoco>=3.0.0",
         "numpy>=1.26.0",
         "pillow>=10.0.0",
+        "protobuf>=4.25.3",
         "psutil>=5.9.4",
         "ruamel.yaml>=0.17.21",
         "scipy>=1.13.0",

@@ -26,7 +26,8 @@ H264 = ("-c:v", "libx264", "-pix_fmt", "yuv420p", "-g", "7")
 def write_video(path, count=30, codec=H264, frames=None, pixels="gray"):
     if frames is None:
         frames = (8 * np.arange(count)[:, None, None] * np.ones((64, 64))).astype(np.uint8)
-    source = ["-f", "rawvideo", "-pix_fmt", pixels, "-s", "64x64", "-r", "10", "-i", "-"]
+    size = f"{frames.shape[2]}x{frames.shape[1]}"
+    source = ["-f", "rawvideo", "-pix_fmt", pixels, "-s", size, "-r", "10", "-i", "-"]
     command = [imageio_ffmpeg.get_ffmpeg_exe(), "-y", *source, *codec, path]
     subprocess.run(command, input=frames.tobytes(), check=True, capture_output=True)
 

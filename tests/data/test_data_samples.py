@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tfwm.data.load import load_dataset, load_tasks
+from tfwm.data.load import load_dataset
 
 SAMPLES = Path(__file__).parents[2].parent / "shared" / "data"
 
@@ -27,12 +27,13 @@ pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason=f"no sample dataset
         ("dreamer_stickman", "dreamer", 1, 500, 845.75, 0),
         ("dreamer_walker", "dreamer", 3, 1500, 46.15, 0),
         ("lerobot", "lerobot", 5, 2096, 1.0, 0),
+        ("rlds_bridge", "rlds", 25, 250, 0, 0),
         ("minari", "minari", 25, 6729, 802.81, 0),
         ("d4rl/push_ball_expert.hdf5", "d4rl", 100, 50_000, 181.60, 0),
     ],
 )
 def test_published_figures(path, format, episodes, steps, mean_return, terminations):
-    (dataset,) = load_tasks(SAMPLES / path, pixels=path != "lerobot")  # Its frames take 400 MB.
+    dataset = load_dataset(SAMPLES / path)
     assert (dataset.format, dataset.episodes, dataset.steps) == (format, episodes, steps)
     assert dataset.mean_return == pytest.approx(mean_return, abs=0.005)
     assert dataset._table.column("is_terminal").sum() == terminations

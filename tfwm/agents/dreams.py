@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfwm.agents.codec import Codec
 from tfwm.agents.observation_codec import Columns
 from tfwm.contracts import State, WorldModel
+from tfwm.core.images import sized_like
 from tfwm.core.rows import Array, Rows, index_rows, stack_rows
 from tfwm.nn.execution import Execution
 from tfwm.ops.noise import Noise
@@ -46,7 +47,7 @@ class Dreams:
                 state, row = self.observe(state, index_rows(rows, np.s_[:, time]), rng)
             else:
                 state, row = self.step(state, rows["action"][:, time], rng)
-            predictions.append(row)
+            predictions.append(sized_like(row, index_rows(rows, np.s_[:, 0]), 1))
         return {key: column.swapaxes(0, 1) for key, column in stack_rows(predictions).items()}
 
     def _run(self, state: State, action: Array, rng: np.random.Generator, *rest: Any) -> Any:

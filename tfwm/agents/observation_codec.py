@@ -1,5 +1,6 @@
 """Between a task's raw observation columns and what the networks see."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from tfwm.contracts import Observation
 from tfwm.core.config.schema import ObservationConfig
-from tfwm.core.rows import Array
+from tfwm.core.images import overlaps
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.nn.normalizers import Moments
 from tfwm.nn.scope import Scope
@@ -110,6 +111,7 @@ def _flatten(x: tf.Tensor) -> tf.Tensor:
 
 def _channels_last(leaf: Leaf, x: tf.Tensor) -> tf.Tensor:
     """Images [N, ...] as [N, H, W, C], with the frames of a stack joined along the channels."""
+    leaf = dataclasses.replace(leaf, shape=tuple(x.shape[1:]))  # A dataset's may be small already.
     before, pixels, after = _blocks(leaf)
     if before > 1:
         x = tf.transpose(tf.reshape(x, [-1, before, pixels, after]), [0, 2, 1, 3])
@@ -135,12 +137,5 @@ def _resize(x: tf.Tensor, height: int, width: int) -> tf.Tensor:
     if x.shape[1:3] == (height, width):
         return x
     planes = tf.transpose(x, [0, 3, 1, 2])
-    planes = tf.linalg.matrix_transpose(planes @ _overlaps(x.shape[2], width))
-    return tf.transpose(planes @ _overlaps(x.shape[1], height), [0, 3, 2, 1])
-
-
-def _overlaps(old: int, new: int) -> Array:
-    """[old, new]: the share of each new pixel that each old one covers."""
-    edges, starts = np.linspace(0, old, new + 1), np.arange(old)[:, None]
-    overlap = np.minimum(starts + 1, edges[1:]) - np.maximum(starts, edges[:-1])
-    return (np.maximum(overlap, 0) * (new / old)).astype(np.float32)
+    planes = tf.linalg.matrix_transpose(planes @ overlaps(x.shape[2], width))
+    return tf.transpose(planes @ overlaps(x.shape[1], height), [0, 3, 2, 1])

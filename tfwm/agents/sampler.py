@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfwm.core.errors import UsageError
+from tfwm.core.images import sized_like
 from tfwm.core.rows import Rows, concatenate_rows
 from tfwm.core.tasks import Task
 from tfwm.data.dataset import Dataset
@@ -29,6 +30,7 @@ class Sampler:
         for share, own in zip(self.shares, sources, strict=True):
             counts = zip(own, _spread(share, len(own)), strict=True)
             parts = [source.sample(count, self.length, rng) for source, count in counts if count]
+            parts = [sized_like(part, parts[0], 2) for part in parts]
             rows = parts[0] if len(parts) == 1 else concatenate_rows(parts)
             rows["key"] = rng.integers(2**31, size=share, dtype=np.int32)
             for name, extreme in _EXTREMES.items():

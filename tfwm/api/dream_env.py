@@ -8,6 +8,7 @@ import numpy as np
 from tfwm.agents.dreams import Dreams
 from tfwm.api.inputs import read_action, read_observation
 from tfwm.core.errors import UsageError
+from tfwm.core.images import resample
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.envs.frames import observed_frame
 from tfwm.envs.spaces import to_gymnasium
@@ -37,6 +38,9 @@ class DreamEnv(gymnasium.Env):
         elif self._starts:
             count = len(next(iter(self._starts.values())))
             self._row = index_rows(self._starts, self.np_random.integers(count))
+            for key, leaf in self._spaces.observations.items():
+                if leaf.kind == "image":  # A dataset's starts are kept at the networks' size.
+                    self._row[key] = resample(self._row[key], leaf.shape)
         else:
             raise UsageError(
                 "This agent has seen no episode start. Fit it first, or call "

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tfwm.data.boundaries import time_limit
 from tfwm.data.columns import ColumnWriter, slabs, writers_for
 from tfwm.data.episodes import Episodes, first_field
 from tfwm.data.fields import Field, FieldPath, Fields
+from tfwm.data.footage import FrameWriter, is_large
 from tfwm.data.table import Table
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.spaces import observation_leaf
@@ -34,7 +36,14 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
         raise UsageError(f"{source} holds no episodes.")
     spaces = _describe(first, source)
     spares = _observation_leaves(first.spares, first.observation_leaves)
-    writers = column_writers(spaces, pixels, spares)
+    writers: dict[str, Any] = column_writers(spaces, pixels, spares)
+    for prefix, leaves, fields in (
+        ("obs", spaces.observation, first.observations),
+        ("spare", spares, first.spares),
+    ):
+        for leaf in leaves:
+            if leaf.key(prefix) in writers and is_large(fields[leaf.path].array):
+                writers[leaf.key(prefix)] = FrameWriter(leaf.stored_dtype)
     for part in itertools.chain([first], rest):
         _require_like(first, part)
         _write_part(part, spaces, spares, writers)
@@ -116,7 +125,7 @@ def _require_like(first: Episodes, part: Episodes) -> None:
 
 
 def _write_part(
-    part: Episodes, spaces: Spaces, spares: Sequence[Leaf], writers: dict[str, ColumnWriter]
+    part: Episodes, spaces: Spaces, spares: Sequence[Leaf], writers: dict[str, Any]
 ) -> None:
     """Adds N + E rows to every column."""
     following = part.next_observations or {}
@@ -163,10 +172,14 @@ def _write_outcomes(part: Episodes, fields: Sequence[Field], writer: ColumnWrite
 
 
 def _write_observations(
-    part: Episodes, field: Field, following: Field | None, writer: ColumnWriter
+    part: Episodes, field: Field, following: Field | None, writer: ColumnWriter | FrameWriter
 ) -> None:
-    writer.require_room(len(field), str(field))
     last = np.cumsum(part.lengths) - 1
+    if isinstance(writer, FrameWriter):
+        numbers = np.arange(len(field))
+        writer.add(field.array, numbers if part.includes_final else np.insert(numbers, last, last))
+        return
+    writer.require_room(len(field), str(field))
     for slab in slabs(field.shape):
         rows = field.read(slab)
         if not part.includes_final:

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import logging
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Rows, index_rows
@@ -15,6 +17,7 @@ from tfwm.data.actions import action_mismatch, fit_actions, with_bounds
 from tfwm.data.assemble import assemble, column_writers
 from tfwm.data.columns import slabs
 from tfwm.data.lengths import Lengths
+from tfwm.data.footage import FrameColumn
 from tfwm.data.observations import fit_observations
 from tfwm.data.readers import arrays
 from tfwm.data.table import Table
@@ -22,6 +25,8 @@ from tfwm.data.windows import sample_windows
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import load_reward
 from tfwm.envs.spaces import label, observation_leaf, select_leaves
+
+CHECKED_ROWS, CHECKED_BYTES = 4096, 2**24
 
 log = logging.getLogger("tfwm")
 
@@ -134,8 +139,10 @@ def relabel(dataset: Dataset, reward_reference: str) -> Dataset:
     table = dataset._table
     function = load_reward(reward_reference, table.spaces)
     reward = np.zeros_like(table.columns["reward"])
-    for row in table.locate(np.flatnonzero(~table.column("is_first"))):
-        reward[row] = function(index_rows(table.columns, row))
+    places = table.locate(np.flatnonzero(~table.column("is_first")))
+    for slab in slabs((len(places), table.spaces.row_bytes // 16)):
+        rows = index_rows(table.columns, places[slab])
+        reward[places[slab]] = [function(index_rows(rows, i)) for i in range(len(rows["reward"]))]
     return Dataset(dataclasses.replace(table.with_columns(reward=reward), has_rewards=True))
 
 
@@ -162,6 +169,33 @@ def select(dataset: Dataset, options: EnvOptions) -> Dataset:
     return Dataset(fit_observations(dataset._table, leaves, "the dataset", "the config"))
 
 
+def cache_frames(dataset: Dataset, side: int) -> Dataset:
+    """The dataset for training: its cameras are decoded once, and sampled at the networks' size.
+
+    Its spaces stay those of the real cameras, whose frames an agent takes when it acts.
+    """
+    table, leaves = dataset._table, dataset.spaces.observations
+    # `layouts` can call the first axis channels, and then the agent's own resizing must serve.
+    cameras = {key: (x, 0 if leaves[key].height_axis else side) for key, x in table.cameras.items()}
+    total = sum(part.shape[0] for x, size in cameras.values() for part in x.uncached(size))
+    if total:
+        log.info("Decoding %s frames at the networks' size.", f"{total:,}")
+    with tqdm(total=total, unit="frames", leave=False, delay=2, disable=None) as bar:
+        cached = {key: x.cached(size, bar.update) for key, (x, size) in cameras.items()}
+    return Dataset(table.with_columns(**cached)) if cached else dataset
+
+
+def checksum(dataset: Dataset) -> int:
+    """Of a fixed sample of rows. It has just one frame of each camera, as each costs a seek."""
+    table = dataset._table
+    plain = {key: x for key, x in table.columns.items() if key not in table.cameras}
+    row_bytes = sum(column[:1].nbytes for column in plain.values())
+    count = int(np.clip(CHECKED_BYTES // row_bytes, 1, CHECKED_ROWS))
+    places = table.locate(np.random.default_rng(0).integers(len(table), size=count))
+    rows = index_rows(plain, places) | {key: x[places[0]] for key, x in table.cameras.items()}
+    return zlib.crc32(b"".join(rows[key].tobytes() for key in sorted(rows)))
+
+
 def merge(datasets: Sequence[Dataset]) -> Dataset:
     """The episodes of all, within the widest action bounds. It has rewards only if all do."""
     if len(datasets) == 1:
@@ -169,12 +203,16 @@ def merge(datasets: Sequence[Dataset]) -> Dataset:
     tables = _with_common_extras([dataset._table for dataset in datasets])
     spaces = _common_spaces(tables)
     has_rewards = all(table.has_rewards for table in tables)
-    writers = column_writers(spaces)
+    cameras = {key: column.dtype for table in tables for key, column in table.cameras.items()}
+    writers = {key: writer for key, writer in column_writers(spaces).items() if key not in cameras}
     for table in tables:
         for key, writer in writers.items():
             for slab in slabs((len(table), *writer.shape)):
                 writer.append(table.columns[key][table.locate(np.arange(slab.start, slab.stop))])
-    columns = {key: writer.finish() for key, writer in writers.items()}
+    columns: dict[str, Any] = {key: writer.finish() for key, writer in writers.items()}
+    for key in cameras.keys() & spaces.columns:
+        pieces = [(table.columns[key], table.locate(np.arange(len(table)))) for table in tables]
+        columns[key] = FrameColumn.join(pieces, cameras[key])
     if not has_rewards:
         columns["reward"] = np.zeros(len(columns["reward"]), np.float32)
     format = "+".join(dict.fromkeys(table.format for table in tables))

@@ -24,6 +24,7 @@ from tfwm.data.readers import (
     lerobot,
     logs,
     minari,
+    rlds,
     robomimic,
     run,
     stable_baselines,
@@ -53,13 +54,14 @@ FOLDER_FILES = {
     "data/main_data.hdf5": minari,
     "main_data.hdf5": minari,
     "meta/info.json": lerobot,
+    "features.json": rlds,
     ".zgroup": diffusion_policy,
     "zarr.json": diffusion_policy,
     "meta/episode_ends": diffusion_policy,
 }
 ADVICE = (
     "tfwm reads Minari, D4RL, d3rlpy, robomimic, Dreamer, DPPO, stable-baselines, imitation, "
-    "Diffusion Policy and LeRobot datasets, CSV and Parquet logs, and its own runs. "
+    "Diffusion Policy, LeRobot and RLDS datasets, CSV and Parquet logs, and its own runs. "
     "Pass anything else to tfwm.Dataset.from_arrays."
 )
 
@@ -138,6 +140,8 @@ def _folder_reader(path: Path) -> ModuleType:
     for name, reader in FOLDER_FILES.items():
         if os.path.lexists(path / name):
             return reader
+    if any(path.glob("*/features.json")):
+        return rlds
     if (path / "config.yaml").exists() and not any(path.glob("*.npz")):
         raise UsageError(f"The run {path} has stored no episodes, so it is not a dataset.")
     files = sorted(file for file in path.glob("[!.]*") if file.suffix in (".npz", ".h5", ".hdf5"))
@@ -154,6 +158,8 @@ def _file_reader(path: Path) -> ModuleType:
     from tfwm.data import hdf5  # It imports h5py, which is slow.
 
     head = require_content(path)
+    if ".tfrecord" in path.name:
+        return rlds
     if head.startswith(b"PK"):
         return _zip_reader(path)
     if hdf5.is_hdf5(path):

@@ -56,8 +56,12 @@ def _squeezed(leaf: Leaf) -> list[int]:
 
 
 def _recast(column: Array, leaf: Leaf, where: str, owner: str) -> Array:
-    column = column.reshape(len(column), *leaf.shape)
-    if column.dtype == leaf.stored_dtype and leaf.kind != "discrete":
+    if isinstance(column, np.ndarray):  # Frames that are still in their files are reshaped below.
+        column = column.reshape(len(column), *leaf.shape)
+    if (column.dtype, column.shape[1:]) == (
+        leaf.stored_dtype,
+        leaf.shape,
+    ) and leaf.kind != "discrete":
         return column
     if leaf.stored_dtype == "float32":
         return map_column(column, lambda rows: rows, leaf.shape, "float32")

@@ -1,16 +1,20 @@
 """What a dataset holds: whole episodes as rows, and how they are to be understood."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
-from tfwm.core.rows import Array, Rows
+from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, Spaces
+from tfwm.data.footage import FrameColumn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
     """Columns in the convention of `tfwm.core.rows`. They are shared, so never write to them.
+
+    A column of large camera frames is a `FrameColumn`, which holds none of them.
 
     Attributes:
         order: The stored rows that belong to the dataset, in sequence; None for all, as stored.
@@ -24,7 +28,7 @@ class Table:
 
     format: str
     spaces: Spaces
-    columns: Rows
+    columns: dict[str, Any]
     has_rewards: bool
     order: Array | None = None
     normalized_actions: bool = False
@@ -42,9 +46,13 @@ class Table:
         """One column in sequence. It may be a copy, so this is not for images."""
         return self.columns[key] if self.order is None else self.columns[key][self.order]
 
+    @property
+    def cameras(self) -> dict[str, FrameColumn]:
+        return {key: x for key, x in self.columns.items() if isinstance(x, FrameColumn)}
+
     def subset(self, keep: Array) -> "Table":
         """The rows where `keep` is true."""
         return dataclasses.replace(self, order=self.locate(np.flatnonzero(keep)))
 
-    def with_columns(self, **columns: Array) -> "Table":
+    def with_columns(self, **columns: Any) -> "Table":
         return dataclasses.replace(self, columns={**self.columns, **columns})

@@ -3,24 +3,19 @@
 import dataclasses
 import hashlib
 import logging
-import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeAlias
-
-import numpy as np
 
 from tfwm import __version__
 from tfwm.core.config.keys import override
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.imports import named_code, source_files, value_of
-from tfwm.data.dataset import Dataset
+from tfwm.data.dataset import Dataset, checksum
 
 Code: TypeAlias = dict[str, list[str]]
 """For each `path.py:Name` or `module:Name`, its file's absolute path and digest."""
-
-_SAMPLED_ROWS, _SAMPLED_BYTES = 4096, 2**24
 
 log = logging.getLogger("tfwm")
 
@@ -46,11 +41,9 @@ def describe_code(config: Config) -> Code:
 
 def fingerprint(dataset: Dataset) -> str:
     """Its totals, and a checksum of a fixed sample of its rows."""
-    count = int(np.clip(_SAMPLED_BYTES // dataset.spaces.row_bytes, 1, _SAMPLED_ROWS))
-    rows = dataset.sample(count, 1, np.random.default_rng(0))
-    checksum = zlib.crc32(b"".join(rows[key].tobytes() for key in sorted(rows)))
     score = f", mean return {dataset.mean_return:.9g}" if dataset.has_rewards else ""
-    return f"{dataset.episodes:,} episodes, {dataset.steps:,} steps{score}, checksum {checksum:08x}"
+    totals = f"{dataset.episodes:,} episodes, {dataset.steps:,} steps{score}"
+    return f"{totals}, checksum {checksum(dataset):08x}"
 
 
 def require_same_data(run: Path, stored: Provenance, data: Sequence[str]) -> None:

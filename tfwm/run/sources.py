@@ -12,7 +12,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.memory import require_memory
 from tfwm.core.registry import method_of, methods_that
 from tfwm.core.tasks import Task
-from tfwm.data.dataset import Dataset, conform, merge, relabel, select, split
+from tfwm.data.dataset import Dataset, cache_frames, conform, merge, relabel, select, split
 from tfwm.data.load import load_tasks
 from tfwm.envs.group import EnvGroup, open_group
 from tfwm.envs.options import EnvOptions
@@ -40,6 +40,12 @@ class Sources(contextlib.ExitStack):
         workers = count * len(envs)
         require_memory(workers * _WORKER_BYTES, f"{workers:,} environments", "Lower envs.")
         return [self.enter_context(open_group(env, options, count)) for env in envs]
+
+    def cache_frames(self, config: Config) -> None:
+        """Readies the datasets' cameras for training. Until then, no video is decoded whole."""
+        side = config.observation.image_size
+        self.datasets = [cache_frames(dataset, side) for dataset in self.datasets]
+        self.held_out = [cache_frames(dataset, side) for dataset in self.held_out]
 
 
 def open_sources(

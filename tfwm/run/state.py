@@ -3,6 +3,7 @@
 import dataclasses
 
 from tfwm.agents.assembly import Assembly
+from tfwm.core.images import sized_like
 from tfwm.core.rows import Rows, concatenate_rows, index_rows
 from tfwm.data.replay import Replay
 from tfwm.run.checkpoints import Checkpoint
@@ -38,6 +39,6 @@ class TrainingState:
         if len(self.starts.get(keys[0], ())) < KEPT_STARTS and rows["is_first"].any():
             # A reset delivers nothing, which tells it from the place where a replay wraps round.
             resets = rows["is_first"] & (rows["reward"] == 0) & ~rows["action"].any(-1)
-            found = {key: rows[key][resets] for key in keys}
+            found = sized_like({key: rows[key][resets] for key in keys}, self.starts, 1)
             joined = concatenate_rows([self.starts, found]) if self.starts else found
             self.starts = index_rows(joined, slice(KEPT_STARTS)) if len(joined[keys[0]]) else {}

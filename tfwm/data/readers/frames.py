@@ -22,7 +22,7 @@ def still_frames(source: Path, name: str, encoded: Any) -> Field:
     what = f"'{name}' in {source}"
 
     def read(rows: slice) -> Array:
-        images = [_decode(bytes(frame), what) for frame in encoded[rows]]
+        images = [decode_image(bytes(frame), what) for frame in encoded[rows]]
         if len(shapes := {image.shape for image in images}) > 1:
             raise UsageError(f"{what} has images of different shapes, {shapes}. Resize them.")
         return np.stack(images)
@@ -32,7 +32,7 @@ def still_frames(source: Path, name: str, encoded: Any) -> Field:
     return Field(source, name, LazyArray((encoded.shape[0], *first.shape[1:]), first.dtype, read))
 
 
-def _decode(encoded: bytes, what: str) -> Array:
+def decode_image(encoded: bytes, what: str) -> Array:
     try:
         Image.open(io.BytesIO(encoded), formats=FORMATS).close()
     except (UnidentifiedImageError, KeyError):  # An older Pillow has no entry for the last.

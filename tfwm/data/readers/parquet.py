@@ -12,7 +12,7 @@ from tfwm.core.rows import Array
 from tfwm.data.diagnosis import refuse_other_format
 from tfwm.data.fields import Field, reading
 
-BATCH_ROWS = 1024
+BATCH_ROWS, IMAGE_ROWS = 1024, 64
 
 
 class ParquetRows:
@@ -32,6 +32,18 @@ class ParquetRows:
             for group in range(self._file.num_row_groups):
                 for batch in self._file.iter_batches(BATCH_ROWS, [group], names, False):
                     yield batch.select(names)  # It takes `a` to mean `a.b` as well.
+
+    def cells(self, name: str, rows: Array) -> Iterator[Any]:
+        """A column's values in ascending rows. Row groups without any are not read."""
+        start = 0
+        for group in range(self._file.num_row_groups):
+            stop = start + self._file.metadata.row_group(group).num_rows
+            batches = self._file.iter_batches(IMAGE_ROWS, [group], [name], False)
+            while len(ahead := rows[(start <= rows) & (rows < stop)] - start):
+                values = next(batches)[name]
+                yield from values.take(ahead[ahead < len(values)]).to_pylist()
+                start += len(values)
+            start = stop
 
     def take(self, names: Sequence[str], selections: Sequence[Array]) -> Iterator[Any]:
         """A table for each selection of ascending row numbers, none of which may be empty."""

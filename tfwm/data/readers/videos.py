@@ -14,7 +14,8 @@ import numpy as np
 from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.rows import Array
 from tfwm.data.diagnosis import identify, require_content
-from tfwm.data.fields import Field, LazyArray, reading
+from tfwm.data.fields import reading
+from tfwm.data.footage import Footage
 
 # No playlists or scripts, which ffmpeg knows by their contents and follows to other files.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,ogg,flv,asf,nut,ivf,gif"
@@ -22,6 +23,8 @@ PIXELS = {"rgb24": (3, "u1"), "gray12le": (1, "<u2"), "gray16le": (1, "<u2")}  #
 PACKET = re.compile(r"^0, *(-?\d+), *(-?\d+),[^,]*,[^,]*,[^,\n]*(?:, F=0x(\w+))?", re.MULTILINE)
 DISCARDED = 4  # The flag of a packet that an edit list hides.
 NO_TIME = -(2**63)
+SEEK_FRAMES = 200  # Further ahead than this, starting again is quicker than decoding on.
+SCALING = "area+accurate_rnd+full_chroma_int"  # As an agent shrinks the frames that it is given.
 EARLY = 1e-5  # Seconds, so that rounding a frame's time cannot pass it.
 
 
@@ -52,37 +55,38 @@ def probe(path: Path) -> Video:
     if result.returncode or not (tick and size and ticks):
         raise _failure(path, result.stderr)
     times = np.sort(ticks) * float(fractions.Fraction(tick[1]))
-    return Video(path, int(size[2]), int(size[1]), times)
+    return Video(path.absolute(), int(size[2]), int(size[1]), times)
 
 
-@contextlib.contextmanager
-def video_frames(video: Video, name: str, places: Array, pixels: str = "rgb24") -> Iterator[Field]:
-    """A field of the frames at `places` in `video.times`, which can be read once, in order."""
+def video_footage(video: Video, name: str, places: Array, pixels: str = "rgb24") -> Footage:
+    """The frames at `places` in `video.times`."""
     channels, dtype = PIXELS[pixels]
-    shape = (video.height, video.width, channels)
 
-    def frames() -> Generator[Array, None, None]:
+    def decode(numbers: Array, side: int | None) -> Iterator[Array]:
+        wanted = places[numbers]
+        shape = (side or video.height, side or video.width, channels)
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        for stretch in np.split(places, np.flatnonzero(np.diff(places) < 0) + 1):
-            with contextlib.closing(_decode(video, stretch, pixels, size)) as decoder:
+        steps = np.diff(wanted)
+        for stretch in np.split(wanted, np.flatnonzero((steps < 0) | (steps > SEEK_FRAMES)) + 1):
+            with contextlib.closing(_decode(video, stretch, pixels, side, size)) as decoder:
                 yield from (np.frombuffer(frame, dtype).reshape(shape) for frame in decoder)
 
-    def read(rows: slice) -> Array:
-        return np.stack([next(stream) for _ in range(rows.stop - rows.start)])
-
-    with contextlib.closing(frames()) as stream:
-        yield Field(video.path, name, LazyArray((len(places), *shape), dtype, read))
+    shape = (len(places), video.height, video.width, channels)
+    return Footage(f"'{name}' in {video.path}", shape, np.dtype(dtype), decode)
 
 
-def _decode(video: Video, places: Array, pixels: str, size: int) -> Generator[bytes, None, None]:
+def _decode(
+    video: Video, places: Array, pixels: str, side: int | None, size: int
+) -> Generator[bytes, None, None]:
     """The frames at ascending places, each of `size` bytes."""
     start, after = video.times[places[0]] - EARLY, places[-1] + 1
     # With both ends fixed by time, a frame that fails to decode shows as a missing one.
     end = f":end={video.times[after] - EARLY:.6f}" if after < len(video.times) else ""
     seek = ["-seek_timestamp", "1", "-noaccurate_seek", "-ss", f"{start + 2 * EARLY:.6f}"]
+    scale = f",scale={side}:{side}:flags={SCALING}" if side else ""
     command = [
         *_command(video.path, *(seek if places[0] else [])),
-        *("-vf", f"trim=start={start:.6f}{end}"),
+        *("-vf", f"trim=start={start:.6f}{end}{scale}"),
         *("-fps_mode", "passthrough"),  # Otherwise frames are repeated and dropped to keep a rate.
         *("-pix_fmt", pixels, "-f", "rawvideo", "-"),
     ]

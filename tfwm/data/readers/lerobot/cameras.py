@@ -1,6 +1,5 @@
 """Finds the frame that belongs to each row, and undoes the coding of depth as video."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Iterator
@@ -11,8 +10,9 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.data.fields import Field
+from tfwm.data.footage import Footage
 from tfwm.data.readers.lerobot.metadata import Clip, Metadata
-from tfwm.data.readers.videos import Video, probe, video_frames
+from tfwm.data.readers.videos import Video, probe, video_footage
 
 # Distances from a row's time to its frame, in frames.
 CLOSE, TOLERABLE = 0.55, 1.55
@@ -33,10 +33,9 @@ class Camera:
         self._probe = functools.lru_cache(maxsize=1)(probe)  # In v3, episodes share a file.
         self._warned: set[str] = set()
 
-    @contextlib.contextmanager
-    def open(
+    def frames(
         self, clip: Clip, steps: Array, timestamps: Array | None
-    ) -> Iterator[tuple[Field, Field | None]]:
+    ) -> tuple[Field, Field | None]:
         """A frame for each row in RGB and, from a depth camera, as distances.
 
         Args:
@@ -45,12 +44,18 @@ class Camera:
         """
         video = self._probe(clip.path)
         places = self._places(video, clip, steps, timestamps)
-        with contextlib.ExitStack() as stack:
-            colour, depth = stack.enter_context(video_frames(video, self.name, places)), None
-            if pixels := _depth_pixels(self._settings):
-                codes = stack.enter_context(video_frames(video, self.name, places, pixels))
-                depth = codes.converted(self._distances, "float32") if "12" in pixels else codes
-            yield colour, depth
+        colour = Field(clip.path, self.name, video_footage(video, self.name, places))
+        if not (pixels := _depth_pixels(self._settings)):
+            return colour, None
+        codes = video_footage(video, self.name, places, pixels)
+
+        def decode(numbers: Array, _: int | None) -> Iterator[Array]:
+            """At full size, since the mean of codes is not the code of the mean distance."""
+            frames = codes.frames(numbers)
+            return map(self._distances.take, frames) if "12" in pixels else frames
+
+        dtype = np.dtype("float32") if "12" in pixels else codes.dtype
+        return colour, colour.holding(Footage(codes.name, codes.shape, dtype, decode))
 
     def _places(self, video: Video, clip: Clip, steps: Array, timestamps: Array | None) -> Array:
         edges = np.array([clip.start, clip.stop]) - 0.5 / self._fps
@@ -86,8 +91,9 @@ class Camera:
             self._warned.add(remedy)
             log.warning("%s %s, here and in other such episodes.", problem, remedy)
 
-    def _distances(self, codes: Array) -> Array:
-        """Depth in the unit that it was recorded in. The codes are even in depth or in its log."""
+    @functools.cached_property
+    def _distances(self) -> Array:
+        """Each code's depth, in the recording's unit. The codes are even in depth or in its log."""
         near, far, shift, logarithmic = (
             default if (value := self._settings.get(f"video.{key}")) is None else value
             for key, default in DEPTH_DEFAULTS.items()
@@ -97,7 +103,7 @@ class Camera:
         else:
             metres = np.linspace(near, far, DEPTH_CODES + 1)
         levels = metres * (1 if self._settings.get("depth_unit") == "m" else 1000)
-        return levels.astype(np.float32)[codes]
+        return levels.astype(np.float32)
 
 
 def _depth_pixels(settings: dict[str, Any]) -> str | None:

@@ -1,6 +1,5 @@
 """Joins each episode's rows with its frames."""
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,9 +12,10 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.data.diagnosis import require_content
 from tfwm.data.episodes import Episodes, first_field, one_episode
-from tfwm.data.fields import Field, Fields, LazyArray
+from tfwm.data.fields import Field, Fields, reading
+from tfwm.data.footage import Footage
 from tfwm.data.paths import inside
-from tfwm.data.readers.frames import still_frames
+from tfwm.data.readers.frames import decode_image
 from tfwm.data.readers.lerobot.cameras import Camera
 from tfwm.data.readers.lerobot.features import ENDINGS, TASK, Roles, assign_roles
 from tfwm.data.readers.lerobot.metadata import Entry, read_metadata
@@ -36,10 +36,10 @@ def read(path: Path) -> Iterator[Episodes]:
             optional = {"timestamp", "frame_index", *ENDINGS} - file.types.keys()
             columns = [name for name in roles.columns if name not in optional]
             _require_no_new_observations(file, roles, metadata.entries[0].table)
-            tables = file.take(columns, _rows(file, entries, listed))
-            for entry, table in zip(entries, tables, strict=True):
-                with contextlib.ExitStack() as videos:
-                    yield _episode(path, entry, table, roles, cameras, videos)
+            selections = _rows(file, entries, listed)
+            tables = file.take(columns, selections)
+            for entry, rows, table in zip(entries, selections, tables, strict=True):
+                yield _episode(path, entry, rows, table, roles, cameras)
 
 
 def _require_no_new_observations(file: ParquetRows, roles: Roles, first: Path) -> None:
@@ -80,14 +80,14 @@ def _rows(file: ParquetRows, entries: Sequence[Entry], listed: set[int]) -> list
 def _episode(
     folder: Path,
     entry: Entry,
+    rows: Array,
     table: Any,
     roles: Roles,
     cameras: Sequence[Camera],
-    videos: contextlib.ExitStack,
 ) -> Episodes:
     def column(name: str) -> Field:
         if name in roles.images:
-            return _images(folder, entry.table, name, table[name])
+            return _images(folder, entry.table, name, rows, table[name][0].as_py())
         return numeric_field(table, name, entry.table)
 
     def scalars(name: str) -> Array | None:
@@ -104,9 +104,7 @@ def _episode(
         timestamps = scalars("timestamp")
         steps = scalars("frame_index") if timestamps is None else None
         steps = np.arange(len(table)) if steps is None else steps.astype(int)
-        colour, depth = videos.enter_context(
-            camera.open(entry.clips[camera.name], steps, timestamps)
-        )
+        colour, depth = camera.frames(entry.clips[camera.name], steps, timestamps)
         path = roles.observations[camera.name]
         observations[path] = colour if depth is None else depth
         if depth is not None:
@@ -129,18 +127,22 @@ def _episode(
     )
 
 
-def _images(folder: Path, source: Path, name: str, column: Any) -> Field:
-    """Each row holds an image file's bytes, or else its path."""
+def _images(folder: Path, source: Path, name: str, rows: Array, first: Any) -> Field:
+    """Each of a table's `rows` holds an image file's bytes, or else its path."""
+    what, root, table = f"'{name}' in {source}", folder.absolute(), source.absolute()
 
-    def content(image: dict[str, Any] | None) -> bytes:
-        if not image or not (image["bytes"] or image.get("path")):
-            raise UsageError(f"'{name}' in {source} has rows without an image. Fill them in.")
-        if image["bytes"]:
-            return image["bytes"]
-        require_content(file := inside(folder, image["path"], f"'{name}' in {source}"))
-        return file.read_bytes()
+    def image(cell: dict[str, Any] | None) -> Array:
+        if not cell or not (cell["bytes"] or cell.get("path")):
+            raise UsageError(f"{what} has rows without an image. Fill them in.")
+        if cell["bytes"]:
+            return decode_image(cell["bytes"], what)
+        require_content(file := inside(root, cell["path"], what))
+        return decode_image(file.read_bytes(), what)
 
-    def read(rows: slice) -> Array:
-        return np.array([content(image) for image in column[rows].to_pylist()], object)
+    def decode(numbers: Array, _: int | None) -> Iterator[Array]:
+        with open_parquet(table) as file:
+            yield from map(image, file.cells(name, rows[numbers]))
 
-    return still_frames(source, name, LazyArray((len(column),), object, read))
+    with reading(what):
+        sample = image(first)
+    return Field(source, name, Footage(what, (len(rows), *sample.shape), sample.dtype, decode))
