@@ -33,7 +33,7 @@ defaults:
   dataset: []               # recorded data or another run; nothing is collected unless online
   dataset_args: {}          # the columns of a CSV or Parquet log: observation, action, reward, episode, time
   updates: 20000            # updates on the dataset
-  holdout: 0.05             # share of its episodes kept for the held-out error, when there is no task
+  holdout: 0.05             # share of its episodes, or the end of a log, kept for the held-out error when there is no task
   online: false             # after those updates, collect and fine-tune for `steps` frames
   init_from: ""             # a run or saved agent whose weights to start from
   reward: ""                # path.py:name of a function (observation, action) -> float
@@ -117,6 +117,7 @@ defaults:
   actor_critic:
     horizon: 16             # of imagination
     starts: 128             # states of a batch that imagination starts from; 0 is all
+    lead: 0                 # moves that half of them first make, so that later states are met too
     return_lambda: 0.95     # 0 trusts the critic, 1 the imagined rewards
     gradient: auto          # dynamics for continuous actions, else reinforce; both mixes them
     returns_from: start     # the returns that dynamics maximises; every_step overrates what pays later
@@ -131,8 +132,8 @@ defaults:
     actor_layers: 2
     critic_layers: 2
     critic_head: mean       # the value's distribution
-    slow_critic: none       # a slow copy to bootstrap from (target) or to stay near (regularizer)
-    slow_rate: 0.02         # share that the slow copy takes from the critic
+    slow_critic: target     # a slow copy to bootstrap from (target) or to stay near (regularizer)
+    slow_rate: 0.05         # share that the slow copy takes from the critic
     slow_every: 1           # updates between those steps
     replay_value_scale: 0   # a value loss on real steps, which trains the model too
     actor_lr: 1e-3
@@ -321,6 +322,7 @@ dreamer_v1:
   actor_critic: &v1_actor_critic
     horizon: 15
     starts: 0
+    lead: 0
     return_lambda: 0.95
     gradient: dynamics
     returns_from: every_step
@@ -440,6 +442,7 @@ dreamer_v3: &v3
   actor_critic:
     horizon: 15
     starts: 0
+    lead: 0
     return_lambda: 0.95
     gradient: reinforce
     returns_from: every_step

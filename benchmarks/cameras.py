@@ -1,6 +1,6 @@
 """Memory and waiting time when training on a LeRobot dataset with two 480x640 video cameras.
 
-    python benchmarks/cameras.py [--frames 100000] [--updates 20000] [--configs diffusion_bc]
+    python benchmarks/cameras.py [--frames 100000] [--updates 10000] [--configs diffusion_bc]
 
 Every episode links to one H.264 video of moving patterns, and is decoded on its own. Times are
 wall time, or with --cpu the CPU time of this process and of ffmpeg, for a shared machine.
@@ -79,7 +79,7 @@ def time_calls(owner: type, name: str, clock: Callable[[], float]) -> list[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", type=int, default=100_000, help="of each camera")
-    parser.add_argument("--updates", type=int, default=20_000)
+    parser.add_argument("--updates", type=int, default=10_000)
     parser.add_argument("--configs", nargs="*", default=["diffusion_bc"])
     parser.add_argument("--cpu", action="store_true")
     args = parser.parse_args()

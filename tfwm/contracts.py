@@ -50,6 +50,7 @@ class Shapes:
         history: How many steps the vector and the image hold side by side, oldest first.
         cameras: The channels of each camera in one step's image, by the field's name.
         units: Decodes for the first task.
+        rewarded: False if the data has no rewards, so that a batch holds zeros in their place.
     """
 
     vector: int
@@ -62,6 +63,7 @@ class Shapes:
     history: int = 1
     cameras: Mapping[str, int] = dataclasses.field(default_factory=dict)
     units: Units | None = None
+    rewarded: bool = True
 
     _holds_nothing = True
 
@@ -270,6 +272,10 @@ class WorldModel(tf.Module, abc.ABC):
 
     def decode(self, state: State) -> Observation:
         """The expected observation; empty for a model without a decoder."""
+        return self.decode_features(self.features(state))
+
+    def decode_features(self, features: tf.Tensor) -> Observation:
+        """`decode` from features [N, F], such as those of a rollout."""
         return {}
 
     def discount(self, state: State) -> tf.Tensor:

@@ -66,9 +66,11 @@ def test_a_new_reward_relabels_the_data_and_scores_evaluations(explored, tmp_pat
     assert min(json.loads(capsys.readouterr().out)["returns"]) < 0  # Toy's own is never negative.
 
 
-def test_only_imitation_accepts_data_without_rewards():
+def test_only_imitation_learns_a_policy_from_data_without_rewards():
     data = toy_dataset(rewards=False)
-    for method in (["idql"], [], ["tdmpc2"]):
+    with pytest.raises(tfwm.UsageError, match=r"has no rewards.* With no task"):
+        tiny_agent(data, task=TOY, eval_eps=1)
+    for method in (["idql"], ["r2dreamer"], ["tdmpc2"]):
         with pytest.raises(tfwm.UsageError, match="has no rewards"):
             tiny_agent(data, *method)
     for method in ("ibc", "diffusion_bc"):

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfwm.agents.codec import build_codecs
 from tfwm.agents.dreams import Dreams
 from tfwm.agents.observation_codec import Columns
-from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks
+from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks, require_purpose
 from tfwm.agents.policy import Policy
 from tfwm.agents.rehearsal import rehearse
 from tfwm.agents.sampler import Sampler
@@ -79,6 +79,7 @@ class Assembly:
     def policy(self, mode: Mode, task: int = 0, action_noise: float = 0.0, hold: int = 1) -> Policy:
         key = (mode, task, action_noise, hold)
         if key not in self._policies:
+            require_purpose(self.config, self.tasks[task])
             self._policies[key] = Policy(
                 self.codecs[task],
                 self.learner.controller(mode),

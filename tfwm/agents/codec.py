@@ -102,6 +102,7 @@ def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Co
         history=first.history,
         cameras=first.observations.cameras,
         units=first,
+        rewarded=tasks[0].spaces.rewarded,
         task_actions=tuple(codec.actions.size for codec in codecs) if len(tasks) > 1 else (),
     )
     for codec in codecs:

@@ -15,8 +15,9 @@ from tfwm.contracts import (
     Window,
     WorldModel,
 )
+from tfwm.core.config.keys import override
 from tfwm.core.config.schema import Config
-from tfwm.core.registry import find_behavior
+from tfwm.core.registry import TASK_BEHAVIORS, find_behavior
 from tfwm.models.tdmpc2 import LatentModel
 from tfwm.models.world_model import DreamerModel
 from tfwm.nn.execution import few_rows
@@ -27,6 +28,8 @@ from tfwm.ops.noise import Noise
 
 
 def make_dreamer(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
+    if not shapes.rewarded:
+        config = override(config, {"world_model.reward_scale": 0})
     own, home = config.world_model, scope / "model"
     model = DreamerModel(home, config, shapes)
     optimizer = Optimizer(home, [model], own.lr, config.optimizer, muon=own.muon)
@@ -55,13 +58,20 @@ class ModelBased(Learner):
             for role, name in roles.items()
             if name != "greedy"
         }
+        # With no rewards, ours would have only the reward head's noise to learn from.
+        idles = not model.shapes.rewarded and config.behavior in TASK_BEHAVIORS
+        self._idle = {"task"} if idles else set()
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(self.optimizer.weights))
             loss, experience, model_metrics = self.model.loss(batch, noise.split("model"))
             metrics = {f"model/{name}": value for name, value in model_metrics.items()}
+            if self._idle:
+                metrics.pop("model/reward_loss")
             for role, behavior in self.behaviors.items():
+                if role in self._idle:
+                    continue
                 with tape.stop_recording():
                     feedback = behavior.update(detach(experience), noise.split(role))
                 prefix = "" if role == "task" else f"{role}/"

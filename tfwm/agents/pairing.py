@@ -52,6 +52,20 @@ def _check_method(config: Config) -> None:
         )
 
 
+def acts_on_rewards(config: Config) -> bool:
+    """Whether the task behaviour has nothing to go by but the reward that the model learned."""
+    return config.behavior in ("actor_critic", "mppi")
+
+
+def require_purpose(config: Config, task: Task) -> None:
+    if acts_on_rewards(config) and not task.spaces.rewarded:
+        raise UsageError(
+            "This agent learned from data without rewards. It has a world model but nothing to aim "
+            "for, so its actions would be arbitrary. Train it with a reward column or with "
+            "--reward path.py:name; imagine and as_env work as it is."
+        )
+
+
 def check_tasks(config: Config, tasks: Sequence[Task]) -> None:
     _check_method(config)
     if len(tasks) > 1:

@@ -183,6 +183,7 @@ class Agent:
         ) as sources:
             if stored:
                 require_same_data(stored.path, stored.checkpoint.provenance, sources.fingerprints)
+            trainer.take_tasks(sources.tasks)
             sources.cache_frames(config)
             run = sources.enter_context(trainer.open_run(path, self._request)) if path else None
             progress = trainer.progress

@@ -16,7 +16,7 @@ from tfwm.core.config.schema import Config
 from tfwm.nn.distributions import draw
 from tfwm.nn.heads import ActionHead
 from tfwm.nn.layers import Style
-from tfwm.nn.loops import scan
+from tfwm.nn.loops import repeat, scan
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -124,11 +124,31 @@ class ActorCritic(Guide):
         outcome = by_rows(model.outcome_at, reached)
         return Rollout(prepend(first, reached), action, *outcome), output, sample
 
+    def _lead(self, start: State, alive: tf.Tensor, noise: Noise) -> tuple[State, tf.Tensor]:
+        """Moves every other start ahead under the actor, with no gradient (DHMBPO's two horizons).
+
+        The critic then also learns the states whose values it is asked for at a rollout's end.
+        """
+        model = self.model
+        stays = each(lambda x: x[::2], (start, alive))
+        goes, noise = each(lambda x: x[1::2], ((start, alive), noise))
+        moves = swap_axes(noise.expand(self.config.lead))
+
+        def move(index: tf.Tensor, carry: State) -> State:
+            (state, alive), noise = carry, each(lambda x: x[index], moves)
+            action, _ = self.act(state, (), noise.split("action"), sample=True)
+            state, _, discount = model.step(state, action, noise.split("state"))
+            return state, alive * discount / model.discount(state)
+
+        return each(lambda *x: tf.concat(x, 0), stays, repeat(move, goes, self.config.lead))
+
     def _improve_actor(
         self, start: State, alive: tf.Tensor, noise: Noise
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Metrics]:
         """One actor step. Returns the features, returns and weights [H, N, ...] that it met."""
         share = self.dynamics_share
+        if self.config.lead:
+            start, alive = self._lead(start, alive, noise.split("lead"))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.actor.trainable_variables)
             with contextlib.nullcontext() if share else tape.stop_recording():

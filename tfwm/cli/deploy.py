@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfwm.agents.pairing import check_behaviors
+from tfwm.agents.pairing import can_decode, check_behaviors
+from tfwm.cli import prediction
 from tfwm.cli.flags import parse_flags
 from tfwm.cli.startup import load_tensorflow
 from tfwm.core.config.keys import flatten, override
@@ -30,6 +31,8 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
     if video:
         require_writable(video)
     names = [args.task] if args.task else config.task
+    if args.dataset or (not names and can_decode(config)):
+        return prediction.report(args, checkpoint, changes)
     if not names:
         raise UsageError(f"{args.run} names no task to evaluate in. Give one with --task.")
     indices = [find_task(checkpoint.tasks, args.task)] if args.task else range(len(names))

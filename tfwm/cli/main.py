@@ -186,6 +186,8 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command.add_argument("--episodes", type=int, default=10)
     command.add_argument("--seed", type=int, default=0, help="episode i is reset with SEED + i")
     command.add_argument("--video", metavar="FILE", help="the first episode, as .gif or .mp4")
+    command.add_argument("--dataset", metavar="PATH", help="measure prediction error on this data")
+    command.add_argument("--horizon", type=int, default=30, help="steps ahead to predict")
     command.add_argument("--json", action="store_true")
     command = add_trained("export", "Write a trained policy for deployment.")
     command.add_argument("out", metavar="OUT")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfwm.agents.pairing import check_behaviors, check_tasks
+from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks
 from tfwm.agents.relevance import warn_of_unused
 from tfwm.cli.startup import load_tensorflow
 from tfwm.core.config.keys import flatten
@@ -83,7 +83,7 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
     if signal:
         log.info("Saved at step %s. The same command resumes.", f"{progress.step:,}")
         return 128 + signal
-    log.info("Finished at step %s. %s", f"{progress.step:,}", _next_step(config, path))
+    log.info("Finished at step %s. %s", f"{progress.step:,}", _next_step(config, path, sources))
     return 0
 
 
@@ -93,13 +93,17 @@ def _introduce(config: Config, sources: Sources) -> None:
         log.info("%s", "\n  ".join([name, *lines]))
     for dataset in sources.datasets:
         log.info("%s", dataset)
+    if not sources.tasks[0].spaces.rewarded:
+        log.info("There are no rewards, so only the world model learns.")
     if sources.collection:
         widest = max((task.spaces for task in sources.tasks), key=lambda spaces: spaces.row_bytes)
         line, fits = replay_footprint(widest, config)
         log.log(logging.INFO if fits else logging.WARNING, "%s", line)
 
 
-def _next_step(config: Config, path: Path) -> str:
+def _next_step(config: Config, path: Path, sources: Sources) -> str:
+    if sources.is_split and can_decode(config):
+        return f"See how well it predicts with: {shlex.join(['tfwm', 'eval', str(path)])}"
     if config.task:
         return f"Score it with: {shlex.join(['tfwm', 'eval', str(path)])}"
     words = ["tfwm", "export", str(path), str(path / "saved_model")]

@@ -14,7 +14,7 @@ from tfwm.core.rows import FLAGS, Array, Rows
 Kind = Literal["vector", "image", "discrete"]
 
 SMALLEST_IMAGE = 16  # The least height and width at which an array is taken for an image.
-_UNSET = [("elements", ())]  # Left out of stored spaces, which then read as in 0.1.0.
+_UNSET = [("elements", ()), ("rewarded", True)]  # Left out when spaces are stored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,12 +99,14 @@ class Spaces:
     Attributes:
         episode_length: The most decisions in an episode, where that is known.
         action_repeat: The frames in a decision, where that is known.
+        rewarded: False for an agent that has only a world model, from data without rewards.
     """
 
     observation: tuple[Leaf, ...]
     action: tuple[Leaf, ...]
     episode_length: int | None = None
     action_repeat: int | None = None
+    rewarded: bool = True
 
     def __post_init__(self) -> None:
         for name, prefix in (("observation", "obs"), ("action", "action")):
@@ -197,6 +199,7 @@ class Spaces:
             tuple(map(leaf, stored["action"])),
             stored["episode_length"],
             stored["action_repeat"],
+            stored.get("rewarded", True),
         )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from tfwm.data.assemble import assemble, column_writers
 from tfwm.data.columns import slabs
 from tfwm.data.lengths import Lengths
 from tfwm.data.footage import FrameColumn
+from tfwm.data.frame_cache import cache_column, uncached
 from tfwm.data.observations import fit_observations
 from tfwm.data.readers import arrays
 from tfwm.data.table import Table
@@ -26,6 +28,7 @@ from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import load_reward
 from tfwm.envs.spaces import label, observation_leaf, select_leaves
 
+TAIL_ROWS, FEWEST_TAIL_ROWS = 120, 20
 CHECKED_ROWS, CHECKED_BYTES = 4096, 2**24
 
 log = logging.getLogger("tfwm")
@@ -36,6 +39,7 @@ class Dataset:
 
     def __init__(self, table: Table) -> None:
         self._table = table
+        self._file: tuple[str, dict[str, Any]] | None = None  # Its path and `dataset_args`.
 
     @classmethod
     def from_arrays(
@@ -134,6 +138,23 @@ def split(dataset: Dataset, fraction: float, seed: int) -> tuple[Dataset, Datase
     return Dataset(table.subset(~held_out)), Dataset(table.subset(held_out))
 
 
+def split_in_time(dataset: Dataset, fraction: float) -> tuple[Dataset, Dataset | None]:
+    """Holds out the last `fraction` of the rows, or if a quarter allows, enough to judge by."""
+    table, rows = dataset._table, len(dataset)
+    count = max(round(rows * fraction), min(TAIL_ROWS, rows // 4))
+    if not fraction or count < FEWEST_TAIL_ROWS:
+        return dataset, None
+    is_first, is_last, cut = table.column("is_first"), table.column("is_last"), rows - count
+    if is_last[cut] or is_first[cut - 1]:  # Neither side is left with an episode of one row.
+        cut += -1 if is_first[cut - 1] else 1
+    before, after = table.locate(np.array([cut - 1, cut]))
+    edited = {key: table.columns[key].copy() for key in ("is_first", "is_last", "action", "reward")}
+    edited["is_last"][before] = edited["is_first"][after] = True
+    edited["action"][after] = edited["reward"][after] = 0
+    table, is_late = table.with_columns(**edited), np.arange(rows) >= cut
+    return Dataset(table.subset(~is_late)), Dataset(table.subset(is_late))
+
+
 def relabel(dataset: Dataset, reward_reference: str) -> Dataset:
     """The same steps, with rewards from the user's function at `path.py:name`."""
     table = dataset._table
@@ -174,14 +195,17 @@ def cache_frames(dataset: Dataset, side: int) -> Dataset:
 
     Its spaces stay those of the real cameras, whose frames an agent takes when it acts.
     """
-    table, leaves = dataset._table, dataset.spaces.observations
-    # `layouts` can call the first axis channels, and then the agent's own resizing must serve.
-    cameras = {key: (x, 0 if leaves[key].height_axis else side) for key, x in table.cameras.items()}
-    total = sum(part.shape[0] for x, size in cameras.values() for part in x.uncached(size))
+    table, cameras = dataset._table, {}
+    for key, column in table.cameras.items():
+        leaf = dataset.spaces.observations[key]
+        # Where `layouts` calls the first axis channels, the agent's own resizing must serve.
+        shrinks = not leaf.height_axis and side**2 < math.prod(leaf.resolution)
+        cameras[key] = column, side * shrinks
+    total = sum(part.shape[0] for camera in cameras.values() for part in uncached(*camera))
     if total:
         log.info("Decoding %s frames at the networks' size.", f"{total:,}")
     with tqdm(total=total, unit="frames", leave=False, delay=2, disable=None) as bar:
-        cached = {key: x.cached(size, bar.update) for key, (x, size) in cameras.items()}
+        cached = {key: cache_column(*camera, bar.update) for key, camera in cameras.items()}
     return Dataset(table.with_columns(**cached)) if cached else dataset
 
 

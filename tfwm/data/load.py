@@ -107,7 +107,15 @@ def load_tasks(
         pixels: If false, byte images are described but not kept, so `sample` leaves them out.
         arguments: The keywords of `load_dataset`.
     """
-    source, columns = Path(path).expanduser(), Columns.from_arguments(arguments or {})
+    columns = Columns.from_arguments(arguments or {})
+    tasks = _read(path, columns, pixels)
+    for dataset in tasks:
+        dataset._file = str(Path(path).expanduser().absolute()), columns.to_arguments()
+    return tasks
+
+
+def _read(path: str | os.PathLike[str], columns: Columns, pixels: bool) -> list[Dataset]:
+    source = Path(path).expanduser()
     with reading(source):
         require_target(source)
         if not os.fspath(path) or not (source.is_file() or source.is_dir()):

@@ -94,9 +94,6 @@ class DreamerModel(WorldModel):
     def starts(self, experience: Experience, steps: slice) -> State:
         return self.dynamics.starts(experience.states, steps)
 
-    def decode(self, state: State) -> Observation:
-        return self._decode(self.features(state))
-
     def loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
         size, length = batch.reward.shape
         observation = merge_axes(batch.observation)
@@ -106,7 +103,7 @@ class DreamerModel(WorldModel):
         )
         features, real = seen.features, tf.cast(~batch.is_padding, tf.float32)
 
-        decoded, error = self._decode(merge_axes(features)), self.execution.fused(squared_error)
+        decoded, error = self.decode_features(merge_axes(features)), self.execution.fused(squared_error)
         losses = {
             name: split_axis(error(value, observation[name]), size, length)
             for name, value in decoded.items()
@@ -135,7 +132,7 @@ class DreamerModel(WorldModel):
         experience = Experience(batch, seen.states, features, latents, losses)
         return tf.add_n(list(terms.values())), experience, metrics
 
-    def _decode(self, features: tf.Tensor) -> Observation:
+    def decode_features(self, features: tf.Tensor) -> Observation:
         decoders = {"image": self.image_decoder, "vector": self.vector_decoder}
         return {name: part(features) for name, part in decoders.items() if part is not None}
 

@@ -129,32 +129,33 @@ class Symlog(Head):
 
 
 class RelativeError(Head):
-    """A normal whose std is 1 + |mean|, as a quasi-likelihood (Wedderburn, 1974), elementwise.
+    """A normal whose std is `unit` + |mean|, as a quasi-likelihood (Wedderburn, 1974), elementwise.
 
-    Like `Symlog` it is precise near zero and spans any size. Unlike it, its optimum is the mean.
+    Like `Symlog` it weighs errors relative to the value. Unlike it, its optimum is the mean, which
+    is `unit` times `loc`. The link is linear, since an exponential one extrapolates wildly.
     """
 
-    def __init__(self, loc: tf.Tensor) -> None:
-        super().__init__({"loc": loc}, loc, 0)
-        self.loc = loc
+    def __init__(self, loc: tf.Tensor, unit: float) -> None:
+        super().__init__({"loc": loc, "unit": unit}, loc, 0)
+        self.loc, self._unit = loc, unit
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
         return {"loc": _Tensor(event_ndims=0)}
 
     def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
-        return tfd.Normal(self._mean(), 1 + tf.abs(self._mean())).sample(n, seed)
+        return self._unit * tfd.Normal(self.loc, 1 + tf.abs(self.loc)).sample(n, seed)
 
     def _mean(self) -> tf.Tensor:
-        return symexp(self.loc)
+        return self._unit * self.loc
 
     def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
-        """The integral of (value - t) / (1 + |t|)^2 from `value` to the mean."""
-        mean, fixed = self._mean(), tf.stop_gradient(self._mean())
+        """In units, the integral of (value - t) / (1 + |t|)^2 from `value` to the mean."""
+        value, fixed = value / self._unit, tf.stop_gradient(self.loc)
         size = 1 + tf.abs(fixed)
         integral = (value * fixed + tf.abs(fixed)) / size - tf.abs(value)
         integral += tf.math.log((1 + tf.abs(value)) / size)
-        return integral + (mean - fixed) * (value - fixed) / tf.square(size)
+        return integral + (self.loc - fixed) * (value - fixed) / tf.square(size)
 
 
 class TwoHot(Head):

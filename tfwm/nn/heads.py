@@ -24,6 +24,7 @@ from tfwm.nn.scope import Scope
 
 _BINS = {"twohot": (63, 9.0), "raw_twohot": (255, 20.0), "mean_twohot": (63, 10.0)}
 _TAIL_DECAY = 1.5  # Of the logits, per symlog unit. Above 1, the odds fall faster than bins grow.
+_VALUE_UNIT = 20.0  # Standardised rewards add up to tens, and a network's outputs are near 1.
 
 
 class ScalarHead(tf.Module):
@@ -54,7 +55,7 @@ class ScalarHead(tf.Module):
         if self.kind == "bernoulli":
             return tfd.Bernoulli(logits=output, dtype=tf.float32)
         if self.kind == "mean":
-            return RelativeError(output)
+            return RelativeError(output, _VALUE_UNIT)
         return Symlog(output) if self.kind == "symlog" else tfd.Normal(output, 1.0)
 
 

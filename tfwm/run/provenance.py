@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tfwm import __version__
 from tfwm.core.config.keys import override
@@ -27,11 +27,15 @@ class Provenance:
     Attributes:
         data: A `fingerprint` of each dataset.
         version: Of the tfwm that read the datasets.
+        files: The absolute path and the `dataset_args` of each, if all came from files.
+        is_split: Whether a part of them was held out.
     """
 
     code: Code = dataclasses.field(default_factory=dict)
     data: list[str] = dataclasses.field(default_factory=list)
     version: str = __version__
+    files: list[tuple[str, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    is_split: bool = False
 
 
 def describe_code(config: Config) -> Code:

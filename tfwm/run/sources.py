@@ -7,16 +7,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tfwm.agents.pairing import acts_on_rewards, can_decode
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.memory import require_memory
 from tfwm.core.registry import method_of, methods_that
 from tfwm.core.tasks import Task
-from tfwm.data.dataset import Dataset, cache_frames, conform, merge, relabel, select, split
+from tfwm.data.dataset import (
+    Dataset,
+    cache_frames,
+    conform,
+    merge,
+    relabel,
+    select,
+    split,
+    split_in_time,
+)
 from tfwm.data.load import load_tasks
+from tfwm.data.readers import logs
 from tfwm.envs.group import EnvGroup, open_group
 from tfwm.envs.options import EnvOptions
-from tfwm.run.provenance import fingerprint
+from tfwm.run.provenance import Code, Provenance, fingerprint
 
 _WORKER_BYTES = 2**24  # Less than Python with NumPy takes.
 
@@ -31,6 +42,8 @@ class Sources(contextlib.ExitStack):
     datasets: list[Dataset] = dataclasses.field(default_factory=list)
     held_out: list[Dataset] = dataclasses.field(default_factory=list)
     fingerprints: list[str] = dataclasses.field(default_factory=list)  # Of the data as it was read.
+    files: list[Any] = dataclasses.field(default_factory=list)  # Likewise; None for arrays.
+    is_split: bool = False
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -40,6 +53,10 @@ class Sources(contextlib.ExitStack):
         workers = count * len(envs)
         require_memory(workers * _WORKER_BYTES, f"{workers:,} environments", "Lower envs.")
         return [self.enter_context(open_group(env, options, count)) for env in envs]
+
+    def provenance(self, code: Code) -> Provenance:
+        files = self.files if all(self.files) else []
+        return Provenance(code, self.fingerprints, files=files, is_split=self.is_split)
 
     def cache_frames(self, config: Config) -> None:
         """Readies the datasets' cameras for training. Until then, no video is decoded whole."""
@@ -78,9 +95,12 @@ def open_sources(
         sources.datasets = _read_datasets(sources, config, data) if data else []
         sources.held_out = _read_datasets(sources, config, held_out) if held_out else []
         if data and not (held_out or evaluate):
-            pairs = [split(dataset, config.holdout, config.seed) for dataset in sources.datasets]
+            pairs = [_hold_out(dataset, config) for dataset in sources.datasets]
             if all(rest is not None for _, rest in pairs):
                 sources.datasets, sources.held_out = map(list, zip(*pairs, strict=True))
+                sources.is_split = True
+        if data or collect:
+            _note_rewards(sources, config)
         on_error.pop_all()
     return sources
 
@@ -112,6 +132,22 @@ def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None
         )
 
 
+def _hold_out(dataset: Dataset, config: Config) -> tuple[Dataset, Dataset | None]:
+    """A log's episodes are only its gaps, and a world model needs no whole ones to be judged."""
+    whole = split(dataset, config.holdout, config.seed)
+    if dataset.format in logs.FORMATS or (whole[1] is None and can_decode(config)):
+        in_time = split_in_time(dataset, config.holdout)
+        return whole if in_time[1] is None else in_time
+    return whole
+
+
+def _note_rewards(sources: Sources, config: Config) -> None:
+    rewarded = not can_decode(config) or all(data.has_rewards for data in sources.datasets)
+    sources.tasks = tuple(
+        Task(name, dataclasses.replace(spaces, rewarded=rewarded)) for name, spaces in sources.tasks
+    )
+
+
 def _require_fit(tasks: Sequence[Task], groups: Sequence[EnvGroup]) -> None:
     if groups and len(groups) != len(tasks):
         raise UsageError(f"The agent has {len(tasks)} task(s), but {len(groups)} were given.")
@@ -135,6 +171,7 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
         name = Path(name_of(source)).name
         named += [(f"{name}-{i}" if len(parts) > 1 else name, d) for i, d in enumerate(parts)]
     sources.fingerprints = sources.fingerprints or [fingerprint(dataset) for _, dataset in named]
+    sources.files = sources.files or [dataset._file for _, dataset in named]
     for name, dataset in named:
         if (repeat := dataset.spaces.action_repeat) not in (None, config.action_repeat):
             raise UsageError(
@@ -159,10 +196,16 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
     datasets = fitted if len(tasks) > 1 else [merge(fitted)]
     if config.reward:
         datasets = [relabel(dataset, config.reward) for dataset in datasets]
-    if method_of(config).needs_rewards and not all(d.has_rewards for d in datasets):
+    is_scored = sources.evaluation and config.eval_eps and acts_on_rewards(config)
+    some_rewards = any(d.has_rewards for d in (*fitted, *sources.datasets))
+    could_model = can_decode(config) and not some_rewards
+    model_alone = could_model and not (sources.collection or is_scored)
+    needs_rewards = method_of(config).needs_rewards and not model_alone
+    if needs_rewards and not all(d.has_rewards for d in datasets):
         raise UsageError(
             f"{', '.join(name for name, d in named if not d.has_rewards)} has no rewards, which "
             f"{config.method} needs. Give --reward path.py:name, or use "
             f"{methods_that('needs_rewards', False)}."
+            + (" With no task, it learns a world model alone." if could_model else "")
         )
     return datasets

@@ -24,7 +24,7 @@ from tfwm.run.cluster import find_worker
 from tfwm.run.directory import RunDirectory, require_usable
 from tfwm.run.listeners import Listener, ProgressBar
 from tfwm.run.loop import Loop
-from tfwm.run.provenance import Provenance, describe_code
+from tfwm.run.provenance import describe_code
 from tfwm.run.resuming import Request, StoredRun
 from tfwm.run.settings import learning_changes, listing, require_same_learning
 from tfwm.run.signals import StopSignals
@@ -81,6 +81,18 @@ class Trainer(TrainingState):
         self.assembly = Assembly(config, self.assembly.tasks)
         self.assembly.set_weights(weights, "the agent")
 
+    def take_tasks(self, tasks: Sequence[Task]) -> None:
+        """Goes on with the same tasks, which may have gained or lost their rewards."""
+        if tasks[0].spaces.rewarded == self.assembly.tasks[0].spaces.rewarded:
+            return
+        if self.progress.updates and not tasks[0].spaces.rewarded:
+            raise UsageError(
+                "The data has no rewards, and this agent's policy would go stale without them. Set "
+                "reward to path.py:name, or start a new agent on the data with init_from."
+            )
+        self.assembly.tasks = tuple(tasks)
+        self.rebuild(self.assembly.config)
+
     @contextlib.contextmanager
     def open_run(self, path: Path, request: Request | None) -> Iterator[RunDirectory]:
         """Locks a run directory. A run that is there is resumed, if this agent can be its own."""
@@ -112,7 +124,7 @@ class Trainer(TrainingState):
         """Trains up to these totals. Returns the signal that stopped it early, if one did."""
         self._prepare_replays(sources, run)
         if sources.datasets and not self.provenance.data:
-            self.provenance = Provenance(self.provenance.code, sources.fingerprints)
+            self.provenance = sources.provenance(self.provenance.code)
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(StopSignals(lambda: loop.rescue()))
             listeners = [signals, *listeners]

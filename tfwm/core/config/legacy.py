@@ -27,6 +27,7 @@ ADDED: Settings = {
     "rssm.act_on": "sample",
     "world_model.vector_weights": "count",
     "actor_critic.returns_from": "every_step",
+    "actor_critic.lead": 0,
     "actor_critic.commit": False,
 }
 """Each key that 0.1.0 lacks, with the value under which an older run behaves as it did."""
@@ -36,6 +37,8 @@ RETUNED: dict[str, dict[str, tuple[Any, ...]]] = {
         "normalize_reward": ("scale",),
         "world_model.reward_head": ("twohot",),
         "actor_critic.critic_head": ("twohot",),
+        "actor_critic.slow_critic": ("none",),
+        "actor_critic.slow_rate": (0.02,),
     },
     "r2dreamer": {
         "action_repeat": (1,),

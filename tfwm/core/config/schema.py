@@ -115,6 +115,7 @@ class WorldModelConfig:
 class ActorCriticConfig:
     horizon: Length
     starts: Natural
+    lead: Natural
     return_lambda: Fraction
     gradient: Literal["auto", "dynamics", "reinforce", "both"]
     distribution: Literal["truncated_normal", "normal", "tanh_normal"]

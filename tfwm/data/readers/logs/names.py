@@ -49,6 +49,14 @@ class Columns:
             )
         return columns
 
+    def to_arguments(self) -> dict[str, Any]:
+        def plain(names: Groups | tuple[str, ...]) -> Any:
+            if isinstance(names, tuple):
+                return list(names)
+            return plain(names[()]) if () in names else {k[0]: list(v) for k, v in names.items()}
+
+        return {role: plain(getattr(self, role)) for role in ROLES if getattr(self, role)}
+
     @property
     def quantities(self) -> list[str]:
         """Those that must hold numbers."""

@@ -49,7 +49,7 @@ class Record:
         with reading(self), self.path.open("rb") as file:
             file.seek(self.start)
             content = file.read(self.size)
-            _verify(content, *FOOTER.unpack(file.read(FOOTER.size)), self)
+            _verify(content, FOOTER.unpack(file.read(FOOTER.size))[0], self)
             entries = _example_class().FromString(content).features.entries
         return {
             entry.key: x.bytes.value or x.floats.value or x.integers.value
