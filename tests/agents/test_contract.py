@@ -73,8 +73,10 @@ def test_mixed_precision_follows_float32(precision, observation, jit):
     for name in ("float32", precision):
         agent = tiny_agent(env, "plan2explore", precision=name, jit=name != "float32" and jit)
         results[name] = train_on(agent, replay, 100)
-    assert all(weight.dtype in (np.float32, np.int32) for weight in agent.get_weights())
-    assert agent._assembly.learner.model.rssm.posterior(np.ones((1, 16))).dtype.name in precision
+    assert all(weight.dtype in (np.float32, np.int64) for weight in agent.get_weights())
+    assert (
+        agent._assembly.learner.model.dynamics.posterior(np.ones((1, 16))).dtype.name in precision
+    )
     assert results[precision]["model/skipped"] < 20
     np.testing.assert_allclose(*(r["model/loss"] for r in results.values()), rtol=0.25)
     assert env.action_space.contains(agent.predict(env.reset(seed=0)[0])[0])

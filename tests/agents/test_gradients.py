@@ -27,7 +27,7 @@ def kl_gradients(**world_model):
     rssm = {"stoch": 1, "classes": 3, "unimix": world_model.pop("unimix", 0)}
     model = tiny_agent(Toy(), rssm=rssm, world_model=world_model)._assembly.learner.model
     posterior, prior = (tf.math.log([[p]]) for p in ([0.7, 0.2, 0.1], [0.2, 0.3, 0.5]))
-    model.rssm.prior = lambda _: prior
+    model.dynamics.prior = lambda _: prior
     with tf.GradientTape() as tape:
         tape.watch([posterior, prior])
         loss, kl, _ = model._kl(posterior, None, tf.ones([1, 1]))

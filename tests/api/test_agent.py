@@ -243,8 +243,7 @@ def test_fine_tuning_from_python_runs_at_the_full_rate():
 def test_a_copied_reward_scale_is_unused_where_rewards_are_not_scaled(agent, tmp_path):
     agent.save(tmp_path)
     (codec,) = tiny_agent(Toy(), init_from=tmp_path, normalize_reward="none")._assembly.codecs
-    assert codec.reward_scale.value.numpy() != 1
-    assert codec.decode_reward(3.0) == codec._encode_reward(3.0) == 3.0
+    assert codec.rewards.decode(3.0, 1.0) == codec.rewards.encode(3.0, False, False) == 3.0
 
 
 def test_each_evaluation_episode_has_noise_of_its_own():

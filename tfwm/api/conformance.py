@@ -23,7 +23,7 @@ def check_agent(source: Any, configs: Sequence[str] = (), **settings: Any) -> No
     It takes the arguments of `tfwm.Agent`, adds the `debug` preset, and raises `UsageError` with
     the first thing that is wrong.
     """
-    settings = {"precision": "float32", "eval_eps": 0, "logdir": ""} | settings
+    settings = {"precision": "float32", "eval_eps": 0, "logdir": "", **settings}
     agent = Agent(source, [*configs, "debug"], **settings)
     before = agent._assembly.get_weights()
     agent.fit(source, verbose=0)
@@ -91,9 +91,9 @@ def _play(agent: Agent, rows: Rows, state: Array | None = None) -> tuple[Array, 
 
 def _some_observations(agent: Agent, source: Any) -> Rows:
     """[T, B, ...], from the first task."""
-    (envs, data), tasks, rng = sort_source(source), agent._assembly.tasks, np.random.default_rng(0)
+    (envs, given), tasks, rng = sort_source(source), agent._assembly.tasks, np.random.default_rng(0)
     envs = envs if source is not None else list(agent.config.task)
-    data = () if envs else data or agent.config.dataset
+    data = [] if envs else given or list(agent.config.dataset)
     with open_sources(agent.config, evaluate=envs, data=data, tasks=tasks) as sources:
         if data:
             return sources.datasets[0].sample(_STEPS, _ROWS, rng)

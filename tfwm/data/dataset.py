@@ -17,9 +17,9 @@ from tfwm.core.spaces import Leaf, Spaces, bounds
 from tfwm.data.actions import action_mismatch, fit_actions, with_bounds
 from tfwm.data.assemble import assemble, column_writers
 from tfwm.data.columns import slabs
-from tfwm.data.lengths import Lengths
 from tfwm.data.footage import FrameColumn
 from tfwm.data.frame_cache import cache_column, uncached
+from tfwm.data.lengths import Lengths
 from tfwm.data.observations import fit_observations
 from tfwm.data.readers import arrays
 from tfwm.data.table import Table

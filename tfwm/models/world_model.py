@@ -103,7 +103,10 @@ class DreamerModel(WorldModel):
         )
         features, real = seen.features, tf.cast(~batch.is_padding, tf.float32)
 
-        decoded, error = self.decode_features(merge_axes(features)), self.execution.fused(squared_error)
+        decoded, error = (
+            self.decode_features(merge_axes(features)),
+            self.execution.fused(squared_error),
+        )
         losses = {
             name: split_axis(error(value, observation[name]), size, length)
             for name, value in decoded.items()

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.data.test_data_readers import d3rlpy_0, d3rlpy_2, d4rl, minari, robomimic
+from tests.data.test_readers import d3rlpy_0, d3rlpy_2, d4rl, minari, robomimic
 from tfwm.api.weight_files import read_weights, write_weights
 from tfwm.core.errors import UsageError
 from tfwm.data.load import load_dataset

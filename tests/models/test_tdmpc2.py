@@ -8,7 +8,8 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tfwm.behaviors.mppi import MPPI
-from tfwm.behaviors.q_prior import Proposal, QPrior
+from tfwm.behaviors.q_networks import Proposal
+from tfwm.behaviors.q_prior import QPrior
 from tfwm.contracts import Batch, Shapes
 from tfwm.core.config.loading import load_config
 from tfwm.models.tdmpc2 import LatentModel
@@ -125,7 +126,7 @@ def test_reward_and_value_start_at_zero_with_distinct_members_and_an_equal_targe
     assert_allclose(model.step(state, batch.action[:, 1], NOISE)[1], 0, atol=1e-5)
     assert_allclose(guide.value(state, NOISE), 0, atol=1e-5)
     assert not np.allclose(*guide.q.first.dense.kernel.numpy())
-    assert_array_equal(weights_of(guide.target), weights_of(guide.q))
+    assert_array_equal(weights_of(guide.target.network), weights_of(guide.q))
 
 
 def test_losses_equal_a_step_by_step_calculation():
@@ -155,7 +156,7 @@ def test_losses_equal_a_step_by_step_calculation():
 
 def test_targets_take_the_lower_target_member_and_each_tasks_discount():
     model, guide = build(TWO_TASKS)
-    guide.target.rest.output.bias.assign(100 * tf.one_hot([[60], [55]], 101))
+    guide.target.network.rest.output.bias.assign(100 * tf.one_hot([[60], [55]], 101))
     batch = windows(TWO_TASKS)._replace(is_terminal=at(3))
     future = np.outer([0.9, 0.5, 0.9, 0.5], [1, 1, 0]) * math.expm1(1)
     targets = guide.targets(batch, experience_of(model, batch).states, NOISE)
@@ -187,7 +188,7 @@ def test_the_model_loss_reaches_the_first_observation_and_no_target():
 def test_an_update_trains_the_guide_and_sends_the_model_the_value_gradient_only():
     model, guide = shaken(TWO_TASKS, entropy=1)
     experience = experience_of(model, windows(TWO_TASKS))
-    parts = model, guide.q, guide.prior, guide.target
+    parts = model, guide.q, guide.prior, guide.target.network
     old_model, old_q, old_prior, old_target = map(weights_of, parts)
     gradient = guide.update(experience, NOISE).feature_gradient
     # The last features feed the prior's loss alone.
@@ -195,7 +196,7 @@ def test_an_update_trains_the_guide_and_sends_the_model_the_value_gradient_only(
     assert_array_equal(weights_of(model), old_model)
     assert (weights_of(guide.q) != old_q).any() and (weights_of(guide.prior) != old_prior).any()
     expected = 0.99 * old_target + 0.01 * weights_of(guide.q)
-    assert_allclose(weights_of(guide.target), expected, atol=1e-6)
+    assert_allclose(weights_of(guide.target.network), expected, atol=1e-6)
 
 
 def test_the_priors_loss_leaves_q_alone():

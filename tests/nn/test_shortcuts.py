@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfwm.contracts import Shapes
 from tfwm.core.config.loading import load_config
 from tfwm.models.cells import GRU, BlockGRU
 from tfwm.models.rssm import RSSM
@@ -48,14 +49,14 @@ def assert_equivalent(fast, plain, sources):
     [("gru", 0, Execution()), ("norm_gru", 4, PARTS), ("block_gru", 4, Execution())],
 )
 def test_the_filter_has_the_values_and_gradients_of_a_plain_loop(cell, classes, execution):
-    config = dataclasses.replace(SIZES, cell=cell, classes=classes)
-    rssm = RSSM(Scope(execution=execution), config, 2, 3, STYLE)
+    config = load_config(["debug"], {"rssm.cell": cell, "rssm.classes": classes})
+    rssm = RSSM(Scope(execution=execution), config, Shapes(3, None, 2, (), (0.9,)), 3)
     action, embed = normal(4, 5, 2), normal(4, 5, 3)
     is_first, noise = normal(4, 5) > 0.8, Noise(tf.range(4)).expand(5)
 
     def fast():
-        states, posterior = rssm.observe_sequence(action, embed, is_first, noise)
-        return tf.concat([*states, posterior], -1)
+        seen = rssm.observe_sequence(action, embed, is_first, noise)
+        return tf.concat([*seen.states, seen.posterior], -1)
 
     def plain():
         state, steps = rssm.initial(4), []

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.data.test_data_lerobot import H264, TOP, write, write_video
+from tests.data.test_lerobot import H264, TOP, write, write_video
 from tests.helpers import tiny_agent
 from tfwm.core.images import resample
 from tfwm.data.dataset import cache_frames, merge, relabel, split

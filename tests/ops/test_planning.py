@@ -12,7 +12,9 @@ from tfwm.nn.distributions import TwoHot
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.scope import Scope
 from tfwm.ops import planning
+from tfwm.ops.episodes import same_episode
 from tfwm.ops.noise import Noise
+from tfwm.ops.tdmpc2 import fading_mean
 from tfwm.ops.transforms import mish
 
 
@@ -94,9 +96,9 @@ def test_rows_are_reachable_up_to_a_reset_or_padding():
     is_first = np.array([[1, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 0]], bool)
     is_padding = np.array([[0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 1]], bool)
     expected = [[1, 1, 1, 1], [1, 1, 0, 0], [1, 1, 1, 0]]
-    assert_array_equal(planning.reachable(is_first, is_padding), expected)
+    assert_array_equal(same_episode(is_first | is_padding), expected)
 
 
 def test_later_steps_fade():
-    mean = planning.fading_mean(tf.constant([[1.0, 4, 100]]), [[True, True, False]], rho=0.5)
+    mean = fading_mean(tf.constant([[1.0, 4, 100]]), [[True, True, False]], rho=0.5)
     assert_allclose(mean, (1 + 2) / 3)

@@ -7,7 +7,7 @@ import pytest
 import zarr
 from gymnasium.spaces import Box
 
-from tests.data.test_data_readers import hdf5, npz
+from tests.data.test_readers import hdf5, npz
 from tfwm.data import columns
 from tfwm.data.dataset import Dataset, conform
 from tfwm.data.load import load_dataset
