@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import zarr
 
-from tests.data import test_data_readers as formats
+from tests.data import test_readers as formats
 from tfwm.api.weight_files import read_weights
 from tfwm.core.errors import UsageError
 from tfwm.data.load import load_dataset
