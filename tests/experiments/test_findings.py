@@ -6,8 +6,7 @@ from tfwm.core.config.loading import defaults, load_config
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.experiments.report.probes import Actions, Forecast
 from tfwm.experiments.report.verdicts import judge_actor, judge_model, judge_rewards
-from tfwm.run.alerts import Alerts
-from tfwm.run.findings import History, diagnose
+from tfwm.run.findings import Alerts, History, diagnose
 
 SETTINGS = defaults() | {"prefill": 1000, "eval_eps": 10}
 LEARNS = [-700, -300, -200, -150]

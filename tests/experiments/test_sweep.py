@@ -11,8 +11,7 @@ from tfwm.cli.flags import parse_flags
 from tfwm.experiments.sweep.local import share_machine
 from tfwm.experiments.sweep.slurm import Job, read_minutes
 from tfwm.experiments.sweep.trial import Trial
-from tfwm.run.cluster import Worker
-from tfwm.run.directory import RunDirectory
+from tfwm.run.directory import RunDirectory, Worker
 
 SWEEP = ["sweep", "--configs", "debug", "--task", TOY, "--logdir", "runs"]
 

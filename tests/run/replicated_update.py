@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tests.helpers import random_replay, tiny_agent
 from tests.toy_envs import Toy
-from tfwm.run.cluster import find_worker
+from tfwm.run.directory import find_worker
 
 strategy, jit, *methods = sys.argv[1:]
 if strategy == "mirrored":

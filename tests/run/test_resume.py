@@ -14,8 +14,7 @@ import pytest
 import tfwm
 from tests.helpers import ROOT, TOYS, cli, metrics_of, named_weights, train_words
 from tfwm.run.checkpoints import list_checkpoints, read_agent
-from tfwm.run.cluster import Worker
-from tfwm.run.directory import RunDirectory
+from tfwm.run.directory import RunDirectory, Worker
 
 OPTIONS = ("--expl_behavior", "plan2explore", "--eval_every", 100, "--save_every", 0.3)
 

@@ -15,7 +15,8 @@ from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.imports import import_callable
 from tfwm.core.rows import Array
-from tfwm.run.listeners import Listener, Record
+from tfwm.run.listeners import Listener
+from tfwm.run.metrics import Record
 
 _RESUME = "Pass logdir= to fit, which saves checkpoints and the replay, and resumes from them."
 _REFUSED = {

@@ -16,8 +16,7 @@ from tfwm.core.config.schema import Config
 from tfwm.core.registry import method_of
 from tfwm.envs.summary import replay_footprint, summarize
 from tfwm.run.checkpoints import read_agent
-from tfwm.run.cluster import find_worker
-from tfwm.run.directory import require_usable
+from tfwm.run.directory import find_worker, require_usable
 from tfwm.run.provenance import require_same_data
 from tfwm.run.resuming import Request, StoredRun, default_run
 from tfwm.run.sources import Sources, open_configured

@@ -1,7 +1,10 @@
-"""The files of one run, held under a lock. No TensorFlow."""
+"""The files of one run, and the workers that share them, each under a lock. No TensorFlow."""
 
 import contextlib
+import dataclasses
+import json
 import logging
+import os
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,17 +21,46 @@ from tfwm.run.checkpoints import (
     BEST,
     Checkpoint,
     DamagedCheckpointError,
+    Progress,
     checkpoint_path,
     list_checkpoints,
 )
-from tfwm.run.cluster import Worker
 from tfwm.run.metrics import METRICS, MetricsWriter, read_metrics
-from tfwm.run.progress import Progress
 from tfwm.run.settings import write_settings
 
 KEPT_CHECKPOINTS = 3
 
 log = logging.getLogger("tfwm")
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """This process's place in a multi-worker job."""
+
+    index: int = 0
+    count: int = 1
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+
+def find_worker(config: Config) -> Worker:
+    if config.strategy != "multi_worker":
+        return Worker()
+    try:
+        job = json.loads(os.environ["TF_CONFIG"])
+        chiefs, workers = (len(job["cluster"].get(role, [])) for role in ("chief", "worker"))
+        index = int(job["task"]["index"]) + chiefs * (job["task"]["type"] == "worker")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(
+            f"strategy is multi_worker, but TF_CONFIG is missing or malformed ({error!r}). Set it "
+            'like {"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", '
+            '"index": 0}}.'
+        ) from None
+    if not 0 <= index < chiefs + workers:
+        raise UsageError(f"TF_CONFIG names worker {index} of a cluster of {chiefs + workers}.")
+    return Worker(index, chiefs + workers)
 
 
 def require_usable(path: Path) -> None:

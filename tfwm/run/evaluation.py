@@ -10,7 +10,7 @@ from tfwm.agents.policy import Policy
 from tfwm.core.config.fields import Episodes, coerce
 from tfwm.core.errors import UsageError
 from tfwm.envs.group import EnvGroup
-from tfwm.run.means import Means
+from tfwm.run.metrics import Means
 from tfwm.run.signals import environment_call
 
 ENDLESS_LIMIT = 10_000  # Decisions after which an episode with no known time limit is cut off.

@@ -2,17 +2,27 @@
 
 import dataclasses
 import functools
+import logging
+import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm.auto import tqdm
 
+from tfwm.core.config.keys import to_settings
+from tfwm.core.config.schema import Config
 from tfwm.core.rows import Array
-from tfwm.run.metrics import series
+from tfwm.run.metrics import read_metrics, series
 
 _RELIABLE_EPISODES = 10  # An evaluation of fewer is believed only if its neighbour agrees.
 _STRETCHES = 10  # Into which training episodes are pooled, to stand in for evaluations.
 _LOSS_SCALE_SKIPS = 25  # float16 skips up to these while its loss scale settles.
+_COUNTERS = ("step", "frames", "updates", "train_episodes")
+_ENDINGS = ("_return", "_error", "/skipped")
+
+log = logging.getLogger("tfwm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -236,3 +246,32 @@ def _overfitting(history: History) -> Finding | None:
 def _returns_and_counts(lines: Sequence[Mapping[str, Any]]) -> tuple[Array, Array]:
     counts = np.array([line.get("train_episodes", 1) for line in lines], int)
     return np.array([line["train_return"] for line in lines], float), counts
+
+
+class Alerts:
+    """Says the worst findings during training, once each, and none that `run`'s log shows."""
+
+    def __init__(self, config: Config, run: Path | None) -> None:
+        self._settings, self._run = to_settings(config), run
+        self._records: list[dict[str, Any]] = []
+        for record in read_metrics(run) if run else ():
+            self.add(record)
+        self._said = {finding.name for finding in self._urgent()}
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        kept = (key for key in record if key in _COUNTERS or key.endswith(_ENDINGS))
+        self._records.append({key: record[key] for key in kept})
+
+    def check(self) -> None:
+        for finding in self._urgent():
+            if finding.name in self._said:
+                continue
+            self._said.add(finding.name)
+            advice = finding.advice[0]
+            if self._run:
+                advice += f" For more, run: {shlex.join(['tfwm', 'report', str(self._run)])}"
+            with tqdm.external_write_mode():
+                log.warning("%s. %s %s", finding.title, finding.evidence, advice)
+
+    def _urgent(self) -> list[Finding]:
+        return [x for x in diagnose(History(self._records, self._settings)) if x.urgent]

@@ -5,9 +5,8 @@ import sys
 from tqdm.auto import tqdm
 
 from tfwm.core.rows import Array
-from tfwm.run.progress import Progress
-
-Record = dict[str, float]
+from tfwm.run.checkpoints import Progress
+from tfwm.run.metrics import Record
 
 
 class Listener:

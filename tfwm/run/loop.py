@@ -14,10 +14,10 @@ from tfwm.core.errors import RunError
 from tfwm.core.tasks import warm_up
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
-from tfwm.run.cluster import find_worker
 from tfwm.run.collector import Collector
-from tfwm.run.directory import RunDirectory
-from tfwm.run.listeners import Listener, Record
+from tfwm.run.directory import RunDirectory, find_worker
+from tfwm.run.listeners import Listener
+from tfwm.run.metrics import Record
 from tfwm.run.reporter import Reporter
 from tfwm.run.signals import Stop
 from tfwm.run.sources import Sources

@@ -1,5 +1,6 @@
-"""Writes metrics.jsonl and TensorBoard events."""
+"""A run's figures: their means, metrics.jsonl and TensorBoard events."""
 
+import collections
 import contextlib
 import json
 import math
@@ -14,6 +15,8 @@ from tfwm.core.files import atomic_write, writing
 from tfwm.core.rows import Array
 
 METRICS = "metrics.jsonl"
+
+Record = dict[str, float]
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -31,6 +34,28 @@ def series(records: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
     pairs = [(line.get(x), line[y]) for line in records if y in line]
     points = np.array(pairs, float).reshape(-1, 2)
     return points[np.isfinite(points).all(1)].T
+
+
+class Means:
+    """Averages the values added under each name. Counts of skipped updates keep their latest."""
+
+    def __init__(self) -> None:
+        self._totals: Record = collections.defaultdict(float)
+        self._counts: dict[str, int] = collections.defaultdict(int)
+
+    def add(self, record: Record) -> None:
+        for name, value in record.items():
+            if not math.isfinite(value):  # From an update that was skipped.
+                continue
+            keep = not name.endswith("/skipped")
+            self._totals[name] = value + self._totals[name] if keep else value
+            self._counts[name] = self._counts[name] * keep + 1
+
+    def take(self) -> Record:
+        means = {name: total / self._counts[name] for name, total in self._totals.items()}
+        self._totals.clear()
+        self._counts.clear()
+        return means
 
 
 class MetricsWriter:

@@ -13,12 +13,12 @@ from tfwm.core.rows import Array
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
 from tfwm.envs.info import Info
-from tfwm.run.alerts import Alerts
+from tfwm.run.checkpoints import Progress
 from tfwm.run.directory import RunDirectory
 from tfwm.run.evaluation import evaluate
-from tfwm.run.listeners import Listener, Record
-from tfwm.run.means import Means
-from tfwm.run.progress import Progress
+from tfwm.run.findings import Alerts
+from tfwm.run.listeners import Listener
+from tfwm.run.metrics import Means, Record
 from tfwm.run.sources import Sources
 from tfwm.run.videos import Camera, encode_gif, open_loop_video
 

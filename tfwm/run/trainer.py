@@ -1,27 +1,18 @@
-"""An agent in training: its networks, counters and replay. The CLI and `fit` both use it."""
+"""Joins an agent's state to its sources and its run directory, for the CLI and `fit` alike."""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
-from tfwm.agents.assembly import Assembly
-from tfwm.agents.transfer import transfer
-from tfwm.core.config.keys import flatten, override, to_settings
+from tfwm.core.config.keys import to_settings
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
-from tfwm.core.registry import method_of
-from tfwm.core.tasks import Task
 from tfwm.data.replay import Replay
-from tfwm.nn.optimizer import cosine_decay
-from tfwm.offline.trained import decay_steps
-from tfwm.run.checkpoints import Checkpoint, read_agent
-from tfwm.run.cluster import find_worker
-from tfwm.run.directory import RunDirectory, require_usable
+from tfwm.run.directory import RunDirectory, find_worker, require_usable
 from tfwm.run.listeners import Listener, ProgressBar
 from tfwm.run.loop import Loop
 from tfwm.run.provenance import describe_code
@@ -36,62 +27,9 @@ log = logging.getLogger("tfwm")
 
 
 class Trainer(TrainingState):
-    def __init__(self, config: Config, tasks: Sequence[Task], start: Checkpoint | None) -> None:
-        """A new agent, or with `start` one that goes on from there under `config`."""
-        super().__init__(Assembly(config, tasks))
-        self._run: RunDirectory | None = None
-        if start:
-            self.restore(start)
-            return
-        self.assembly.require_trainable()
-        if config.init_from:
-            other = read_agent(config.init_from)
-            same_reward = (other.config.reward, other.tasks) == (config.reward, tuple(tasks))
-            transfer(self.assembly, other.weights, config.init_from, same_reward=same_reward)
-        self.provenance.code = describe_code(config)
+    """Readies the run directory, the replay and the listeners, and starts a loop on them."""
 
-    @classmethod
-    def load(cls, checkpoint: Checkpoint, changes: Mapping[str, Any]) -> "Trainer":
-        """For use away from its run: it writes nowhere, and needs no other worker."""
-        strategy = "single" if checkpoint.config.strategy == "single" else "auto"
-        config = override(
-            checkpoint.config,
-            {"logdir": "", "callbacks": [], "strategy": strategy} | flatten(changes),
-        )
-        trainer = cls(config, checkpoint.tasks, checkpoint)
-        trainer._take_rates(flatten(changes))
-        return trainer
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Goes on from `checkpoint` under this agent's own config."""
-        super().restore(checkpoint)
-        config, count = self.assembly.config, float(self.progress.updates)
-        self._take_rates(learning_changes(to_settings(checkpoint.config), to_settings(config)))
-        shares = [float(cosine_decay(count, decay_steps(c))) for c in (checkpoint.config, config)]
-        if method_of(config).reads("offline") and shares[1] > shares[0]:
-            log.warning(
-                "The learning rates had decayed to %.0f%%, and under the new budget they go back "
-                "up to %.0f%%. A new run with that budget decays them only once.",
-                *(100 * share for share in shares),
-            )
-
-    def rebuild(self, config: Config) -> None:
-        """Goes on under other execution settings."""
-        weights = self.assembly.get_weights()
-        self.assembly = Assembly(config, self.assembly.tasks)
-        self.assembly.set_weights(weights, "the agent")
-
-    def take_tasks(self, tasks: Sequence[Task]) -> None:
-        """Goes on with the same tasks, which may have gained or lost their rewards."""
-        if tasks[0].spaces.rewarded == self.assembly.tasks[0].spaces.rewarded:
-            return
-        if self.progress.updates and not tasks[0].spaces.rewarded:
-            raise UsageError(
-                "The data has no rewards, and this agent's policy would go stale without them. Set "
-                "reward to path.py:name, or start a new agent on the data with init_from."
-            )
-        self.assembly.tasks = tuple(tasks)
-        self.rebuild(self.assembly.config)
+    _run: RunDirectory | None = None
 
     @contextlib.contextmanager
     def open_run(self, path: Path, request: Request | None) -> Iterator[RunDirectory]:
@@ -169,12 +107,6 @@ class Trainer(TrainingState):
         if edited := learning_changes(saved, settings):
             changes = (f"{key} {settings[key]} in place of {saved[key]}" for key in edited)
             log.warning("config.yaml was edited. Training goes on with %s.", listing(changes))
-
-    def _take_rates(self, changed: Iterable[str]) -> None:
-        """The optimisers hold the checkpoint's rates, which a change of a rate's key replaces."""
-        if any(key.endswith((".lr", "_lr")) for key in changed):
-            for optimizer in self.assembly.optimizers:
-                optimizer.learning_rate = optimizer.configured_rate
 
     def _prepare_replays(self, sources: Sources, run: RunDirectory | None) -> None:
         if not sources.collection:

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from tfwm.core.errors import UsageError
 from tfwm.core.files import writing
-from tfwm.run.cluster import Worker
-from tfwm.run.directory import RunDirectory
+from tfwm.run.directory import RunDirectory, Worker
 from tfwm.run.resuming import StoredRun
 
 _PR_SET_PDEATHSIG = 1
