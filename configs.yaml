@@ -80,6 +80,8 @@ defaults:
     adaptive_clip: 0        # each tensor's gradient norm, as a share of its own norm; 0 is off
     shrink: 0               # weights are multiplied by 1 - shrink at each step
     warmup: 0               # updates over which the learning rate rises
+    beta1: 0.9              # decay of the gradient's running mean
+    beta2: 0.999            # and of its running square
 
   rssm:
     cell: norm_gru          # gru, norm_gru, block_gru
@@ -143,7 +145,7 @@ defaults:
     members: 5              # networks in the ensemble
     layers: 2
     target: stoch           # what the ensemble predicts: stoch, deter, embed, feat
-    offset: 1               # how many steps ahead
+    offset: 1               # how many steps ahead; 0 predicts the present
     use_action: true        # whether they see the action
     log: false              # reward the logarithm of the disagreement
     intrinsic_scale: 1
@@ -200,6 +202,8 @@ defaults:
     history: 1              # observations that the policy sees
     chunk: 1                # actions that it predicts
     execute: 1              # how many of them it takes before predicting again
+    latency: 0              # steps from an observation until the action for it takes effect
+    reward_shift: 0         # added to each reward, after normalize_reward
     lr_decay: true          # along a cosine, to a tenth at the last of `updates`
 
   diffusion:
@@ -215,8 +219,28 @@ defaults:
     average: 0.995          # decay of the averaged weights that act
     lr: 2e-3
 
+  flow:
+    steps: 10               # of Euler's method, from noise to a chunk
+    units: 128
+    blocks: 2               # residual blocks
+    expansion: 2            # how many times wider a block is inside
+    dropout: 0
+    average: 0.995          # decay of the averaged weights that act
+    lr: 2e-3
+
+  q_chunking:
+    samples: 32             # candidate chunks per decision
+    target_samples: 4       # and for each target of Q, where they take most of an update's time
+    units: 128
+    layers: 2
+    target_rate: 0.02       # share that Q's target takes from it at each update
+    lr: 1e-3
+
   idql:
-    expectile: 0.8          # of Q that the value follows; nearer 1 is greedier
+    loss: expectile         # of the value; or quantile, exponential
+    expectile: 0.8          # or quantile, of Q that the value follows; nearer 1 is greedier
+    sharpness: 1            # multiplies advantages in the exponential loss; more is greedier
+    resample_weight: auto   # takes the place of expectile or sharpness when resampling
     samples: 32             # candidate actions per decision
     explore: resample       # or argmax
     units: 128
@@ -236,10 +260,18 @@ defaults:
     langevin_rate: 0.5      # its first step size
     langevin_noise: 1
     langevin_clip: 0.5
-    polish_rate: 0.5        # the rate of a second chain, without noise, when acting; 0 is none
+    acting_noise: auto      # takes the place of langevin_noise when acting
+    polish_rate: 0.5        # the rate of a second chain when acting; 0 is none
+    polish_noise: 0
     gradient_penalty: 1     # weight of the penalty on the energy's slope
     average: 0.995          # decay of the averaged weights that act
     lr: 1e-2
+
+  proposal:                 # the learned sampler of ibc.optimizer ranking
+    components: 8           # normals in its mixture
+    units: 128
+    blocks: 2               # residual blocks
+    lr: 3e-3
 
 recipe+pixels:
   pretrain: 100
@@ -517,6 +549,21 @@ tdmpc2+atari: {prefill: 4000}
 
 diffusion_bc: {method: diffusion_bc, batch_size: 256, updates: 10000, normalize_reward: scale}
 
+flow_bc: {method: flow_bc, batch_size: 256, updates: 10000, normalize_reward: scale}
+
+q_chunking:
+  method: q_chunking
+  batch_size: 128
+  updates: 10000
+  prefill: 0
+  pretrain: 0
+  train_every: 1
+  auto_discount: {lookahead: 20}
+  normalize_reward: scale
+  expl_hold: 1
+  offline: {chunk: 5, execute: 5}
+  flow: {steps: 5, units: 64, blocks: 1}
+
 idql:
   method: idql
   batch_size: 256
@@ -537,7 +584,7 @@ diffusion_bc+published:
   batch_size: 256
   updates: 200000
   network: {activation: mish, norm: layer}
-  optimizer: {epsilon: 1e-8, clip: 0, warmup: 500}
+  optimizer: {epsilon: 1e-8, clip: 0, warmup: 500, beta1: 0.95}
   offline: {history: 2, chunk: 16, execute: 8}
   diffusion:
     levels: 100
@@ -577,7 +624,17 @@ idql+published:
     target_rate: 0.005
     lr: 3e-4
 
-ibc+published:  # The D4RL settings
+q_chunking+published:
+  batch_size: 256
+  updates: 1000000
+  discount: 0.99
+  normalize_reward: none
+  optimizer: {epsilon: 1e-8, clip: 0}
+  offline: {chunk: 5, execute: 5, lr_decay: false}
+  flow: {steps: 10, units: 512, blocks: 2, expansion: 1, dropout: 0, average: 0, lr: 3e-4}
+  q_chunking: {samples: 32, target_samples: 32, units: 512, layers: 4, target_rate: 0.005, lr: 3e-4}
+
+ibc+published:  # The D4RL settings. docs/offline.md has those for the particle task and Push-T.
   batch_size: 512
   updates: 100000
   network: {activation: relu, norm: none, init: small}
@@ -593,7 +650,9 @@ ibc+published:  # The D4RL settings
     langevin_rate: 0.5
     langevin_noise: 0.5
     langevin_clip: 0.5
+    acting_noise: 1
     polish_rate: 1e-5
+    polish_noise: 0.5
     gradient_penalty: 1
     average: 0
     lr: 5e-4
@@ -660,6 +719,9 @@ debug:
   mppi: {horizon: 2, iterations: 2, samples: 8, guided: 2, elites: 3}
   tdmpc2: {encoder_units: 16, encoder_layers: 2, units: 16, latent: 16, critics: 2, task_units: 4}
   diffusion: {levels: 3, ddim_steps: 2, units: 16, blocks: 1}
+  flow: {steps: 2, units: 16, blocks: 1}
+  q_chunking: {samples: 4, target_samples: 2, units: 16, layers: 1}
+  proposal: {components: 3, units: 16, blocks: 1}
   idql: {samples: 4, units: 16, layers: 1}
   ibc: {units: 16, blocks: 1, counter_examples: 4, samples: 8, langevin_steps: 3}
 dreamer_v1+debug: {rssm: {classes: 0}}

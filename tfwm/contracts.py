@@ -322,10 +322,12 @@ class Controller(NamedTuple):
     Attributes:
         initial: `rows -> carry`, all zeros. The carry is zeroed again at each episode's start.
         act: `(carry, observation, previous_action, noise) -> (action, carry)`.
+        latency: How many steps old it takes an observation to be. Evaluation delays them so.
     """
 
     initial: Callable[[Any], State]
     act: Callable[[State, Observation, tf.Tensor, Noise], tuple[tf.Tensor, State]]
+    latency: int = 0
 
 
 class Learner(tf.Module, abc.ABC):

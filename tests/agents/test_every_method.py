@@ -8,7 +8,7 @@ from tests.helpers import named_weights, same_weights, tiny_agent
 from tests.toy_envs import MixedObservations
 
 METHODS = ["idql", "ibc", "diffusion_bc", "tdmpc2", "mppi", "plan2explore", "model_loss"]
-METHODS += ["dreamer_v1", "dreamer_v2", "dreamer_v3", "r2dreamer"]
+METHODS += ["dreamer_v1", "dreamer_v2", "dreamer_v3", "r2dreamer", "flow_bc", "q_chunking"]
 
 
 @pytest.fixture(scope="module")

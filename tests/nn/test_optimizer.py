@@ -11,10 +11,10 @@ from tfwm.nn.scope import Scope
 from tfwm.ops.transforms import orthogonalize
 
 
-def make(kind="adam", clip=0, adaptive_clip=0, shrink=0, warmup=0, dtype=tf.float32):
+def make(kind="adam", clip=0, adaptive_clip=0, shrink=0, warmup=0, dtype=tf.float32, betas=()):
     scope, module = Scope(execution=Execution(dtype)), tf.Module()
     module.weight = scope.variable("weight", [3.0, 4.0])
-    config = OptimizerConfig(kind, 1e-20, clip, adaptive_clip, shrink, warmup)
+    config = OptimizerConfig(kind, 1e-20, clip, adaptive_clip, shrink, warmup, *betas)
     optimizer = Optimizer(scope / "test", [module], 0.1, config)
 
     def step(*gradient):
@@ -127,3 +127,11 @@ def test_magnitude_and_spread_follow_their_recurrences():
     np.testing.assert_allclose(Magnitude(Scope(), 1)(tf.constant([-2.0, 4])), [-2, 4])
     spread, values = Spread(Scope()), tf.range(101.0)
     np.testing.assert_allclose([spread(values), spread(values)], [1, 1.791], rtol=1e-5)
+
+
+def test_adam_takes_its_betas_from_the_config():
+    _, step = make(betas=(0.5, 0.75))
+    step(1, 2)
+    # The corrected means are (7/3, -2/3), and the corrected squares (39/7, 4).
+    expected = [2.9 - 0.1 * (7 / 3) / (39 / 7) ** 0.5, 3.9 + 0.1 / 3]
+    np.testing.assert_allclose(step(3, -2)[1], expected, atol=1e-5)

@@ -46,6 +46,11 @@ def test_returns_stop_at_a_termination_only(pattern, reward, discount):
     assert (result.reward, result.discount) == (reward, discount)
 
 
+def test_a_reward_shift_is_for_the_steps_that_were_taken():
+    result = outcomes(windows("....", ".tf."), steps=2, gamma=0.5, shift=-3)
+    assert result.reward.numpy().tolist() == [-2.5, -2]
+
+
 @pytest.mark.parametrize("pattern", ["..pf", ".pf.", "..f.", ".f..", "tf..", ".ft."])
 def test_an_unseen_outcome_does_not_count(pattern):
     assert not outcomes(windows(pattern), steps=2, gamma=0.5).valid

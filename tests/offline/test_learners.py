@@ -1,4 +1,4 @@
-"""The three learners through the `Learner` contract."""
+"""The learners through the `Learner` contract."""
 
 import numpy as np
 import pytest
@@ -7,14 +7,13 @@ import tensorflow as tf
 from tfwm.contracts import Batch, Shapes
 from tfwm.core.config.loading import load_config
 from tfwm.core.errors import UsageError
+from tfwm.core.registry import find_learner
 from tfwm.nn.encoders import ImageEncoder
 from tfwm.nn.execution import Execution
 from tfwm.nn.layers import drop
 from tfwm.nn.scope import Scope
-from tfwm.offline.diffusion_bc import DiffusionBC
+from tfwm.offline import search
 from tfwm.offline.energy_optimizers import Autoregressive, Langevin, energy_optimizer
-from tfwm.offline.ibc import IBC
-from tfwm.offline.idql import IDQL
 from tfwm.offline.residual import SpectralDense
 from tfwm.ops.noise import Noise
 
@@ -23,20 +22,19 @@ VECTORS = Shapes(3, None, 2, (), (0.5,))
 SCALAR = Shapes(3, None, 1, (), (0.5,))
 IMAGES = Shapes(3, (16, 16, 3), 2, (), (0.5,))
 MIXED = Shapes(3, None, 1, (3,), (0.5,))
-LEARNERS = {"diffusion_bc": DiffusionBC, "idql": IDQL, "ibc": IBC}
 OPTIMIZERS = ["derivative_free", "autoregressive", "langevin"]
-VARIANTS = ["diffusion_bc", "idql", *OPTIMIZERS]
+VARIANTS = ["diffusion_bc", "flow_bc", "idql", "q_chunking", "ranking", *OPTIMIZERS]
 CHUNKS = {"chunk": 3, "execute": 2}
 
 
 def build(variant, shapes=VECTORS, execution=None, **settings):
     """A tiny learner, and its variables by name."""
-    method = "ibc" if variant in OPTIMIZERS else variant
+    method = "ibc" if variant in ("ranking", *OPTIMIZERS) else variant
     if method == "ibc":
         settings["ibc"] = {"optimizer": variant, **settings.get("ibc", {})}
     scope = Scope(execution=execution or Execution())
-    learner = LEARNERS[method](scope, load_config([method, "debug"], settings), shapes)
-    return learner, scope.registry
+    config = load_config([method, "debug"], settings)
+    return find_learner(config)(scope, config, shapes), scope.registry
 
 
 def snapshot(variables):
@@ -127,7 +125,7 @@ def test_only_the_averaged_weights_act(variant):
     assert not np.allclose(after_negating(averaged=True), original)
 
 
-@pytest.mark.parametrize("variant", ["diffusion_bc", *OPTIMIZERS])
+@pytest.mark.parametrize("variant", ["diffusion_bc", "flow_bc", *OPTIMIZERS])
 def test_an_image_is_encoded_once(variant, monkeypatch):
     learner, _ = build(variant, IMAGES)
     encode, rows = ImageEncoder.__call__, []
@@ -140,7 +138,7 @@ def test_an_image_is_encoded_once(variant, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float16], ids=["bfloat16", "float16"])
-@pytest.mark.parametrize("variant", ["idql", "langevin"])
+@pytest.mark.parametrize("variant", ["idql", "q_chunking", "ranking", "langevin"])
 def test_half_precision_agrees_with_float32(variant, dtype):
     settings = {"diffusion": {"dropout": 0.1}, "ibc": {"spectral_norm": True}}
     full, half = (build(variant, VECTORS, Execution(d), **settings)[0] for d in (tf.float32, dtype))
@@ -150,7 +148,7 @@ def test_half_precision_agrees_with_float32(variant, dtype):
     assert act(half, observe(VECTORS, ROWS), noise()).dtype == tf.float32
 
 
-@pytest.mark.parametrize("variant", ["diffusion_bc", "idql", "derivative_free"])
+@pytest.mark.parametrize("variant", [*VARIANTS[:5], "derivative_free"])
 def test_choices_come_out_one_hot(variant):
     learner, _ = build(variant, MIXED, offline=CHUNKS)
     action = act(learner, observe(MIXED, ROWS), noise())
@@ -173,12 +171,13 @@ def test_continuous_optimizers_refuse_choices(variant):
     ],
 )
 def test_auto_goes_by_the_size_of_a_chunk(shapes, chunk, expected):
-    config = load_config(["ibc"], {"offline": {"chunk": chunk}})
+    config = load_config(["ibc"], {"offline": {"chunk": chunk}, "ibc": {"optimizer": "auto"}})
     assert type(energy_optimizer(config, shapes)).__name__ == expected
 
 
-def test_dropout_is_for_updates_only():
-    plain, dropping = (build("diffusion_bc", diffusion={"dropout": p})[0] for p in (0, 0.5))
+@pytest.mark.parametrize("section", ["diffusion", "flow"])
+def test_dropout_is_for_updates_only(section):
+    plain, dropping = (build(f"{section}_bc", **{section: {"dropout": p}})[0] for p in (0, 0.5))
     batch, observation = random_batch(plain), observe(VECTORS, ROWS)
     assert plain.error(batch, noise()) == dropping.error(batch, noise())
     np.testing.assert_array_equal(*(act(one, observation, noise()) for one in (plain, dropping)))
@@ -191,29 +190,36 @@ def test_dropout_keeps_the_mean():
     np.testing.assert_allclose([np.mean(dropped == 0), dropped.mean()], [0.2, 1], atol=0.02)
 
 
-def test_q_regresses_on_the_updated_value_which_follows_the_lower_target():
-    learner, variables = build("idql", idql={"expectile": 0.9, "lr": 0.1})
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [("expectile", 0.9 * 2**2), ("quantile", 0.9 * 2), ("exponential", np.e - 1)],
+)
+def test_q_regresses_on_the_updated_value_which_follows_the_lower_target(loss, expected):
+    own = {"loss": loss, "expectile": 0.9, "sharpness": 0.5, "resample_weight": 0.6, "lr": 0.1}
+    learner, variables = build("idql", idql=own, offline={"reward_shift": -1})
     for name, bias in {"value": [1], "q": [[[0]], [[2]]], "q/average": [[[5]], [[3]]]}.items():
         variables[f"{name}/out/kernel"].assign(0 * variables[f"{name}/out/kernel"])
         variables[f"{name}/out/bias"].assign(bias)
     batch = random_batch(learner)
     metrics = learner.update(batch, noise())
-    np.testing.assert_allclose(metrics["value/loss"], 0.9 * (3 - 1) ** 2, rtol=1e-5)
+    np.testing.assert_allclose(metrics["value/loss"], expected, rtol=1e-5)
     reached = {"vector": batch.observation["vector"][:, 1]}
-    target = batch.reward[:, 1] + 0.5 * learner.value(reached)
+    target = batch.reward[:, 1] - 1 + 0.5 * learner.value(reached)
     np.testing.assert_allclose(metrics["q/loss"], np.mean([target**2, (target - 2) ** 2]), 1e-5)
 
 
-def test_rewards_reach_q_alone_in_one_update():
-    (first, variables), (second, others) = build("idql"), build("idql")
+@pytest.mark.parametrize("method", ["idql", "q_chunking"])
+def test_rewards_reach_q_alone_in_one_update(method):
+    (first, variables), (second, others) = build(method), build(method)
     batch = random_batch(first)
     first.update(batch, noise())
     second.update(batch._replace(reward=batch.reward + 5), noise())
     assert {name.split("/")[0] for name in changed(snapshot(variables), others)} == {"q"}
 
 
-def test_q_does_not_bootstrap_from_padding():
-    learner, _ = build("idql")
+@pytest.mark.parametrize("method", ["idql", "q_chunking"])
+def test_q_does_not_bootstrap_from_padding(method):
+    learner, _ = build(method, offline={"chunk": 1, "execute": 1})
     batch = random_batch(learner)._replace(is_padding=tf.constant([[False, True]] * ROWS))
     metrics = learner.update(batch, noise())
     assert metrics["q/grad_norm"] == 0
@@ -221,22 +227,70 @@ def test_q_does_not_bootstrap_from_padding():
 
 
 @pytest.mark.parametrize(
-    ("mode", "explore", "shares"),
+    ("mode", "settings", "shares"),
     [
-        ("evaluate", "resample", [0, 1, 0, 0]),
-        ("explore", "argmax", [0, 1, 0, 0]),
-        ("explore", "resample", [0.15, 0.35, 0.35, 0.15]),
-        ("sample", "resample", [0.15, 0.35, 0.35, 0.15]),
+        ("evaluate", {}, [0, 1, 0, 0]),
+        ("explore", {"explore": "argmax"}, [0, 1, 0, 0]),
+        ("explore", {}, [0.15, 0.35, 0.35, 0.15]),
+        ("sample", {}, [0.15, 0.35, 0.35, 0.15]),
+        ("sample", {"resample_weight": 0.9}, [0.05, 0.45, 0.45, 0.05]),
+        ("sample", {"loss": "quantile"}, [0.225, 0.175, 0.525, 0.075]),
+        ("sample", {"loss": "exponential"}, [0.160, 0.471, 0.263, 0.105]),
     ],
 )
-def test_idql_chooses_among_its_samples(mode, explore, shares):
-    learner, _ = build("idql", idql={"expectile": 0.7, "explore": explore})
+def test_idql_chooses_among_its_samples(mode, settings, shares):
+    learner, _ = build("idql", idql={"expectile": 0.7, **settings})
     rows = 4000
     learner.actor.sample = lambda *_: tf.tile([[[0.0], [0.1], [0.2], [0.3]]], [rows, 1, 2])
     learner.q.ema = lambda *_: tf.tile([[[1.0, 3, 9, 0]], [[9, 9, 2, 9]]], [1, rows, 1])
     learner.value = lambda _: tf.fill([rows], 1.5)
     chosen = np.rint(10 * act(learner, {}, noise(rows), mode)[:, 0]).astype(int)
     np.testing.assert_allclose(np.bincount(chosen, minlength=4) / rows, shares, atol=0.03)
+
+
+def test_a_resampling_weight_must_leave_every_sample_a_chance():
+    with pytest.raises(UsageError, match=r"resample_weight is 2.*below 1"):
+        build("idql", idql={"resample_weight": 2})
+    build("idql", idql={"resample_weight": 2, "loss": "exponential"})
+
+
+def scripted_q_chunking():
+    """Its samples are 0, 0.1 and 0.2 throughout. The live critics favour 0.1, the targets 0.2."""
+    learner, variables = build("q_chunking", offline=CHUNKS | {"reward_shift": -1})
+    learner.actor.sample = lambda *_: tf.tile([[[0.0], [0.1], [0.2]]], [ROWS, 1, 6])
+    live = learner.q.live
+
+    def table(values):
+        return lambda _, x: tf.gather(values, np.rint(10 * x[..., 0]).astype(int), axis=1)
+
+    # Neither one critic, nor the lower or the higher of the two, agrees with their mean.
+    choose = table([[9.0, 7, 0], [0, 4, 5]])
+    learner.q.live = lambda seen, x: live(seen, x) if x.shape[1] == 1 else choose(seen, x)
+    learner.q.ema = table([[9.0, 2, 8], [0, 6, 3]])
+    return learner, variables
+
+
+def test_q_chunking_backs_up_the_executed_rewards_and_the_mean_target_of_the_best_sample():
+    learner, variables = scripted_q_chunking()
+    variables["q/out/kernel"].assign(0 * variables["q/out/kernel"])
+    variables["q/out/bias"].assign([[[0]], [[2]]])
+    batch = random_batch(learner)
+    target = batch.reward[:, 1] - 1 + 0.5 * (batch.reward[:, 2] - 1) + 0.25 * (2 + 6) / 2
+    loss = learner.update(batch, noise())["q/loss"]
+    np.testing.assert_allclose(loss, np.mean([target**2, (target - 2) ** 2]), 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["evaluate", "sample"])
+def test_q_chunking_takes_the_sample_that_the_target_critics_favour(mode):
+    np.testing.assert_allclose(act(scripted_q_chunking()[0], {}, noise(), mode), 0.2)
+
+
+def test_the_proposal_learns_nothing_from_the_energy():
+    (first, variables), (second, others) = build("ranking"), build("ranking")
+    others["energy/out/kernel"].assign(30 * others["energy/out/kernel"])
+    for learner in (first, second):
+        learner.update(random_batch(learner), noise())
+    assert {name.split("/")[0] for name in changed(snapshot(variables), others)} == {"energy"}
 
 
 def test_the_gradient_penalty_reaches_the_weights():
@@ -264,6 +318,23 @@ def test_langevin_samples_settle_in_minima_no_steeper_than_the_penalty_allows():
     samples = optimizer.minimize(energy, noise(200), sample=True).numpy()
     assert np.mean(abs(abs(samples) - 0.5) < 0.02) > 0.95
     assert 0.3 < np.mean(samples > 0) < 0.7
+
+
+@pytest.mark.parametrize(
+    ("settings", "training", "acting"),
+    [({}, 0.5, 0.5), ({"acting_noise": 0}, 0.5, 0), ({"polish_noise": 1}, 0.5, 1.25**0.5)],
+)
+def test_each_langevin_chain_has_its_own_noise(settings, training, acting, monkeypatch):
+    monkeypatch.setattr(search, "uniform", lambda noise, *shape: 0 * noise.uniform(*shape))
+    own = {"langevin_steps": 2, "langevin_rate": 0.1, "polish_rate": 0.1, "langevin_noise": 0.5}
+    optimizer, rows = Langevin(load_config(["ibc"], {"ibc": own | settings}), SCALAR), noise(2000)
+
+    def flat(chunks):
+        return 0 * chunks[..., 0]
+
+    wrong = optimizer.contrast(flat, tf.zeros([2000, 1]), rows)[:, 1:]
+    spreads = np.std(wrong), np.std(optimizer.minimize(flat, rows, sample=True))
+    np.testing.assert_allclose(spreads, [0.1 * training, 0.1 * acting], atol=0.005)
 
 
 def test_autoregressive_counter_examples_differ_in_one_entry_and_hide_the_later_ones():

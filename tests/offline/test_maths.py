@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy import stats
 
-from tfwm.offline import denoising, search
+from tfwm.offline import denoising, flow, objectives, search
 from tfwm.offline.objectives import expectile_loss, expectile_weights, gradient_penalty, info_nce
+from tfwm.offline.proposal import Mixture
 from tfwm.offline.trained import warm_decay
 from tfwm.ops.noise import Noise
 
@@ -91,6 +93,62 @@ def test_expectile_loss(expectile, loss):
 def test_expectile_resampling():
     weights = expectile_weights(tf.constant([1.0, 3, 2, 0]) - 1.5, 0.7)
     close(weights / np.sum(weights), [0.15, 0.35, 0.35, 0.15])
+
+
+def test_quantile_and_exponential_losses():
+    advantages = tf.constant([-2, -0.5, 0, 1, 3])
+    close(objectives.quantile_loss(advantages, 0.7), [0.6, 0.15, 0, 0.7, 2.1])
+    close(objectives.exponential_loss(advantages, 0.5), [1.367879, 1.028801, 1, 1.148721, 2.981689])
+
+
+@pytest.mark.parametrize("name", ["expectile", "quantile", "exponential"])
+def test_resampling_weights_are_the_losss_slope_over_the_advantage(name):
+    loss, weights = (getattr(objectives, f"{name}_{part}") for part in ("loss", "weights"))
+    advantages = tf.constant([-1000, -2, -0.5, 0.1, 3, 1000])
+    with tf.GradientTape() as tape:
+        tape.watch(advantages)
+        losses = loss(advantages, 0.7)
+    ratios = tape.gradient(losses, advantages) / advantages / weights(advantages, 0.7)
+    close(ratios, {"expectile": 2, "quantile": 1, "exponential": 0.7}[name], atol=1e-4)
+    assert np.isfinite(losses).all()
+    assert 0 < weights(tf.constant(0.0), 0.7) < np.inf
+
+
+def test_the_bellman_loss_trains_the_estimates_and_not_the_target():
+    estimates, value = tf.Variable([[1.0, 0], [3, 4]]), tf.Variable([4.0, 9])
+    with tf.GradientTape() as tape:
+        target = objectives.bellman_target(tf.constant([1.0, 2]), tf.constant([0.5, 0]), value)
+        loss = objectives.bellman_loss(estimates, target)
+    close(loss, [2, 4])
+    to_estimates, to_value = tape.gradient(loss, [estimates, value])
+    close(to_estimates, [[-2, -2], [0, 2]])
+    assert to_value is None
+
+
+def test_flow_matching_regresses_the_straight_lines_velocity():
+    gain, start, end = tf.Variable(2.0), tf.constant([1.0, -1]), tf.constant([0.2, 0.6])
+    with tf.GradientTape() as tape:
+        errors = flow.flow_errors(lambda x, time: gain * x + time, start, end, 0.25)
+    # The point is (0.8, -0.6), so the velocity is (1.85, -0.95) and should be (-0.8, 1.6).
+    close(errors, [2.65**2, 2.55**2])
+    close(tape.gradient(errors, gain), 2 * (2.65 * 0.8 + 2.55 * 0.6))
+
+
+def test_euler_steps_start_at_time_zero_and_end_at_one():
+    close(flow.integrate(lambda x, time: x, tf.ones(1), 10), 1.1**10)
+    close(flow.integrate(lambda x, time: time, tf.zeros(1), 4), (0.25 + 0.5 + 0.75) / 4)
+
+
+def test_a_mixtures_density_and_samples():
+    weights, means = np.array([0.25, 0.75]), np.array([[-2, 1], [2, 0]])
+    stds, points = np.array([[0.1, 0.5], [0.3, 2]]), np.array([[-2, 0], [1.5, 3], [0, 0]])
+    mixture = Mixture(*(tf.constant([x], tf.float32) for x in (np.log(3 * weights), means, stds)))
+    density = stats.norm.pdf(points[:, None], means, stds).prod(-1) @ weights
+    close(mixture.log_density(tf.constant([points], tf.float32))[0], np.log(density), atol=1e-4)
+    samples = mixture.sample(20000, noise(1))[0].numpy()
+    for part, side in enumerate([samples[samples[:, 0] < 0], samples[samples[:, 0] > 0]]):
+        close(len(side) / 20000, weights[part], atol=0.01)
+        close([side.mean(0), side.std(0)], [means[part], stds[part]], atol=0.05)
 
 
 def test_info_nce():

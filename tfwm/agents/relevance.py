@@ -18,6 +18,10 @@ _BEHAVIOR_SECTIONS = {
 }
 _SYNONYMS = ({"lr", "actor_lr", "critic_lr"}, {"deter", "latent"}, {"units", "hidden"})
 _OWN_ARGUMENTS = ("method_args", "network.encoder_args", "world_model.dynamics_args")
+_SEARCH = (
+    *("spectral_norm", "rounds", "gradient_penalty", "acting_noise", "polish_rate", "polish_noise"),
+    *("langevin_steps", "langevin_rate", "langevin_noise", "langevin_clip"),
+)
 _COLLECTION = ("steps", "prefill", "pretrain", "train_every", "replay_capacity", "envs")
 
 log = logging.getLogger("tfwm")
@@ -106,7 +110,7 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
         (
             not method_of(config).needs_rewards,
             f"on {config.method}, which only imitates. idql learns from rewards",
-            ["discount", "normalize_reward"],
+            ["discount", "normalize_reward", "offline.reward_shift"],
         ),
         (
             not has_images,
@@ -133,6 +137,18 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
             config.diffusion.sampler != "ddim",
             "unless diffusion.sampler is ddim",
             ["diffusion.ddim_steps"],
+        ),
+        (config.idql.loss != "exponential", "unless idql.loss is exponential", ["idql.sharpness"]),
+        (config.idql.loss == "exponential", "while idql.loss is exponential", ["idql.expectile"]),
+        (
+            config.ibc.optimizer != "ranking",
+            "unless ibc.optimizer is ranking",
+            [key for key in key_types() if key.startswith("proposal.")],
+        ),
+        (
+            config.ibc.optimizer == "ranking",
+            "while ibc.optimizer is ranking",
+            [f"ibc.{name}" for name in _SEARCH],
         ),
     ]
     return {key: reason for applies, reason, keys in rules if applies for key in keys}

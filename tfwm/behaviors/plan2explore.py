@@ -41,11 +41,12 @@ class Plan2Explore(Explorer):
 
     def predictor_loss(self, experience: Experience) -> tf.Tensor:
         batch, offset = experience.batch, self.config.offset
-        count = batch.reward.shape[1] - offset
-        # The action that leaves row t is stored in row t + 1.
+        # The action that leaves row t is stored in row t + 1, even if the target is in row t.
+        reach = max(offset, 1)
+        count = batch.reward.shape[1] - reach
         predictions = self.predict(experience.features[:, :count], batch.action[:, 1 : count + 1])
-        target = merge_axes(experience.latents[self.config.target][:, offset:])
-        unbroken = merge_axes(same_episode(batch.is_first | batch.is_padding, offset))
+        target = merge_axes(experience.latents[self.config.target][:, offset : offset + count])
+        unbroken = merge_axes(same_episode(batch.is_first | batch.is_padding, reach))
         return masked_mean(0.5 * tf.reduce_sum(tf.square(predictions - target), [0, 2]), unbroken)
 
     def intrinsic_reward(self, rollout: Rollout) -> tf.Tensor:

@@ -127,7 +127,7 @@ def _register_offline(
 ) -> None:
     register_method(
         name,
-        f"tfwm.offline.{name}:{learner}",
+        f"tfwm.offline.{learner}",
         needs_rewards=not imitates,
         needs_dataset=True,
         collects=not imitates,
@@ -161,9 +161,11 @@ register_method(
     sections=("tdmpc2",),
     history=lambda config, has_images: config.tdmpc2.frames if has_images else 1,
 )
-_register_offline("diffusion_bc", "DiffusionBC", ("diffusion",), imitates=True)
-_register_offline("idql", "IDQL", ("diffusion", "idql"), imitates=False)
-_register_offline("ibc", "IBC", ("ibc",), imitates=True)
+_register_offline("diffusion_bc", "cloning:DiffusionBC", ("diffusion",), imitates=True)
+_register_offline("flow_bc", "cloning:FlowBC", ("flow",), imitates=True)
+_register_offline("idql", "idql:IDQL", ("diffusion", "idql"), imitates=False)
+_register_offline("q_chunking", "q_chunking:QChunking", ("flow", "q_chunking"), imitates=False)
+_register_offline("ibc", "ibc:make_ibc", ("ibc", "proposal"), imitates=True)
 
 _BUILT_IN_METHODS = tuple(_methods)
 _BUILT_IN_BEHAVIORS = (*_behaviors, "greedy")

@@ -16,7 +16,6 @@ from tfwm.nn.holdings import holdings, is_built
 from tfwm.nn.scope import Scope
 from tfwm.ops.transforms import orthogonalize
 
-_MOMENTUM, _SMOOTHING = 0.9, 0.999
 _SCALE_GROWS_EVERY = 2000
 _MUON_MIN_SIDE = 16
 _MUON_STEP = 0.5  # The root mean square of a step, as a share of the rate.
@@ -119,7 +118,7 @@ class Optimizer(tf.Module):
         return self.execution.dtype == tf.float16
 
     def _apply(self, gradients: list[tf.Tensor], loss: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        config = self.config
+        config, beta1, beta2 = self.config, self.config.beta1, self.config.beta2
         gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
         if self._scales_loss:
             gradients = [gradient * (1 / scale) for gradient in gradients]
@@ -134,21 +133,21 @@ class Optimizer(tf.Module):
             gradient *= factor
 
         count = tf.cast(self.iterations + 1, tf.float32)
-        square = _SMOOTHING * self.square + (1 - _SMOOTHING) * tf.square(gradient)
+        square = beta2 * self.square + (1 - beta2) * tf.square(gradient)
         self.square.assign(tf.where(finite, square, self.square))
-        size = tf.sqrt(self.square * (1 / (1 - _SMOOTHING**count))) + config.epsilon
+        size = tf.sqrt(self.square * (1 / (1 - beta2**count))) + config.epsilon
         # LaProp normalises before the momentum, Adam after.
         before, after = (size, 1.0) if config.kind == "laprop" else (1.0, size)
-        fresh = (1 - _MOMENTUM) * gradient / before
-        mean = _MOMENTUM * self.mean + fresh
+        fresh = (1 - beta1) * gradient / before
+        mean = beta1 * self.mean + fresh
         self.mean.assign(tf.where(finite, mean, self.mean))
 
         rate = tf.where(finite, self._rate(count), 0.0)
         weight_decay = config.shrink
         keep = tf.where(finite, 1 - weight_decay, 1.0) if weight_decay else 1.0
-        changes = tf.split(rate / (1 - _MOMENTUM**count) * self.mean / after, self.sizes)
+        changes = tf.split(rate / (1 - beta1**count) * self.mean / after, self.sizes)
         if self.muon:
-            nesterov = tf.split(tf.where(finite, _MOMENTUM * mean + fresh, 0.0), self.sizes)
+            nesterov = tf.split(tf.where(finite, beta1 * mean + fresh, 0.0), self.sizes)
             for index, weight in enumerate(self.weights):
                 if shape := _matrix_shape(weight):
                     step = orthogonalize(tf.reshape(nesterov[index], shape), self.execution.dtype)

@@ -1,1 +1,1 @@
-"""Policies learned from recorded data: diffusion, IDQL and implicit cloning."""
+"""Policies learned from recorded data: by diffusion, flows or an energy, and with critics."""

@@ -15,15 +15,16 @@ class ChunkCarry(NamedTuple):
     chunk: tf.Tensor  # [B, execute * A]
     position: tf.Tensor  # [B], how many of its actions are spent; zero asks for a new chunk
 
+    @classmethod
+    def empty(cls, rows: Any, size: int) -> "ChunkCarry":
+        return cls(tf.zeros([rows, size]), tf.zeros([rows]))
+
 
 def chunk_controller(
     predict: Callable[[Observation, Noise], tf.Tensor], shapes: Shapes, execute: int
 ) -> Controller:
     """Takes the first `execute` actions of each chunk [B, steps * A] that `predict` returns."""
     size = execute * shapes.action
-
-    def initial(rows: Any) -> ChunkCarry:
-        return ChunkCarry(tf.zeros([rows, size]), tf.zeros([rows]))
 
     def act(
         carry: ChunkCarry, observation: Observation, previous_action: tf.Tensor, noise: Noise
@@ -39,7 +40,7 @@ def chunk_controller(
         position = tf.where(carry.position + 1 < execute, carry.position + 1, 0.0)
         return nearest_valid(shapes, action), ChunkCarry(chunk, position)
 
-    return Controller(initial, act)
+    return Controller(lambda rows: ChunkCarry.empty(rows, size), act)
 
 
 def pick(options: tf.Tensor, index: tf.Tensor) -> tf.Tensor:

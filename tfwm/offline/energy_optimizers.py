@@ -115,7 +115,7 @@ class Langevin(EnergyOptimizer):
     auto_counter_examples, auto_samples = 8, 64
 
     def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
-        found = self._explore(energy, self.counter_examples, noise)
+        found = self._explore(energy, self.counter_examples, noise, self.config.langevin_noise)
         return tf.concat([chunk[:, None], found], 1)
 
     def losses(self, energy: Energy, contrast: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -124,18 +124,21 @@ class Langevin(EnergyOptimizer):
         return {"info_nce": info_nce(energies), "gradient_penalty": penalty}
 
     def minimize(self, energy: Energy, noise: Noise, *, sample: bool) -> tf.Tensor:
-        found = self._explore(energy, self.samples, noise)
-        if self.config.polish_rate:
+        config = self.config
+        std = config.langevin_noise if config.acting_noise == "auto" else config.acting_noise
+        found = self._explore(energy, self.samples, noise, std)
+        if config.polish_rate:
             # The penalty keeps gradients weaker than the noise, so the first chain ends scattered.
-            found = self._chain(energy, found, noise, rate=self.config.polish_rate, std=0.0)
+            own = noise.split("polish")
+            found = self._chain(
+                energy, found, own, rate=config.polish_rate, std=config.polish_noise
+            )
         return search.choose(energy, found, noise.split("choice"), sample=sample)
 
-    def _explore(self, energy: Energy, count: int, noise: Noise) -> tf.Tensor:
+    def _explore(self, energy: Energy, count: int, noise: Noise, std: float) -> tf.Tensor:
         """[B, count, size]: where noisy chains from uniform starts end."""
-        config, start = self.config, search.uniform(noise.split("start"), count, self.size)
-        return self._chain(
-            energy, start, noise, rate=config.langevin_rate, std=config.langevin_noise
-        )
+        start = search.uniform(noise.split("start"), count, self.size)
+        return self._chain(energy, start, noise, rate=self.config.langevin_rate, std=std)
 
     def _chain(
         self, energy: Energy, start: tf.Tensor, noise: Noise, *, rate: float, std: float

@@ -41,10 +41,13 @@ def decisions(batch: Batch) -> Decisions:
     return Decisions(observation, tf.concat(actions, -1), inside[:, 0])
 
 
-def outcomes(batch: Batch, steps: int, gamma: float) -> Outcomes:
-    """The result of each window's first `steps` actions. Its last observed row is row `steps`."""
+def outcomes(batch: Batch, steps: int, gamma: float, shift: float = 0.0) -> Outcomes:
+    """The result of each window's first `steps` actions. Its last observed row is row `steps`.
+
+    `shift` is added to the reward of every step that was taken.
+    """
     inside = same_episode(batch.is_first)[:, 1 : steps + 1]
-    rewards = tf.where(inside, batch.reward[:, 1 : steps + 1], 0.0)
+    rewards = tf.where(inside, batch.reward[:, 1 : steps + 1] + shift, 0.0)
     ended = tf.reduce_any(inside & batch.is_terminal[:, 1 : steps + 1], 1)
     arrived = inside[:, -1] & ~batch.is_padding[:, steps]
     return Outcomes(

@@ -14,11 +14,18 @@ from tfwm.nn.scope import Scope
 from tfwm.offline.action_chunks import chunk_controller
 from tfwm.offline.energy_optimizers import energy_optimizer
 from tfwm.offline.examples import Decisions, augment, decisions
+from tfwm.offline.latency import refuse_latency
+from tfwm.offline.ranking import RankingIBC
 from tfwm.offline.residual import ResidualMLP, SpectralDense
 from tfwm.offline.search import Energy
 from tfwm.offline.trained import Trained
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
+
+
+def make_ibc(scope: Scope, config: Config, shapes: Shapes) -> Learner:
+    refuse_latency(config)
+    return (RankingIBC if config.ibc.optimizer == "ranking" else IBC)(scope, config, shapes)
 
 
 class IBC(Learner):

@@ -10,6 +10,7 @@ from tfwm.agents.policy import Policy
 from tfwm.core.config.fields import Episodes, coerce
 from tfwm.core.errors import UsageError
 from tfwm.envs.group import EnvGroup
+from tfwm.run.delay import Delay
 from tfwm.run.metrics import Means
 from tfwm.run.signals import environment_call
 
@@ -43,6 +44,7 @@ def evaluate(
     episode, length = np.zeros(size, int), np.zeros(size, int)
     ended, keys = np.ones(size, bool), np.zeros(size, np.int32)
     state, action = policy.initial(size), np.zeros([size, group.spaces.action_size], np.float32)
+    delay = Delay(policy.controller.latency)
     while finished < episodes:
         seeds = {}
         for member in np.flatnonzero(ended):
@@ -60,7 +62,7 @@ def evaluate(
         for member in np.flatnonzero(ended & (episode < episodes)):
             infos.add(group.info(int(member)))
             finished += 1
-        action, state = policy(rows, state, rows["is_first"], keys)
+        action, state = policy(delay(rows), state, rows["is_first"], keys)
     info = dict(sorted(infos.take().items()))
     return score(returns[:episodes].tolist()) | ({"info": info} if info else {})
 

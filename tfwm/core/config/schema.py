@@ -1,5 +1,6 @@
 """Every config key and its type. Defaults and meanings are in `configs.yaml`."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -23,6 +24,8 @@ from tfwm.core.config.fields import (
 from tfwm.core.errors import UsageError
 
 Several = Annotated[int, Range("2 or more, and at most 10,000", 2, 1e4)]
+Signed = Annotated[float, Range("a number", -math.inf)]
+Beta = Annotated[float, Range("from 0 to 0.999999", 0, 0.999999)]
 Activation = Literal["silu", "elu", "relu", "mish"]
 Norm = Literal["none", "layer", "rms"]
 Init = Literal["glorot", "lecun", "small"]
@@ -68,6 +71,8 @@ class OptimizerConfig:
     adaptive_clip: Scale
     shrink: Fraction
     warmup: Natural
+    beta1: Beta = 0.9
+    beta2: Beta = 0.999
 
 
 @dataclass(frozen=True)
@@ -155,7 +160,7 @@ class IntrinsicConfig:
 class Plan2ExploreConfig(IntrinsicConfig):
     members: Several
     target: Literal["stoch", "deter", "embed", "feat"]
-    offset: Count
+    offset: Natural
     use_action: bool
     log: bool
 
@@ -223,6 +228,8 @@ class OfflineConfig:
     history: Length
     chunk: Length
     execute: Length
+    latency: Natural
+    reward_shift: Signed
     lr_decay: bool
 
     def __post_init__(self) -> None:
@@ -230,6 +237,12 @@ class OfflineConfig:
             raise UsageError(
                 f"offline.execute is {self.execute}, more than the {self.chunk} actions that "
                 "offline.chunk predicts. Lower the first or raise the second."
+            )
+        if self.latency + self.execute > self.chunk:
+            raise UsageError(
+                f"A chunk must hold the {self.latency} actions of offline.latency and then the "
+                f"{self.execute} of offline.execute. Raise offline.chunk from {self.chunk} to "
+                f"{self.latency + self.execute} or more."
             )
 
 
@@ -256,10 +269,20 @@ class DiffusionConfig:
 
 
 @dataclass(frozen=True)
-class IDQLConfig:
-    expectile: Fraction
+class FlowConfig:
+    steps: Length
+    units: Width
+    blocks: Depth
+    expansion: Depth
+    dropout: Fraction
+    average: Fraction
+    lr: Scale
+
+
+@dataclass(frozen=True)
+class QChunkingConfig:
     samples: Samples
-    explore: Literal["argmax", "resample"]
+    target_samples: Samples
     units: Width
     layers: Depth
     target_rate: Fraction
@@ -267,8 +290,38 @@ class IDQLConfig:
 
 
 @dataclass(frozen=True)
+class IDQLConfig:
+    loss: Literal["expectile", "quantile", "exponential"]
+    expectile: Fraction
+    sharpness: Positive
+    resample_weight: Auto | Scale
+    samples: Samples
+    explore: Literal["argmax", "resample"]
+    units: Width
+    layers: Depth
+    target_rate: Fraction
+    lr: Scale
+
+    def __post_init__(self) -> None:
+        weight, most = self.resample_weight, math.inf if self.loss == "exponential" else 1
+        if weight != "auto" and not 0 < weight < most:
+            raise UsageError(
+                f"idql.resample_weight is {weight}; with the {self.loss} loss it must be above 0"
+                + (" and below 1." if most == 1 else ".")
+            )
+
+
+@dataclass(frozen=True)
+class ProposalConfig:
+    components: Length
+    units: Width
+    blocks: Depth
+    lr: Scale
+
+
+@dataclass(frozen=True)
 class IBCConfig:
-    optimizer: Literal["auto", "derivative_free", "autoregressive", "langevin"]
+    optimizer: Literal["ranking", "auto", "derivative_free", "autoregressive", "langevin"]
     units: Width
     blocks: Depth
     spectral_norm: bool
@@ -279,7 +332,9 @@ class IBCConfig:
     langevin_rate: Positive
     langevin_noise: Scale
     langevin_clip: Positive
+    acting_noise: Auto | Scale
     polish_rate: Scale
+    polish_noise: Scale
     gradient_penalty: Scale
     average: Fraction
     lr: Scale
@@ -340,5 +395,8 @@ class Config:
     tdmpc2: TDMPC2Config
     offline: OfflineConfig
     diffusion: DiffusionConfig
+    flow: FlowConfig
     idql: IDQLConfig
+    q_chunking: QChunkingConfig
     ibc: IBCConfig
+    proposal: ProposalConfig
