@@ -15,6 +15,9 @@ defaults:
   prefill: 1000             # random frames before learning; auto is five episodes, and at least 1,000 decisions
   pretrain: 200             # updates right after the prefill; auto is one per prefill decision
   train_every: 3            # decisions per update; 0.5 is two updates per decision
+  train_at: step            # or episode_end: updates wait until the episode is over
+  control_hz: 0             # decisions a second of wall time, with learning in the background; 0 is lock-step
+  overlap: auto             # collect during updates, with the weights from before them; auto does with several envs
   replay_capacity: 1000000  # rows, one per decision
   batch_size: 16            # windows per update
   batch_length: 32          # rows in a window
@@ -35,6 +38,7 @@ defaults:
   updates: 20000            # updates on the dataset
   holdout: 0.05             # share of its episodes, or the end of a log, kept for the held-out error when there is no task
   online: false             # after those updates, collect and fine-tune for `steps` frames
+  dataset_share: 0.5        # of each batch while fine-tuning; the rest comes from the replay
   init_from: ""             # a run or saved agent whose weights to start from
   reward: ""                # path.py:name of a function (observation, action) -> float
 

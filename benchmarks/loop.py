@@ -12,12 +12,13 @@ import time
 from typing import Any
 
 import tfwm
-from tfwm.agents.assembly import Assembly
 from tfwm.agents.policy import Policy
 from tfwm.envs.group.local import LocalGroup
+from tfwm.run.updates import UpdateQueue
 
 PARTS = [
-    ("updates", Assembly, "update"),
+    ("updates", UpdateQueue, "put"),
+    ("updates", UpdateQueue, "take"),
     ("acting", Policy, "__call__"),
     ("simulator", LocalGroup, "step"),
     ("simulator", LocalGroup, "render"),

@@ -36,9 +36,9 @@ def tiny_agent(source, *presets, **settings):
 def random_replay(env, rows=200, seed=0):
     with open_group(env, EnvOptions()) as group:
         replay = Replay(group.spaces, rows, 1)
-        collector = Collector(group, replay, np.random.default_rng(seed))
+        collector = Collector(group, np.random.default_rng(seed))
         for _ in range(rows):
-            collector.step(None)
+            replay.add(collector.step(None).rows)
     return replay
 
 

@@ -109,7 +109,7 @@ def test_overflowing_updates_are_skipped_and_at_last_stop_the_run(tmp_path):
         batches[0]["reward"] += 1e30 * bool(poisoned and poisoned.pop())
         return batches
 
-    assembly.sample = overflowing
+    overflowing.shares, assembly.sample = sample.shares, overflowing
     assert agent.fit(Toy, steps=10, verbose=0, logdir=tmp_path).history["model/skipped"] == [3]
 
     healthy, poisoned = read_agent(tmp_path), [True] * 1000

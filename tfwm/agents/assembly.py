@@ -14,6 +14,7 @@ from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks, requir
 from tfwm.agents.policy import Policy
 from tfwm.agents.rehearsal import rehearse
 from tfwm.agents.sampler import Sampler
+from tfwm.agents.snapshot import Snapshot
 from tfwm.contracts import Batch, Learner, Mode
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
@@ -45,11 +46,12 @@ class Assembly:
             shapes = self.codecs[0].shapes
             self.learner: Learner = self.scope.make(find_learner(self.config), self.config, shapes)
         length = self.learner.window.length + shapes.history - 1
-        self.sample = Sampler(config.batch_size, length, self.tasks, self.execution)
+        self.sample = Sampler(config, length, self.tasks, self.execution)
         self.metric_names: list[str] = []
         self.compiled_update = self.execution.compile_replicated(self.trace)
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
+        self._lagged: tuple[dict[tuple[Mode, int], Policy], Snapshot] | None = None
         if self.scope.parts:
             rehearse(self)
 
@@ -66,8 +68,16 @@ class Assembly:
         require_memory(needed, f"A batch of {rows:,} rows", "Lower batch_size or batch_length.")
 
     def update(self, batches: list[Rows]) -> dict[str, float]:
-        values = self.compiled_update(batches).numpy().tolist()
-        return dict(zip(self.metric_names, values, strict=True))
+        return self.read_metrics(self.compiled_update(batches))
+
+    def read_metrics(self, values: tf.Tensor) -> dict[str, float]:
+        """What `compiled_update` returned. This waits for the device."""
+        return dict(zip(self.metric_names, values.numpy().tolist(), strict=True))
+
+    @property
+    def can_run_beside(self) -> bool:
+        """Whether updates may run in a thread, while another uses TensorFlow."""
+        return self.execution.strategy is None and not tf.config.functions_run_eagerly()
 
     def trace_update(self, batches: list[Rows]) -> None:
         """Fills `metric_names` without making an update."""
@@ -79,16 +89,25 @@ class Assembly:
     def policy(self, mode: Mode, task: int = 0, action_noise: float = 0.0, hold: int = 1) -> Policy:
         key = (mode, task, action_noise, hold)
         if key not in self._policies:
-            require_purpose(self.config, self.tasks[task])
-            self._policies[key] = Policy(
-                self.codecs[task],
-                self.learner.controller(mode),
-                self.execution,
-                restarts=mode == "evaluate",
-                action_noise=action_noise,
-                hold=hold,
-            )
+            self._policies[key] = self._make_policy(*key)
         return self._policies[key]
+
+    def collection_policies(
+        self, *, lagged: bool
+    ) -> tuple[dict[tuple[Mode, int], Policy], Snapshot | None]:
+        """Those that the run will need, by mode and task. If `lagged`, they act on a snapshot."""
+        config = self.config
+        explores = config.expl_behavior != "greedy"
+        modes: list[Mode] = ["explore"] if explores else []
+        modes += ["sample"] if config.expl_until or not explores else []
+        keys = [(mode, task) for mode in modes for task in range(len(self.tasks))]
+        noise = (config.expl_noise, config.expl_hold)
+        if not lagged:
+            return {key: self.policy(*key, *noise) for key in keys}, None
+        if self._lagged is None:
+            policies = {key: self._make_policy(*key, *noise) for key in keys}
+            self._lagged = policies, Snapshot(self.scope, policies.values())
+        return self._lagged
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -132,6 +151,17 @@ class Assembly:
         self.metric_names = sorted(metrics)
         # One tensor, so that the host waits for the device once.
         return tf.stack([tf.cast(metrics[name], tf.float32) for name in self.metric_names])
+
+    def _make_policy(self, mode: Mode, task: int, action_noise: float, hold: int) -> Policy:
+        require_purpose(self.config, self.tasks[task])
+        return Policy(
+            self.codecs[task],
+            self.learner.controller(mode),
+            self.execution,
+            restarts=mode == "evaluate",
+            action_noise=action_noise,
+            hold=hold,
+        )
 
     def _error(self, batches: list[Columns]) -> tf.Tensor:
         return self.learner.error(*self._encode(batches))

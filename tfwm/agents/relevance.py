@@ -95,7 +95,17 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
         (
             fixed_sources and not collects,
             "on a dataset unless online is true. Its budget is updates",
-            _COLLECTION,
+            [*_COLLECTION, "train_at", "overlap"],
+        ),
+        (
+            fixed_sources and not (config.dataset and config.online),
+            "without a dataset and online true",
+            ["dataset_share"],
+        ),
+        (
+            bool(config.control_hz) or config.train_at != "step",
+            "with control_hz or train_at episode_end",
+            ["overlap"],
         ),
         (
             fixed_sources and not config.dataset,

@@ -1,10 +1,12 @@
 """Draws the batches that a learner wants."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.images import sized_like
 from tfwm.core.rows import Rows, concatenate_rows
@@ -17,18 +19,21 @@ _EXTREMES = {"longest": max, "shortest_terminated": min}  # Of the episodes' len
 
 
 class Sampler:
-    """Makes this worker's part of each batch of `size` windows of `length` rows."""
+    """Makes this worker's part of each batch, whose windows have `length` rows."""
 
-    def __init__(self, size: int, length: int, tasks: Sequence[Task], execution: Execution) -> None:
-        self.size, self.length, self.tasks, self.execution = size, length, tasks, execution
+    def __init__(
+        self, config: Config, length: int, tasks: Sequence[Task], execution: Execution
+    ) -> None:
+        self.size, self.dataset_share = config.batch_size, config.dataset_share
+        self.length, self.tasks, self.execution = length, tasks, execution
 
     def __call__(
         self, sources: Sequence[Sequence[Dataset | Replay]], rng: np.random.Generator
     ) -> list[Rows]:
-        """For each task, windows [B, T, ...] drawn evenly from its sources."""
+        """For each task, windows [B, T, ...] from its one source, or its dataset and its replay."""
         batches = []
         for share, own in zip(self.shares, sources, strict=True):
-            counts = zip(own, _spread(share, len(own)), strict=True)
+            counts = zip(own, self._divide(share) if len(own) == 2 else [share], strict=True)
             parts = [source.sample(count, self.length, rng) for source, count in counts if count]
             parts = [sized_like(part, parts[0], 2) for part in parts]
             rows = parts[0] if len(parts) == 1 else concatenate_rows(parts)
@@ -38,6 +43,13 @@ class Sampler:
                 rows[name] = np.full(share, value, np.float32)
             batches.append(rows)
         return batches
+
+    def _divide(self, windows: int) -> list[int]:
+        """Between a dataset and a replay. Rounding leaves out neither."""
+        recorded = math.floor(windows * self.dataset_share + 0.5)
+        if 0 < self.dataset_share < 1 and windows > 1:
+            recorded = min(max(recorded, 1), windows - 1)
+        return [recorded, windows - recorded]
 
     def blank(self) -> list[Rows]:
         """Zeros in the form of a batch, in a number that suits any number of replicas."""

@@ -27,6 +27,7 @@ _REFUSED = {
         "themselves."
     ),
 }
+_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
 _MONITORS = {"EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"}
 _WHAT_TO_WATCH = (
     'Use monitor="eval_return", mode="max" (given an environment to evaluate in, such as '
@@ -69,6 +70,15 @@ class KerasCallbacks(Listener):
     def begin_period(self) -> None:
         self._batch = 0
         self.callbacks.on_epoch_begin(self._epoch)
+
+    @property
+    def watches_updates(self) -> bool:
+        return any(
+            getattr(getattr(callback, hook), "__func__", None)
+            is not getattr(keras.callbacks.Callback, hook)
+            for callback in self.callbacks.callbacks
+            for hook in _BATCH_HOOKS
+        )
 
     def begin_update(self) -> None:
         self.callbacks.on_train_batch_begin(self._batch)

@@ -51,12 +51,19 @@ class Replay:
         steps = len(rows["is_first"])
         kept = min(steps, self.capacity // self.streams)
         stop = self.added + steps
-        self._reserve(min(stop * self.streams, self.capacity))
+        self._grow(min(stop * self.streams, self.capacity))
         places = self._span(stop - kept, stop)
         for key, column in self._columns().items():
             column[places] = rows[key][steps - kept :]
         self.added = stop
         self._lengths.extend(rows["is_first"], rows["is_terminal"])
+
+    def reserve(self, rows: int) -> None:
+        """Makes room for `rows` in all, so that adding need not. Memory is used as it fills."""
+        if (size := min(rows, self.capacity)) > len(self._records):
+            records = np.empty(size, self._records.dtype)
+            records[: len(self)] = self._records[: len(self)]
+            self._records = records
 
     def read(self, start: int, stop: int) -> Rows:
         """A copy of the held steps from `start` to before `stop`, [T, streams, ...]."""
@@ -84,7 +91,7 @@ class Replay:
     def _span(self, start: int, stop: int) -> Array:
         return self._locate(np.arange(start, stop)[:, None], np.arange(self.streams))
 
-    def _reserve(self, rows: int) -> None:
+    def _grow(self, rows: int) -> None:
         if rows > len(self._records):
             size = min(max(rows, int(len(self._records) * GROWTH)), self.capacity)
             # A realloc, which remaps a large block rather than holding two copies of it.

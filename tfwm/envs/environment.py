@@ -56,7 +56,7 @@ class Environment:
         complete = False
         while not complete:
             observation, reward, terminated, truncated, self._info = checked_step(self._env, native)
-            complete = self._recorder.add_frame(reward, terminated, truncated)
+            complete = self._recorder.add_frame(reward, terminated, truncated, self._info)
         self._row = self._recorder.row(self._complete(observation))
         return self._row, self._recorder.frames
 

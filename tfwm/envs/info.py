@@ -1,4 +1,4 @@
-"""The figures that an environment reports about an episode, in the `info` of its last step."""
+"""What an environment reports in `info`: figures about an episode, and overridden actions."""
 
 import math
 import numbers
@@ -20,14 +20,19 @@ def read_info(info: Any) -> Info:
     }
 
 
+def intervention(info: Any) -> Any:
+    """The action that a person or a safety filter executed in place of ours, or None."""
+    return info.get("intervene_action") if isinstance(info, Mapping) else None
+
+
 def member_info(info: Any, member: int) -> dict[str, Any]:
     """One member's part of a vector environment's `info`, where `_key` says who has `key`."""
     if isinstance(info, list):  # From Gymnasium's DictInfoToList.
         return info[member]
     return {
-        key: values[member]
+        key: member_info(values, member) if isinstance(values, Mapping) else values[member]
         for key, values in info.items()
-        if isinstance(values, np.ndarray) and values.ndim
+        if isinstance(values, Mapping) or (isinstance(values, np.ndarray) and values.ndim)
         if f"_{key}" not in info or info[f"_{key}"][member]
     }
 

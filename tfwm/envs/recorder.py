@@ -7,6 +7,7 @@ import numpy as np
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
+from tfwm.envs.info import intervention
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import is_storable, load_reward, read_reward
 from tfwm.envs.spaces import label
@@ -62,10 +63,12 @@ class Recorder:
         self._reward, self.frames = 0.0, 0
         return native
 
-    def add_frame(self, reward: Any, terminated: Any, truncated: Any) -> bool:
+    def add_frame(self, reward: Any, terminated: Any, truncated: Any, info: Any = None) -> bool:
         """Counts one step of the simulator. Returns whether that completes the decision."""
         self.frames += 1
         self._episode_frames += 1
+        if (executed := intervention(info)) is not None:
+            self._action = self._read_intervention(executed)
         self._reward += read_reward(reward, "the environment as its reward")
         if not is_storable(self._reward):
             raise self._not_finite(f"reward ({reward})")
@@ -88,6 +91,23 @@ class Recorder:
         row["is_terminal"] = np.array(self._terminated)
         row["is_padding"] = np.array(False)
         return row
+
+    def _read_intervention(self, executed: Any) -> Array:
+        """It may exceed a range, as a person can, but a choice must be one of the space's."""
+        spaces = self._spaces
+        try:
+            action = spaces.flatten_action(executed)
+            if action.shape != self._action_shape or not np.isfinite(action).all():
+                raise UsageError(f"Expected one finite action, but received {executed!r}.")
+            is_choice = [leaf.kind == "discrete" for leaf in spaces.action for _ in leaf.low]
+            if (action != spaces.flatten_action(spaces.nest_action(action)))[is_choice].any():
+                raise UsageError(f"Expected a choice of the space, but received {executed!r}.")
+        except UsageError as error:
+            raise UsageError(
+                f"info['intervene_action'] at {self._when()} does not fit the action_space. "
+                f"{error} Give the action that was executed, or leave the key out."
+            ) from error
+        return action
 
     def _check(self, leaf: Leaf, stored: Array, observation: Any) -> None:
         if stored.shape != leaf.shape:

@@ -10,6 +10,8 @@ from tfwm.agents.policy import Policy
 from tfwm.core.config.fields import Episodes, coerce
 from tfwm.core.errors import UsageError
 from tfwm.envs.group import EnvGroup
+from tfwm.envs.group.clocked import ClockedGroup
+from tfwm.run.collector import as_executed, find_overridden, rehearse
 from tfwm.run.delay import Delay
 from tfwm.run.metrics import Means
 from tfwm.run.signals import environment_call
@@ -45,6 +47,8 @@ def evaluate(
     ended, keys = np.ones(size, bool), np.zeros(size, np.int32)
     state, action = policy.initial(size), np.zeros([size, group.spaces.action_size], np.float32)
     delay = Delay(policy.controller.latency)
+    if isinstance(group, ClockedGroup):
+        rehearse(policy, group)
     while finished < episodes:
         seeds = {}
         for member in np.flatnonzero(ended):
@@ -54,6 +58,8 @@ def evaluate(
         with environment_call():
             rows, _ = group.step(action, seeds)
             watch(int(episode[0]))
+        if (overridden := find_overridden(group.spaces, action, rows)).any():
+            state = as_executed(policy, state, rows["action"], overridden)
         np.add.at(returns, episode, rows["reward"])
         length = np.where(ended, 0, length + 1)
         ended = rows["is_last"] | (length >= limit)

@@ -17,6 +17,11 @@ class Listener:
         """Whether videos are worth making even with no run directory to write them to."""
         return False
 
+    @property
+    def watches_updates(self) -> bool:
+        """Whether it needs `begin_update` and `end_update`, for which each update is awaited."""
+        return False
+
     def begin_training(self) -> None: ...
 
     def end_training(self) -> None: ...

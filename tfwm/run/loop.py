@@ -1,4 +1,4 @@
-"""The one training loop: updates on a dataset, then collection interleaved with updates."""
+"""The training loop: updates on a dataset, then collection interleaved with updates."""
 
 import contextlib
 import logging
@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfwm.agents.policy import Policy
+from tfwm.agents.snapshot import Snapshot
 from tfwm.contracts import Mode
 from tfwm.core.errors import RunError
 from tfwm.core.tasks import warm_up
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
-from tfwm.run.collector import Collector
+from tfwm.run.collector import Collector, Step
 from tfwm.run.directory import RunDirectory, find_worker
 from tfwm.run.listeners import Listener
 from tfwm.run.metrics import Record
@@ -22,6 +23,7 @@ from tfwm.run.reporter import Reporter
 from tfwm.run.signals import Stop
 from tfwm.run.sources import Sources
 from tfwm.run.state import TrainingState
+from tfwm.run.updates import UpdateQueue
 
 LOG_EVERY = 200  # Steps.
 MOST_FAILURES = 50  # Non-finite updates in a row; float16's loss scale settles within 25.
@@ -31,7 +33,7 @@ log = logging.getLogger("tfwm")
 
 
 class Loop:
-    """One stretch of training, which advances `state` in place."""
+    """One stretch of training: decides when to collect, update, report and save `state`."""
 
     def __init__(
         self,
@@ -41,26 +43,28 @@ class Loop:
         listeners: Sequence[Listener],
     ) -> None:
         self.state, self.sources, self.run, self.listeners = state, sources, run, listeners
-        assembly, progress, replays = state.assembly, state.progress, state.replays
-        self.assembly, self.config = assembly, assembly.config
-        self.progress, self.replays = progress, replays
+        assembly, progress, config = state.assembly, state.progress, state.assembly.config
+        self.assembly, self.config = assembly, config
+        self.progress, self.replays = progress, state.replays
         self.reporter = Reporter(assembly, sources, progress, run, listeners)
-        self.worker = find_worker(self.config)
-        self.prefill, self.pretrain = warm_up(self.config, assembly.tasks)
+        self.worker = find_worker(config)
+        self.prefill, self.pretrain = warm_up(config, assembly.tasks)
+        self._snapshot: Snapshot | None = None
+        self._policies: dict[tuple[Mode, int], Policy] = {}
+        if sources.collection:
+            self._policies, self._snapshot = assembly.collection_policies(lagged=self._overlaps)
+        lock = self._snapshot.lock if self._snapshot else contextlib.nullcontext()
         self.collectors = [
-            Collector(
-                group,
-                replays[task],
-                self._rng(_COLLECTING, progress.rounds, task),
-                self.config.expl_hold,
-            )
+            Collector(group, self._rng(_COLLECTING, progress.rounds, task), config.expl_hold, lock)
             for task, group in enumerate(sources.collection)
         ]
+        self._queue = UpdateQueue(assembly)
+        self._watchers = [listener for listener in listeners if listener.watches_updates]
         self._total = assembly.execution.total_over_workers()
         self._started = time.perf_counter() - progress.seconds
         self._saved_at = time.perf_counter()
         self._saved: tuple[int, ...] = ()
-        self._in_period = self._failing = False
+        self._in_period = self._failing = self._is_offline = self._is_traced = False
         self._horizon = 0.0
 
     def train(self, offline_updates: int, frames: int) -> None:
@@ -70,13 +74,9 @@ class Loop:
             log.warning("Nothing is learned before frame %d, the end of the prefill.", self.prefill)
         try:
             while progress.offline_updates < offline_updates:
-                self._update(offline=True)
+                self._update(offline=True, background=True)
                 self._report(final=progress.offline_updates == offline_updates)
-            self._catch_up()
-            while progress.frames < frames:
-                self._collect()
-                self._catch_up()
-                self._report(final=progress.frames >= frames)
+            self._train_online(frames)
             if progress.evaluated < progress.step:
                 self._report(final=True)  # The last evaluation was interrupted.
         except Stop:
@@ -84,39 +84,72 @@ class Loop:
         except BaseException:
             self.rescue()
             raise
+        self._wind_down()
         self._save()
 
     def rescue(self) -> None:
         """Saves after a failure, if there is something learned and whole to save."""
-        # Several workers can only save together.
-        if not (self.run and self.progress.updates) or self._failing or self.worker.count > 1:
-            return
-        if all(np.isfinite(weight).all() for weight in self.assembly.get_weights().values()):
-            with contextlib.suppress(RunError):  # The first failure is the one to report.
+        with contextlib.suppress(RunError):  # The first failure is the one to report.
+            self._wind_down()
+            # Several workers can only save together.
+            if not (self.run and self._has_something_to_lose) or self.worker.count > 1:
+                return
+            weights = self.assembly.get_weights().values()
+            if not self._failing and all(np.isfinite(weight).all() for weight in weights):
                 self._save()
                 log.warning("Saved at step %s.", f"{self.progress.step:,}")
 
-    def _collect(self) -> None:
-        self._begin_period()
-        progress, frames, decisions, learning = self.progress, 0, 0, self._can_learn()
-        for task, collector in enumerate(self.collectors):
-            used = collector.step(self._collection_policy(task))
-            frames, decisions = frames + used[0], decisions + used[1]
-            while collector.finished:
-                self.reporter.add_episode(task, *collector.finished.pop())
-        frames, decisions = self._total([frames, decisions])
+    @property
+    def _has_something_to_lose(self) -> bool:
+        return bool(self.progress.updates)
+
+    @property
+    def _overlaps(self) -> bool:
+        """Whether collection goes on during updates, with the weights from before them."""
+        if self.config.overlap == "auto":
+            return any(len(group) > 1 for group in self.sources.collection)
+        return self.config.overlap
+
+    def _train_online(self, frames: int) -> None:
+        progress = self.progress
+        if self._snapshot:
+            self._snapshot.refresh()
+        self._catch_up()
+        while progress.frames < frames:
+            self._begin_period()
+            self._queue.pass_barrier()
+            self._store(self._step(progress.frames))
+            # A line waits for the queue, which is at its shortest now.
+            is_plain = progress.frames < frames and not self._ends_period()
+            if self._snapshot and is_plain and self._ends_line():
+                self._log({})
+            self._catch_up()
+            self._report(final=progress.frames >= frames)
+
+    def _step(self, frames: int) -> list[Step]:
+        """Steps each task's environments once, with the policy that is due after `frames`."""
+        config = self.config
+        is_random = frames < self.prefill and not self.progress.updates
+        explores = config.expl_behavior != "greedy" and frames < (config.expl_until or math.inf)
+        mode: Mode = "explore" if explores else "sample"
+        return [
+            collector.step(None if is_random else self._policies[mode, task])
+            for task, collector in enumerate(self.collectors)
+        ]
+
+    def _store(self, steps: Sequence[Step]) -> None:
+        progress, learning = self.progress, self._can_learn()
+        for task, step in enumerate(steps):
+            self.replays[task].add(step.rows)
+            self.reporter.add(step.figures)
+            for episode in step.episodes:
+                self.reporter.add_episode(task, *episode)
+        used = [sum(step.frames for step in steps), sum(step.decisions for step in steps)]
+        frames, decisions = self._total(used)
         progress.rounds += 1
         progress.frames += frames
         progress.decisions += decisions
         progress.earning += decisions * learning
-
-    def _collection_policy(self, task: int) -> Policy | None:
-        config, frames = self.config, self.progress.frames
-        if frames < self.prefill and not self.progress.updates:
-            return None
-        explores = config.expl_behavior != "greedy" and frames < (config.expl_until or math.inf)
-        mode: Mode = "explore" if explores else "sample"
-        return self.assembly.policy(mode, task, config.expl_noise, config.expl_hold)
 
     def _can_learn(self) -> bool:
         """After the prefill; and after as much again, if the replay was lost."""
@@ -127,44 +160,70 @@ class Loop:
         enough = all(len(r) >= max(1, min(rows, r.capacity)) for r in self.replays)
         return self._total([enough]) == [self.worker.count]
 
-    def _catch_up(self) -> None:
-        """Makes the updates that are owed: pretrain + floor(earning / train_every) in all."""
+    def _owed(self) -> int:
+        """How many updates are missing from pretrain + floor(earning / train_every)."""
         progress = self.progress
         due = self.pretrain + math.floor(progress.earning / self.config.train_every + 1e-9)
-        if progress.updates - progress.offline_updates >= due or not self._can_learn():
+        missing = due - (progress.updates - progress.offline_updates)
+        return missing if missing > 0 and self._can_learn() else 0
+
+    def _catch_up(self) -> None:
+        if not (owed := self._owed()):
             return
-        first = not progress.updates
-        while progress.updates - progress.offline_updates < due:
-            self._update(offline=False)
-            if progress.updates - progress.offline_updates < due:
+        first = not self.progress.updates
+        if self._snapshot:
+            # Until the next updates are owed, collection has the weights from before these.
+            self._queue.put_barrier(self._snapshot.refresh)
+        for left in reversed(range(owed)):
+            self._update(offline=False, background=bool(self._snapshot))
+            if left:
                 self._safe_point()
         if first:
+            self._settle()
             self.reporter.film_model(self._data()[0][-1])
 
-    def _update(self, *, offline: bool) -> None:
+    def _update(self, *, offline: bool, background: bool = False) -> None:
+        """Queues one. The counters include it at once."""
         self._begin_period()
-        for listener in self.listeners:
+        for listener in self._watchers:
             listener.begin_update()
-        rng = self._rng(_SAMPLING, self.progress.updates)
-        batches = self.assembly.sample(self._data(), rng)
-        metrics = self.assembly.update(batches)
-        self.state.note_starts(batches[0])
+        batches = self.assembly.sample(self._data(), self._rng(_SAMPLING, self.progress.updates))
+        # Tracing stays where it can be interrupted, and replicas' collectives in one order.
+        at_once = bool(self._watchers) or not self._is_traced
+        self._queue.background = background and not at_once and self.assembly.can_run_beside
+        self._queue.put(batches)
+        self._is_offline, self._is_traced = offline, True
         self.progress.updates += 1
         self.progress.offline_updates += offline
-        streaks = {name: metrics.pop(name) for name in list(metrics) if name.endswith("/failing")}
-        worst = max(streaks, key=streaks.__getitem__)
-        self._failing = streaks[worst] > 0
-        self.reporter.add(metrics)
-        if streaks[worst] >= MOST_FAILURES:
-            self._log({})  # So that the run's report can say why it stopped.
-            raise RunError(
-                f"The last {MOST_FAILURES} updates of {worst.removesuffix('/failing')} were not "
-                "finite, so training stops; the last checkpoint is untouched. Look for huge "
-                "values in the data, or try precision float32 or, in a new logdir, lower rates."
-            )
-        self._announce(metrics.get("discount"))
-        for listener in self.listeners:
-            listener.end_update(metrics)
+        self.state.note_starts(batches[0])
+        if at_once or len(self._queue) >= LOG_EVERY:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Waits for the queued updates and reads their metrics. Call it before using weights."""
+        for metrics in self._queue.take():
+            streaks = {x: metrics.pop(x) for x in list(metrics) if x.endswith("/failing")}
+            worst = max(streaks, key=streaks.__getitem__)
+            self._failing = streaks[worst] > 0
+            self.reporter.add(metrics)
+            if streaks[worst] >= MOST_FAILURES:
+                self._log({})  # So that the run's report can say why it stopped.
+                raise RunError(
+                    f"The last {MOST_FAILURES} updates of {worst.removesuffix('/failing')} were "
+                    "not finite, so training stops; the last checkpoint is untouched. Look for "
+                    "huge values in the data, or try precision float32 or, in a new logdir, lower "
+                    "rates."
+                )
+            self._announce(metrics.get("discount"))
+            for listener in self._watchers:
+                listener.end_update(metrics)
+
+    def _wind_down(self) -> None:
+        """Leaves nothing running. Updates that had not begun are owed again."""
+        dropped = self._queue.close()
+        self.progress.updates -= dropped
+        self.progress.offline_updates -= dropped * self._is_offline
+        self._settle()
 
     def _announce(self, discount: float | None) -> None:
         """Says what `discount: auto` has come to, at first and whenever its horizon has grown."""
@@ -184,12 +243,18 @@ class Loop:
         ]
 
     def _report(self, *, final: bool) -> None:
-        progress, every = self.progress, self.config.eval_every
-        if final or progress.step // every > progress.evaluated // every:
+        if final or self._ends_period():
             self._end_period()
-        elif progress.step // LOG_EVERY > self.reporter.logged_step // LOG_EVERY:
+        elif self._ends_line():
             self._log({})
         self._safe_point()
+
+    def _ends_period(self) -> bool:
+        every = self.config.eval_every
+        return self.progress.step // every > self.progress.evaluated // every
+
+    def _ends_line(self) -> bool:
+        return self.progress.step // LOG_EVERY > self.reporter.logged_step // LOG_EVERY
 
     def _begin_period(self) -> None:
         if not self._in_period:
@@ -199,6 +264,7 @@ class Loop:
 
     def _end_period(self) -> None:
         self._begin_period()
+        self._settle()
         progress = self.progress
         # A lone worker can give up a long evaluation at once; several must stop together.
         scores = self.reporter.score(self._poll if self.worker.count == 1 else lambda: None)
@@ -218,21 +284,25 @@ class Loop:
         for listener in self.listeners:
             listener.end_period(record)
 
-    def _log(self, scores: Record) -> None:
+    def _log(self, scores: Record) -> Record:
+        self._settle()
         self.progress.seconds = time.perf_counter() - self._started
         record = self.reporter.log(scores)
         for listener in self.listeners:
             listener.logged(record)
+        return record
 
-    def _safe_point(self) -> None:
+    def _safe_point(self, *, may_save: bool = True) -> None:
         for listener in self.listeners:
             listener.advanced(self.progress)
         overdue = time.perf_counter() - self._saved_at >= self.config.save_every
         stop, save = self._total([self._wants_stop(), overdue])
         if stop:
             raise Stop
-        if save and not self._failing:
-            self._save()
+        if save and may_save:
+            self._settle()
+            if not self._failing:
+                self._save()
 
     def _poll(self) -> None:
         if self._wants_stop():

@@ -37,7 +37,10 @@ def series(records: Iterable[Mapping[str, Any]], x: str, y: str) -> Array:
 
 
 class Means:
-    """Averages the values added under each name. Counts of skipped updates keep their latest."""
+    """Averages the values added under each name, except for two kinds.
+
+    Counts of skipped updates keep their latest value, and `_max_ms` figures their largest.
+    """
 
     def __init__(self) -> None:
         self._totals: Record = collections.defaultdict(float)
@@ -47,9 +50,13 @@ class Means:
         for name, value in record.items():
             if not math.isfinite(value):  # From an update that was skipped.
                 continue
-            keep = not name.endswith("/skipped")
-            self._totals[name] = value + self._totals[name] if keep else value
-            self._counts[name] = self._counts[name] * keep + 1
+            if name.endswith("/skipped"):
+                self._totals[name], self._counts[name] = value, 1
+            elif name.endswith("_max_ms"):
+                self._totals[name], self._counts[name] = max(value, self._totals[name]), 1
+            else:
+                self._totals[name] += value
+                self._counts[name] += 1
 
     def take(self) -> Record:
         means = {name: total / self._counts[name] for name, total in self._totals.items()}

@@ -14,6 +14,7 @@ from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
 from tfwm.envs.info import Info
 from tfwm.run.checkpoints import Progress
+from tfwm.run.collector import rehearse
 from tfwm.run.directory import RunDirectory
 from tfwm.run.evaluation import evaluate
 from tfwm.run.findings import Alerts
@@ -80,6 +81,10 @@ class Reporter:
         if self._is_chief:
             self._alerts.check()
         names = ["train_return", "train_length"] * bool(self.sources.collection)
+        config = self.assembly.config
+        if self.sources.collection and config.control_hz:
+            names += ["lateness_ms", "lateness_max_ms", "late_share"]
+            names += ["update_ratio"] * (config.train_at == "step")
         names += [name for name in self.assembly.metric_names if not name.endswith("/failing")]
         return self._counters() | scores | dict.fromkeys(names, math.nan) | self._period.take()
 
@@ -103,6 +108,16 @@ class Reporter:
         if (dreams := self.assembly.dreams) and self.progress.updates:
             rng = np.random.default_rng(self.progress.step)
             self._film("open_loop", lambda: open_loop_video(dreams, data, rng))
+
+    def rehearse(self, data: Replay) -> None:
+        """Compiles what `score` and `film_model` will run."""
+        assembly, sources = self.assembly, self.sources
+        for task, group in enumerate(sources.evaluation if assembly.config.eval_eps else ()):
+            rehearse(assembly.policy("evaluate", task), group)
+        if sources.held_out:
+            self._error(sources.held_out)
+        if self._films and assembly.dreams:
+            encode_gif(open_loop_video(assembly.dreams, data, np.random.default_rng(0))[:2])
 
     def _evaluate(self, task: int, poll: Callable[[], None]) -> dict[str, Any]:
         group, episodes = self.sources.evaluation[task], self.assembly.config.eval_eps

@@ -19,7 +19,7 @@ LOGGING = ("logdir", "eval_every", "eval_eps", "save_every", "video", "callbacks
 MAY_CHANGE = (
     *("steps", "updates", "online", "replay_capacity"),  # Budgets.
     *LOGGING,
-    *("envs", "precision", "jit", "strategy"),  # Execution.
+    *("envs", "train_at", "precision", "jit", "strategy"),  # Execution.
 )
 _LISTED = 4
 

@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
 
 from tfwm.agents.pairing import acts_on_rewards, can_decode
 from tfwm.core.config.schema import Config
@@ -25,11 +29,15 @@ from tfwm.data.dataset import (
 )
 from tfwm.data.load import load_tasks
 from tfwm.data.readers import logs
+from tfwm.envs.exits import close_env
 from tfwm.envs.group import EnvGroup, open_group
+from tfwm.envs.group.clocked import ClockedGroup
 from tfwm.envs.options import EnvOptions
 from tfwm.run.provenance import Code, Provenance, fingerprint
 
 _WORKER_BYTES = 2**24  # Less than Python with NumPy takes.
+
+log = logging.getLogger("tfwm")
 
 
 @dataclasses.dataclass
@@ -47,12 +55,51 @@ class Sources(contextlib.ExitStack):
 
     def __post_init__(self) -> None:
         super().__init__()
+        self._lent: list[Any] = []
 
-    def open(self, config: Config, envs: Sequence[Any], count: int = 1) -> list[EnvGroup]:
+    def open(
+        self, config: Config, envs: Sequence[Any], count: int = 1, hz: float = 0
+    ) -> list[EnvGroup]:
+        """With `hz`, they are stepped on a clock."""
         options = EnvOptions.from_config(config)
         workers = count * len(envs)
         require_memory(workers * _WORKER_BYTES, f"{workers:,} environments", "Lower envs.")
-        return [self.enter_context(open_group(env, options, count)) for env in envs]
+        groups = (open_group(env, options, count) for env in envs)
+        return [self.enter_context(ClockedGroup(group, hz) if hz else group) for group in groups]
+
+    def open_environments(
+        self, config: Config, collect: Sequence[Any], evaluate: Sequence[Any]
+    ) -> None:
+        """A live plant is opened once. Only on a clock does it go without evaluation for that."""
+        episodic, hz = config.train_at == "episode_end", config.control_hz
+        if collect and (episodic or hz) and config.strategy == "multi_worker":
+            raise UsageError(
+                "control_hz and train_at episode_end need a single worker, since several must "
+                "update in step. Set strategy to auto."
+            )
+        self.collection = self.open(config, collect, config.envs, hz)
+        self._lent = [env for env in collect if isinstance(env, gymnasium.Env | VectorEnv)]
+        plants = sum(map(len, self.collection))
+        if episodic and hz and plants > 1:
+            raise UsageError(
+                f"With train_at episode_end, {plants} environments on a clock would wait for each "
+                "other's updates in mid-episode. Use one, or set train_at to step."
+            )
+        same = plants and list(evaluate) == list(collect)
+        if same and hz:
+            log.info("The plant is not opened twice, so there is no evaluation. See train_return.")
+        elif same and episodic and plants == 1:
+            self.evaluation = self.collection
+        else:  # Beside a plant, it is a simulator and need not take its time.
+            self.evaluation = self.open(config, evaluate, hz=0 if collect else hz)
+
+    def close_plants(self, *, lent_too: bool) -> None:
+        """Closes what is collected from, now. With `lent_too`, also what the caller had opened."""
+        with contextlib.ExitStack() as closing:  # One that fails does not keep the others open.
+            for group in self.collection:
+                closing.enter_context(group)
+            for env in self._lent if lent_too else ():
+                closing.callback(close_env, env)
 
     def provenance(self, code: Code) -> Provenance:
         files = self.files if all(self.files) else []
@@ -86,8 +133,7 @@ def open_sources(
     sources = Sources()
     with contextlib.ExitStack() as on_error:
         on_error.push(sources)
-        sources.collection = sources.open(config, collect, config.envs)
-        sources.evaluation = sources.open(config, evaluate)
+        sources.open_environments(config, collect, evaluate)
         envs = zip(collect or evaluate, sources.collection or sources.evaluation, strict=True)
         sources.tasks = tuple(tasks or [Task(name_of(env), group.spaces) for env, group in envs])
         for groups in (sources.collection, sources.evaluation):

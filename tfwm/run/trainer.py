@@ -14,6 +14,7 @@ from tfwm.core.errors import RunError, UsageError
 from tfwm.data.replay import Replay
 from tfwm.run.directory import RunDirectory, find_worker, require_usable
 from tfwm.run.listeners import Listener, ProgressBar
+from tfwm.run.live import EpisodicLoop, RealTimeLoop
 from tfwm.run.loop import Loop
 from tfwm.run.provenance import describe_code
 from tfwm.run.resuming import Request, StoredRun
@@ -70,7 +71,7 @@ class Trainer(TrainingState):
                 unit = "frames" if sources.collection else "updates"
                 bar = ProgressBar(self.progress.step, offline_updates + frames, unit)
                 listeners.append(stack.enter_context(contextlib.closing(bar)))
-            loop = Loop(self, sources, run, listeners)
+            loop = _choose_loop(self.assembly.config, sources)(self, sources, run, listeners)
             try:
                 for listener in listeners:
                     listener.begin_training()
@@ -120,3 +121,9 @@ class Trainer(TrainingState):
             self.replays = [Replay(task.spaces, capacity, streams) for task in self.assembly.tasks]
         if run:
             run.keep_replays(self.replays, self.progress.replay_position)
+
+
+def _choose_loop(config: Config, sources: Sources) -> type[Loop]:
+    if sources.collection and config.train_at == "episode_end":
+        return EpisodicLoop
+    return RealTimeLoop if sources.collection and config.control_hz else Loop

@@ -353,6 +353,9 @@ class Config:
     prefill: Auto | Natural
     pretrain: Auto | Natural
     train_every: Positive
+    train_at: Literal["step", "episode_end"]
+    control_hz: Scale
+    overlap: Auto | bool
     replay_capacity: Count
     batch_size: Samples
     batch_length: Several
@@ -371,6 +374,7 @@ class Config:
     updates: Natural
     holdout: Annotated[float, Range("from 0 to 0.5", 0, 0.5)]
     online: bool
+    dataset_share: Fraction
     init_from: str
     reward: str
     eval_every: Count

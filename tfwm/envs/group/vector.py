@@ -104,13 +104,13 @@ class VectorGroup(EnvGroup):
                 self.spaces.nest_action(executed)
             )
             ended = np.logical_or(terminated, truncated)
-            complete = [
-                index
-                for index in deciding
-                if self._recorders[index].add_frame(
-                    rewards[index], terminated[index], truncated[index]
-                )
-            ]
+            complete = []
+            for index in deciding:
+                replaced = ended[index] and self._mode is AutoresetMode.SAME_STEP
+                own = member_info(final_step(info, index)[1] if replaced else info, index)
+                outcome = rewards[index], terminated[index], truncated[index], own
+                if self._recorders[index].add_frame(*outcome):
+                    complete.append(index)
             observations = self._split(batch) if complete else []
             for index in complete:
                 if ended[index] and self._mode is AutoresetMode.SAME_STEP:
