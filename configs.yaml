@@ -1,7 +1,8 @@
 # Every default and every preset. `tfwm configs NAME...` shows what a combination resolves to.
 #
-# A section called `a+b` applies when both are chosen, right after the later one. Two names are
-# chosen for you: `pixels` when the observation has an image, and `recipe` when no method is named.
+# A section called `a+b` applies when both are chosen, right after the later one. Three names are
+# chosen for you: `pixels` when the observation has an image, `recipe` when no method is named, and
+# `objective`, which yields to all others, when `mppi.objective` is set.
 
 defaults:
   task: []                  # dmc_walker_walk, gym_Pendulum-v1, atari_pong, crafter_reward, path.py:Name
@@ -170,6 +171,9 @@ defaults:
     lr: 1e-3
 
   mppi:
+    objective: ""           # path.py:name of f(observation, action, context), maximised in place of the reward
+    constraint: ""          # likewise, kept at or below zero
+    context: []             # the numbers that they get wherever no context is passed
     guide: actor_critic     # proposes plans and values their ends; or path.py:Name
     horizon: 12             # decisions in a plan
     iterations: 2           # two more with 20 or more action entries
@@ -182,6 +186,7 @@ defaults:
     start_from_guide: true  # centre the search on the guide's plan, not on the last one
     min_std: 0.05
     max_std: 0.5            # the spread that a search starts with
+    correlation: 0          # of a plan's noise from one step to the next
 
   tdmpc2:
     encoder_units: 256
@@ -319,6 +324,9 @@ plan2explore: {expl_behavior: plan2explore}
 model_loss: {expl_behavior: model_loss}
 random: {expl_behavior: random}
 mppi: {behavior: mppi}
+
+objective:  # No critic values the end of a plan, and no actor proposes one.
+  mppi: {horizon: 30, samples: 64, guided: 0, elites: 6, start_from_guide: false, max_std: 1, correlation: 0.9}
 
 # Methods. The RSSM recipes set their own networks and losses, so tuning ours never moves them.
 

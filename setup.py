@@ -24,6 +24,7 @@ CPU_EXTRAS = {
     "crafter": ["crafter>=1.8.1"],
     "datasets": ["google-crc32c>=1.5.0", "zarr>=3.1.0", "pandas>=2.2.2", "pyarrow>=16.0.0", FFMPEG],
     "litert": ["ai-edge-litert>=1.0.1"],
+    "onnx": ["onnx>=1.17.0", "onnxruntime>=1.20.1", "tf2onnx>=1.17.0"],
     "plot": ["jinja2>=3.1.6", "matplotlib>=3.8.4"],
     "pusht": ["gym-pusht>=0.1.8"],  # Earlier ones admit pymunk 7, and crash with it.
     "slurm": ["submitit>=1.5.4"],

@@ -52,6 +52,10 @@ def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
             assert cli(*words) == 0, command
         else:
             python(*words)
+    if page == "docs/deployment.md":
+        *runtimes, loop = blocks(page, "python")
+        for runtime in runtimes:
+            exec(runtime + loop, {})
 
 
 @pytest.mark.parametrize("page", quick_first(1, ["README.md", "docs/python.md"]))

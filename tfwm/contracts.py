@@ -323,11 +323,15 @@ class Controller(NamedTuple):
         initial: `rows -> carry`, all zeros. The carry is zeroed again at each episode's start.
         act: `(carry, observation, previous_action, noise) -> (action, carry)`.
         latency: How many steps old it takes an observation to be. Evaluation delays them so.
+        context: If not None, `act` also takes `context=` [B, C], which is this by default.
+        coasts: Whether `act` also takes `blind=` [B], the rows whose observation it must ignore.
     """
 
     initial: Callable[[Any], State]
-    act: Callable[[State, Observation, tf.Tensor, Noise], tuple[tf.Tensor, State]]
+    act: Callable[..., tuple[tf.Tensor, State]]
     latency: int = 0
+    context: tuple[float, ...] | None = None
+    coasts: bool = False
 
 
 class Learner(tf.Module, abc.ABC):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tfwm.behaviors.aims import Limit
 from tfwm.behaviors.mppi import MPPI
 from tfwm.contracts import Guide, Shapes, WorldModel
 from tfwm.core.config.loading import load_config
@@ -51,9 +52,9 @@ class FixedGuide(Guide):
         return self.worth(state)
 
 
-def planner(world, mode=0.0, value=lambda state: 0.0, **settings):
+def planner(world, mode=0.0, value=lambda state: 0.0, objective=None, limits=(), **settings):
     guide = FixedGuide(world.shapes, tf.zeros(world.shapes.action) + mode, value)
-    return MPPI(load_config(["tdmpc2"], {"mppi": settings}), world, guide)
+    return MPPI(load_config(["tdmpc2"], {"mppi": settings}), world, guide, objective, limits)
 
 
 def keys(rows, seed=0):
@@ -120,13 +121,15 @@ def test_score_discounts_by_the_chance_of_going_on():
         lambda reached: 0.9 * tf.where(reached[:, 0] > 1, 0.5, 1.0),
     )
     mppi = planner(world, value=lambda state: 10.0)
-    assert_allclose(mppi.score(tf.zeros([1, 1]), tf.ones([1, 1, 2, 1]), keys(1)), 6.85, rtol=1e-6)
+    assert_allclose(
+        mppi.score(tf.zeros([1, 1]), tf.ones([1, 1, 2, 1]), keys(1))[0], 6.85, rtol=1e-6
+    )
 
 
 def test_nothing_counts_after_a_termination():
     world = World(lambda state, *_: tf.where(state[:, 0] > 0, math.nan, 3.0), lambda reached: 0.0)
     mppi = planner(world, value=lambda state: math.inf)
-    assert mppi.score(tf.zeros([1, 1]), tf.ones([1, 1, 3, 1]), keys(1)) == 3
+    assert mppi.score(tf.zeros([1, 1]), tf.ones([1, 1, 3, 1]), keys(1))[0] == 3
 
 
 def windy(state, action, noise):
@@ -137,7 +140,7 @@ def test_plans_share_their_luck_and_particles_average_it():
     world = World(lambda state, action, reached: reached[:, 0], move=windy)
     inputs = tf.zeros([200, 1]), tf.tile([[[[0.0]], [[1.0]]]], [200, 1, 1, 1]), keys(200)
     for particles in (1, 16):
-        scores = planner(world, particles=particles).score(*inputs).numpy()
+        scores = planner(world, particles=particles).score(*inputs)[0].numpy()
         assert_allclose(scores[:, 1] - scores[:, 0], 1, atol=1e-5)
         assert_allclose(scores[:, 0].std(), particles**-0.5, rtol=0.15)
 
@@ -241,3 +244,63 @@ def test_large_actions_get_two_more_iterations(size, iterations):
     world = World(homeward, continuous=size)
     plan(planner(world, value=lambda state: values.append(state) or 0.0), np.zeros((1, size)))
     assert len(values) == iterations
+
+
+def test_an_objective_replaces_reward_and_value_and_each_row_has_its_context():
+    def objective(move):
+        return -100 * tf.square(move.reached - move.context)[:, 0]
+
+    mppi = planner(World(near(-1.0)), 0.0, lambda x: -1e4 * x[:, 0], objective, horizon=1)
+    context = tf.constant([[0.3], [0.7]])
+    action, _ = mppi.act(tf.zeros([2, 1]), mppi.initial(2), keys(2), sample=False, context=context)
+    assert_allclose(action, context, atol=0.05)
+
+
+def test_an_objective_keeps_the_value_at_which_the_task_ended():
+    world = World(homeward, lambda reached: 0.9 * tf.where(reached[:, 0] == 1, 0.25, 1.0))
+    world.shapes = Shapes(0, None, 1, (), (0.9,))
+    mppi = planner(world, objective=lambda move: move.reached[:, 0])
+    score, _ = mppi.score(tf.zeros([1, 1]), tf.ones([1, 1, 3, 1]), keys(1))
+    assert_allclose(score, 1 + 0.9 * (0.25 * 2 + 0.75) + 0.81 * (0.25 * 3 + 0.75), rtol=1e-6)
+
+
+def beyond(edge):
+    return Limit(lambda move: tf.nn.relu(move.reached[:, 0] - edge))
+
+
+def rightward(state, action, reached):
+    return 1e6 * reached[:, 0]
+
+
+def test_no_reward_buys_a_breach_and_the_least_breach_wins_if_all_breach():
+    mppi = planner(World(rightward), limits=[beyond(0.5)], normalize_scores=True)
+    action, carry = plan(mppi, [[0], [3]])
+    assert 0.4 < action[0] <= 0.5 and action[0] + carry[0, 0] <= 0.5
+    assert action[1] == -1
+
+
+def test_a_limit_adds_up_costs_by_the_chance_of_going_on_and_without_discount():
+    world = World(homeward, lambda reached: 0.9 * 0.5)
+    world.shapes = Shapes(0, None, 1, (), (0.9,))
+    limits = [Limit(lambda move: move.action[:, 0], allowance) for allowance in (1.0, 9.0)]
+    plans = tf.ones([1, 2, 3, 1]) * [[[1.0]], [[0.5]]]
+    _, excess = planner(world, limits=limits).score(tf.zeros([1, 1]), plans, keys(1))
+    assert_allclose(excess, [[1 + 0.5 + 0.25 - 1, 0]], rtol=1e-6)
+
+
+def test_a_feasible_plan_is_not_lost_once_found():
+    needle = Limit(lambda move: tf.cast(move.action[:, 0] != 0.625, tf.float32))
+    mppi = planner(World(rightward), limits=[needle], objective=lambda x: x.action[:, 0], guided=0)
+    action, carry = plan(mppi, [[0]], tf.fill([1, 3, 1], 0.625))
+    assert action == 0.625 and (carry == 0.625).all()
+
+
+def test_a_cost_that_is_not_a_number_is_not_feasible():
+    unknown = Limit(lambda move: tf.where(move.action[:, 0] > 0, math.nan, 0.0))
+    assert -0.2 < plan(planner(World(rightward), limits=[unknown]), [[0]])[0] <= 0
+
+
+def test_a_forbidden_choice_is_passed_over():
+    world = World(near([0.0, 0.6, 1.0]), continuous=0, choices=(3,))
+    mppi = planner(world, limits=[Limit(lambda move: move.action[:, 2])])
+    assert_array_equal(plan(mppi, np.zeros((1, 3)))[0], [[0, 1, 0]])

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
@@ -10,6 +11,19 @@ import tfwm
 from tests.helpers import cli, python, quick_first, random_replay, tiny_agent
 from tests.toy_envs import Toy
 from tfwm.export import check
+
+
+def heading(observation, action, context):
+    return -tf.square(tf.atan2(observation[:, 1], observation[:, 0]) - action[:, 0])
+
+
+def speed(observation, action, context):
+    return tf.norm(action, axis=-1) - 0.9
+
+
+def track(observation, action, context):
+    return -tf.reduce_sum(tf.square(action - context), -1)
+
 
 CHUNKS = {"offline": {"history": 2, "chunk": 4, "execute": 3}}
 CASES = {
@@ -20,6 +34,7 @@ CASES = {
     "model_loss": (["model_loss"], Toy(), {"jit": "auto"}),
     "random": ([], Toy(), {"behavior": "random"}),
     "rssm_planner": (["mppi"], Toy(), {}),
+    "aimed": (["dreamer_v1"], Toy(), {"mppi": {"objective": heading, "constraint": speed}}),
     "dreamer_v1": (["dreamer_v1"], Toy(), {}),
     "dreamer_v3": (["dreamer_v3"], Toy("image"), {}),
     "prior": (["tdmpc2"], Toy("image"), {"behavior": "actor_critic"}),
@@ -64,6 +79,11 @@ class Compiled(Scaled):
         return tf.function(lambda x: tf.cond(x[0, 0] > 0, lambda: inner(x), lambda: -inner(x)))(x)
 
 
+class Exotic(Scaled):
+    def squash(self, x):
+        return tf.tanh(tf.math.digamma(2 + tf.abs(x)))
+
+
 def with_behavior(kind, **settings):
     tfwm.register_behavior(kind.__name__, kind)
     return tiny_agent(Toy(), behavior=kind.__name__, **settings)
@@ -105,7 +125,7 @@ def test_tensorflow_alone_reproduces_predict(names, tmp_path):
     assert max(errors.values()) < 1e-4, errors
 
 
-@pytest.mark.parametrize("name", quick_first(1, [n for n in CASES if n != "rssm_planner"]))
+@pytest.mark.parametrize("name", quick_first(1, list(CASES)))
 def test_litert_reproduces_predict_with_built_in_operators(name, tmp_path):
     agent, env = build(name)
     agent.export(tmp_path / "policy.tflite", "litert")
@@ -118,6 +138,53 @@ def test_litert_reproduces_predict_with_built_in_operators(name, tmp_path):
             obs=steps["obs"][t, :1], is_first=steps["is_first"][t, :1], state=outputs["state"]
         )
         np.testing.assert_allclose(outputs["action"], steps["action1"][t], atol=2e-3)
+
+
+def runner(path, format, signature="serving_default"):
+    """A signature as a function from NumPy to NumPy, the same for every format."""
+    if format == "litert":
+        return Interpreter(str(path)).get_signature_runner(signature)
+    if format == "savedmodel":
+        model = tf.saved_model.load(path)
+        return lambda **x: {k: v.numpy() for k, v in model.signatures[signature](**x).items()}
+    path = path if signature == "serving_default" else path.with_suffix(f".{signature}")
+    session = onnxruntime.InferenceSession(path)
+    names = [output.name.removeprefix("next_") for output in session.get_outputs()]
+    return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+@pytest.mark.parametrize("name", quick_first(1, list(CASES)))
+def test_onnx_reproduces_predict(name, tmp_path):
+    agent, env = build(name)
+    agent.export(tmp_path / "policy.onnx", "onnx")
+    steps, run = record(agent, env), runner(tmp_path / "policy.onnx", "onnx")
+    size = json.loads((tmp_path / "policy.onnx.json").read_text())["state_size"]
+    outputs = {"state": np.zeros([3, size], np.float32)}
+    for t in range(20):
+        outputs = run(obs=steps["obs"][t], is_first=steps["is_first"][t], state=outputs["state"])
+        np.testing.assert_allclose(outputs["action"], steps["action3"][t], atol=2e-3)
+        assert not outputs["fault"].any()
+
+
+@pytest.mark.parametrize("format", quick_first(1, ["savedmodel", "litert", "onnx"]))
+def test_a_context_is_an_input_and_bad_inputs_are_flagged(format, tmp_path):
+    agent = build("actor", mppi={"objective": track, "samples": 64})[0]
+    agent.export(tmp_path / "policy", format)
+    run = runner(tmp_path / "policy", format, "with_previous_action")
+    obs, goal = np.zeros([1, 3], np.float32), np.float32([[0.5, -0.3]])
+    last, state = agent.predict(obs, context=goal)
+    inputs = {"obs": obs, "state": state, "is_first": np.array([False]), "previous_action": last}
+    inputs["context"] = -goal
+    outputs = run(**inputs)
+    np.testing.assert_allclose(outputs["action"], -goal, atol=0.35)
+    assert not outputs["fault"]
+    for key in ("obs", "state", "previous_action", "context"):
+        for bad in (np.nan, -np.inf):
+            spoilt = inputs[key].copy()
+            spoilt[0, -1] = bad
+            outputs = run(**inputs | {key: spoilt})
+            assert outputs["fault"] and all(np.isfinite(x).all() for x in outputs.values())
+    np.testing.assert_allclose(outputs["action"], last, atol=1e-6)
 
 
 def test_an_export_is_float32_small_and_takes_the_executed_action(tmp_path):
@@ -188,6 +255,7 @@ def test_exporting_again_replaces_only_its_own_files(agent, tmp_path, monkeypatc
         ("notes.txt", "notes.txt", "litert", "not a tfwm export"),
         ("notes.txt", "notes.txt/a.tflite", "litert", "is a file"),
         ("policy.json", "policy", "litert", "not a tfwm export"),
+        ("a.with_previous_action.onnx", "a.onnx", "onnx", "not a tfwm export"),
         ("notes.txt", "lr[0.1]/model", "savedmodel", "pattern.*change into"),
         ("notes.txt", "a\\b/model", "savedmodel", "pattern.*change into"),
     ],
@@ -263,6 +331,14 @@ def test_the_check_fails_a_signature_that_ignores_an_input(signature, ignored, a
     assert not tf.config.functions_run_eagerly()
 
 
+def test_the_check_fails_an_export_that_misses_a_nan(agent, serve):
+    def unguarded(name, inputs):
+        return serve(name, inputs | {"obs": np.nan_to_num(inputs["obs"])})
+
+    with pytest.raises(tfwm.RunError, match="does not catch"):
+        check.verify(agent._assembly.policy("evaluate"), unguarded, rows=2)
+
+
 def test_the_check_forgives_a_tipped_sample_and_runs_without_tf32(agent, serve):
     tf32 = []
 
@@ -272,7 +348,7 @@ def test_the_check_forgives_a_tipped_sample_and_runs_without_tf32(agent, serve):
         return outputs | {"state": 1 - outputs["state"]} if len(tf32) == 3 else outputs
 
     check.verify(agent._assembly.policy("evaluate"), tipping, rows=2)
-    assert tf32 == [False] * (check.CHECKED_STEPS + 1)
+    assert tf32 == [False] * (check.CHECKED_STEPS + 2)
     assert tf.config.experimental.tensor_float_32_execution_enabled()
 
 
@@ -285,7 +361,8 @@ def test_samplers_and_argmaxes_pass_the_check_in_16_bits(name, precision, tmp_pa
 
 
 @pytest.mark.slow
-def test_litert_refuses_what_it_cannot_run_with_the_reason(tmp_path):
-    with pytest.raises(tfwm.UsageError, match="LiteRT lacks: Erf, Erfinv"):
-        build("rssm_planner")[0].export(tmp_path / "policy.tflite", "litert")
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+def test_a_format_refuses_what_it_cannot_run_with_the_reason(format, tmp_path):
+    with pytest.raises(tfwm.UsageError, match="lacks: Digamma"):
+        with_behavior(Exotic).export(tmp_path / "policy", format)
     assert not list(tmp_path.iterdir())

@@ -102,3 +102,9 @@ def test_rows_are_reachable_up_to_a_reset_or_padding():
 def test_later_steps_fade():
     mean = fading_mean(tf.constant([[1.0, 4, 100]]), [[True, True, False]], rho=0.5)
     assert_allclose(mean, (1 + 2) / 3)
+
+
+def test_correlated_noise_has_unit_variance_and_a_geometric_covariance():
+    mixing = planning.correlate(tf.eye(5)[:, :, None], 0.8).numpy()[..., 0]
+    lags = np.abs(np.arange(5)[:, None] - np.arange(5))
+    np.testing.assert_allclose(mixing.T @ mixing, 0.8**lags, atol=1e-6)

@@ -33,11 +33,17 @@ class Dreams:
         size = len(rows["action"])
         weight = np.float32(state is not None)
         state = self.model.initial(size) if state is None else state
-        return self._run(state, rows["action"], rng, weight, columns)
+        return self._run(state, rows["action"], _keys(rng, size), weight, columns)
 
-    def step(self, state: State, action: Array, rng: np.random.Generator) -> tuple[State, Rows]:
-        """Imagines what the raw `action` [B, action_size] leads to."""
-        return self._run(state, action, rng, np.float32(1), None)
+    def step(
+        self, state: State, action: Array, rng: np.random.Generator, alike: int = 1
+    ) -> tuple[State, Rows]:
+        """Imagines what the raw `action` [B, action_size] leads to.
+
+        Each run of `alike` rows meets the same noise, so that only their actions set them apart.
+        """
+        keys = np.repeat(_keys(rng, len(action) // alike), alike)
+        return self._run(state, action, keys, np.float32(1), None)
 
     def open_loop(self, rows: Rows, observed: int, rng: np.random.Generator) -> Rows:
         """Predicts windows [B, T, ...] from their first `observed` observations and all actions."""
@@ -50,8 +56,7 @@ class Dreams:
             predictions.append(sized_like(row, index_rows(rows, np.s_[:, 0]), 1))
         return {key: column.swapaxes(0, 1) for key, column in stack_rows(predictions).items()}
 
-    def _run(self, state: State, action: Array, rng: np.random.Generator, *rest: Any) -> Any:
-        keys = rng.integers(2**31, size=len(action), dtype=np.int32)
+    def _run(self, state: State, action: Array, keys: Array, *rest: Any) -> Any:
         state, row = self._compiled(state, action, keys, *rest)
         return state, {key: column.numpy() for key, column in row.items()}
 
@@ -74,3 +79,7 @@ class Dreams:
         row["continuation"] = tf.math.divide_no_nan(discount, model.discount(state))
         row["reward"] = codec.rewards.decode(reward, row["continuation"])
         return reached, row
+
+
+def _keys(rng: np.random.Generator, count: int) -> Array:
+    return rng.integers(2**31, size=count, dtype=np.int32)

@@ -1,7 +1,10 @@
 """The learner that joins a world model to its behaviours."""
 
+from typing import NamedTuple
+
 import tensorflow as tf
 
+from tfwm.behaviors.mppi import MPPI
 from tfwm.contracts import (
     Batch,
     Behavior,
@@ -23,8 +26,15 @@ from tfwm.models.world_model import DreamerModel
 from tfwm.nn.execution import few_rows
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import detach
+from tfwm.ops.nests import detach, select
 from tfwm.ops.noise import Noise
+
+
+class Belief(NamedTuple):
+    """What a model-based controller carries from step to step."""
+
+    model: State
+    behavior: State
 
 
 def make_dreamer(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
@@ -92,14 +102,33 @@ class ModelBased(Learner):
         behavior = self.behaviors["explore" if explores else "task"]
 
         def initial(rows: int | tf.Tensor) -> State:
-            return self.model.initial(rows), behavior.initial(rows)
+            return Belief(self.model.initial(rows), behavior.initial(rows))
 
         def act(
-            carry: State, observation: Observation, previous: tf.Tensor, noise: Noise
+            carry: State,
+            observation: Observation,
+            previous: tf.Tensor,
+            noise: Noise,
+            blind: tf.Tensor | None = None,
+            **given: tf.Tensor,
         ) -> tuple[tf.Tensor, State]:
             with few_rows():
                 state = self.model.estimate(carry[0], previous, observation, noise.split("observe"))
-            action, own = behavior.act(state, carry[1], noise, sample=mode != "evaluate")
-            return action, (state, own)
+                if blind is not None:
+                    state = self._coast(blind, carry[0], previous, state, noise.split("coast"))
+            action, own = behavior.act(state, carry[1], noise, sample=mode != "evaluate", **given)
+            return action, Belief(state, own)
 
-        return Controller(initial, act)
+        aimed = isinstance(behavior, MPPI) and behavior.keeps_best
+        context = behavior.config.context if aimed else None
+        return Controller(initial, act, context=context, coasts=True)
+
+    def _coast(
+        self, blind: tf.Tensor, before: State, action: tf.Tensor, observed: State, noise: Noise
+    ) -> State:
+        """`observed`, but for the `blind` rows [B] what the model expects of their `action`."""
+        return tf.cond(
+            tf.reduce_any(blind),
+            lambda: select(blind, self.model.transition(before, action, noise), observed),
+            lambda: observed,
+        )

@@ -1,10 +1,13 @@
 """Refuses settings that cannot work together, before anything is built. No TensorFlow."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
+from tfwm.core.config.keys import Settings, to_settings
+from tfwm.core.config.loading import defaults, objective_defaults
 from tfwm.core.config.schema import Config
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import UsageError, squash
 from tfwm.core.registry import (
     EXPLORERS,
     TASK_BEHAVIORS,
@@ -15,16 +18,48 @@ from tfwm.core.registry import (
 )
 from tfwm.core.tasks import Task
 
+AIMS = ("mppi.objective", "mppi.constraint")
+
+log = logging.getLogger("tfwm")
+
 
 def can_decode(config: Config) -> bool:
     return method_of(config).decodes and config.world_model.objective == "reconstruction"
+
+
+def has_aims(config: Config) -> bool:
+    return bool(config.mppi.objective or config.mppi.constraint)
+
+
+def with_implied(stored: Config, changes: Settings) -> Settings:
+    """`changes` to a trained agent, with what follows from giving it aims or taking them away."""
+    implied: Settings = {}
+    if squash(changes.get("behavior", "mppi")) != "mppi":
+        if given := [key for key in AIMS if changes.get(key)]:
+            raise UsageError(_needs_planner(given[0], changes["behavior"]))
+        if has_aims(stored):
+            log.warning("%s ignores the agent's %s.", changes["behavior"], " and ".join(AIMS))
+        implied = dict.fromkeys(AIMS, "") if has_aims(stored) else {}
+    elif any(changes.get(key) for key in AIMS):
+        implied = {"behavior": "mppi"}
+        if stored.behavior not in ("actor_critic", "mppi"):  # The agent has no actor's weights.
+            implied["mppi.guide"] = stored.behavior
+    if changes.get("mppi.objective") and not stored.mppi.objective:
+        own, usual = to_settings(stored), defaults()
+        implied |= {key: x for key, x in objective_defaults().items() if own[key] == usual[key]}
+    return implied | changes
 
 
 def check_behaviors(config: Config) -> Config:
     """Returns `config` with its parts' names in their stored spelling. It imports none of them."""
     behavior = spell_behavior(config.behavior, TASK_BEHAVIORS, "behavior")
     explorer = spell_behavior(config.expl_behavior, EXPLORERS, "expl_behavior")
-    spell_behavior(config.mppi.guide, ("actor_critic",), "mppi.guide")
+    guides = ("actor_critic", "random") if config.mppi.objective else ("actor_critic",)
+    spell_behavior(config.mppi.guide, guides, "mppi.guide")
+    if has_aims(config):
+        if behavior not in ("actor_critic", "mppi"):
+            raise UsageError(_needs_planner(_first_aim(config), behavior))
+        behavior = "mppi"
     method = spell_method(config.method)
     config = dataclasses.replace(config, method=method, behavior=behavior, expl_behavior=explorer)
     if ":" not in method:
@@ -37,7 +72,20 @@ def check_behaviors(config: Config) -> Config:
     return config
 
 
+def _first_aim(config: Config) -> str:
+    return AIMS[not config.mppi.objective]
+
+
+def _needs_planner(key: str, behavior: str) -> str:
+    return f"{key} is for the planner, but behavior is {behavior}. Make it mppi, or drop {key}."
+
+
 def _check_method(config: Config) -> None:
+    if has_aims(config) and not (can_decode(config) and method_of(config).behaviors):
+        raise UsageError(
+            f"{_first_aim(config)} judges predicted observations, and this agent has no world "
+            "model with a decoder. Train the default recipe, dreamer_v1, dreamer_v2 or dreamer_v3."
+        )
     taken, behavior, explorer = method_of(config).behaviors, config.behavior, config.expl_behavior
     if not taken and (behavior, explorer) != ("actor_critic", "greedy"):
         name = explorer if behavior == "actor_critic" else behavior
@@ -54,15 +102,16 @@ def _check_method(config: Config) -> None:
 
 def acts_on_rewards(config: Config) -> bool:
     """Whether the task behaviour has nothing to go by but the reward that the model learned."""
-    return config.behavior in ("actor_critic", "mppi")
+    return config.behavior in ("actor_critic", "mppi") and not config.mppi.objective
 
 
 def require_purpose(config: Config, task: Task) -> None:
     if acts_on_rewards(config) and not task.spaces.rewarded:
         raise UsageError(
             "This agent learned from data without rewards. It has a world model but nothing to aim "
-            "for, so its actions would be arbitrary. Train it with a reward column or with "
-            "--reward path.py:name; imagine and as_env work as it is."
+            "for, so its actions would be arbitrary. Give it one with --mppi.objective "
+            "path.py:name, or train it with a reward column or --reward; imagine and as_env "
+            "work as it is."
         )
 
 

@@ -1,5 +1,6 @@
 """The pure function that collection, evaluation, `predict` and export all call."""
 
+import copy
 import functools
 import math
 from typing import Any
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from tfwm.agents.codec import Codec
 from tfwm.agents.observation_codec import Columns
-from tfwm.contracts import Controller
+from tfwm.contracts import Controller, State
 from tfwm.core.rows import Array, Rows
 from tfwm.nn.actions import perturb
 from tfwm.nn.execution import Execution
@@ -60,6 +61,14 @@ class Policy:
         per_row = (tf.TensorSpec([None], dtype) for dtype in (tf.bool, tf.int32))
         self._signature = [self.observation_specs, self.state_spec, *per_row]
         self._dtypes = [spec.dtype for spec in tf.nest.flatten(self._signature)]
+        self._context: Array | None = None
+        self._graphs: dict[int | None, Any] = {}  # By the size of the context that is passed.
+
+    def given(self, context: Array) -> "Policy":
+        """This policy with another context, float32 [C] or [B, C]. They share what is compiled."""
+        other = copy.copy(self)
+        other._context = context
+        return other
 
     def initial(self, rows: int) -> Array:
         return np.zeros([rows, self.state_size], np.float32)
@@ -77,27 +86,45 @@ class Policy:
         first_key = np.zeros(len(state), np.int32) if first_key is None else first_key
         inputs = tf.nest.flatten((observation, state, is_first, first_key))
         pairs = zip(inputs, self._dtypes, strict=True)
+        tensors, context, size = [tf.constant(*pair) for pair in pairs], [], None
+        if self._context is not None:
+            size = self._context.shape[-1]
+            context = [tf.constant(np.broadcast_to(self._context, [len(state), size]))]
         if tf.config.functions_run_eagerly():
-            tensors = [tf.constant(*pair) for pair in pairs]
-            outputs = self.step(*tf.nest.pack_sequence_as(self._signature, tensors))
+            outputs = self.step(*tf.nest.pack_sequence_as(self._signature, tensors), *context)
             return outputs[0].numpy(), outputs[1].numpy()
         # The public call spends longer on binding its arguments than a small policy takes.
-        graph = self._graph
-        action, state = graph._call_flat([tf.constant(*x) for x in pairs], graph.captured_inputs)
+        graph = self._graph(size)
+        action, state = graph._call_flat(tensors + context, graph.captured_inputs)
         return action.numpy(), state.numpy()
 
-    @functools.cached_property
-    def _graph(self) -> Any:
-        return self.compiled.get_concrete_function()
+    def _graph(self, context_size: int | None) -> Any:
+        if context_size not in self._graphs:
+            function = self.compiled
+            if context_size is not None:
+                signature = [*self._signature, tf.TensorSpec([None, context_size])]
+                function = self.execution.compile(self.step, signature, acting=True)
+            self._graphs[context_size] = function.get_concrete_function()
+        return self._graphs[context_size]
 
     @functools.cached_property
     def compiled(self) -> Any:
         return self.execution.compile(self.step, self._signature, acting=True)
 
     def step(
-        self, columns: Columns, state: tf.Tensor, is_first: tf.Tensor, first_key: tf.Tensor = 0
+        self,
+        columns: Columns,
+        state: tf.Tensor,
+        is_first: tf.Tensor,
+        first_key: tf.Tensor = 0,
+        context: tf.Tensor | None = None,
+        blind: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The graph itself. The action is raw and flat, [B, action_size]."""
+        """The graph itself. The action is raw and flat, [B, action_size].
+
+        Args:
+            blind: For a controller that coasts, the rows [B] whose observation is of no use.
+        """
         codec = self.codec
         key, memory = self._unpack(state)
         previous, frames, carry = clear(is_first, memory)
@@ -105,8 +132,14 @@ class Policy:
         noise = held(key, self.hold).split("policy")
 
         newest = codec.observations.encode(columns)
+        if blind is not None and frames:
+            newest = select(blind, frames[-1], newest)
         frames = [*(select(is_first, newest, frame) for frame in frames), newest]
-        action, carry = self.controller.act(carry, codec.stack(frames), previous, noise)
+        given = {} if blind is None else {"blind": blind}
+        if self.controller.context is not None:
+            usual = tf.zeros_like(state[:, :1]) + tf.constant([self.controller.context], tf.float32)
+            given["context"] = usual if context is None else context
+        action, carry = self.controller.act(carry, codec.stack(frames), previous, noise, **given)
         if self.action_noise:
             action = perturb(codec.shapes, action, self.action_noise, noise.split("perturb"))
         raw = codec.actions.decode(action)
@@ -117,6 +150,14 @@ class Policy:
         """`state` as if the raw `action` [B, action_size] had been executed instead."""
         rest = state[:, 2 + self.codec.shapes.action :]
         return tf.concat([state[:, :2], self.codec.encode_action(action), rest], -1)
+
+    def last_action(self, state: tf.Tensor) -> tf.Tensor:
+        """Raw and flat. In a state of zeros, the middle of each range and each first choice."""
+        return self.codec.actions.decode(state[:, 2 : 2 + self.codec.shapes.action])
+
+    def carry(self, state: tf.Tensor) -> State:
+        """The controller's part of `state`."""
+        return self._unpack(state)[1][2]
 
     def _unpack(self, state: tf.Tensor) -> tuple[tf.Tensor, Any]:
         halves, *parts = tf.split(state, [2, *self._sizes], -1)

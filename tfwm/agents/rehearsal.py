@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
+from tfwm.agents.context import context_size
 from tfwm.core.errors import UsageError
 from tfwm.ops.nests import each
 
@@ -23,7 +24,8 @@ def rehearse(assembly: "Assembly") -> None:
     modes = [assembly.policy(mode) for mode in ("evaluate", "sample", "explore")]
 
     def act(columns: Any, _: Any, is_first: tf.Tensor) -> Any:
-        return [own.step(columns, tf.zeros([2, own.state_size]), is_first) for own in modes]
+        context = tf.zeros([2, context_size(assembly.config, assembly.tasks[0].spaces)])
+        return [x.step(columns, tf.zeros([2, x.state_size]), is_first, 0, context) for x in modes]
 
     try:
         update = execution.compile_replicated(assembly.trace)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable
 
+from tfwm.agents.pairing import AIMS, has_aims
 from tfwm.core.config.keys import key_types
 from tfwm.core.config.schema import Config
 from tfwm.core.imports import named_code
@@ -35,7 +36,7 @@ def warn_of_unused(
         return  # A user's part may read anything.
     method = method_of(config)
     if method.sections is None or any(
-        key not in ("task", "reward", "callbacks") for key, _ in named_code(config)
+        key not in ("task", "reward", "callbacks", *AIMS) for key, _ in named_code(config)
     ):
         return
     sections = _sections(config)
@@ -90,6 +91,7 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
     rules: list[tuple[bool, str, Iterable[str]]] = [
         (True, "on the built-in behaviours, which have sections", ["behavior_args"]),
         (True, "on the built-in parts, which have sections", _OWN_ARGUMENTS),
+        (not has_aims(config), "without mppi.objective or mppi.constraint", ["mppi.context"]),
         (not config.callbacks, "without callbacks", ["callback_args"]),
         (config.expl_behavior == "greedy", "unless expl_behavior is set", ["expl_until"]),
         (

@@ -12,13 +12,14 @@ import gymnasium
 import numpy as np
 
 from tfwm.agents.assembly import Assembly
+from tfwm.agents.context import require_context
 from tfwm.agents.dreams import Dreams
-from tfwm.agents.pairing import check_behaviors
+from tfwm.agents.pairing import check_behaviors, with_implied
 from tfwm.agents.relevance import warn_of_unused
 from tfwm.api import predictions
 from tfwm.api.callbacks import KerasCallbacks
 from tfwm.api.dream_env import DreamEnv
-from tfwm.api.inputs import read_count, sort_source
+from tfwm.api.inputs import read_context, read_count, sort_source
 from tfwm.api.summary import summary_lines
 from tfwm.api.weight_files import read_weights, write_weights
 from tfwm.core.config.keys import flatten, override, to_settings
@@ -29,6 +30,7 @@ from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
 from tfwm.export.litert import export_litert
+from tfwm.export.onnx import export_onnx
 from tfwm.export.saved_model import export_saved_model
 from tfwm.run.checkpoints import Checkpoint, save_agent
 from tfwm.run.evaluation import evaluate
@@ -173,6 +175,8 @@ class Agent:
             raise UsageError("validation_data is the training environment. Make a second one.")
         if validation_data is None and config.eval_eps:
             judges = [env for env in envs or config.task if isinstance(env, str) or callable(env)]
+        spaces = self._assembly.tasks[0].spaces
+        require_context(config, spaces, collects=bool(envs), evaluates=bool(judges))
         with open_sources(
             config,
             collect=envs,
@@ -205,11 +209,12 @@ class Agent:
         *,
         task: str | None = None,
         video: PathLike | None = None,
+        context: Any = None,
     ) -> dict[str, Any]:
         """Returns `mean_return`, `std_return`, `episodes`, `returns` and, if reported, `info`.
 
         Episode i is reset with `seed` + i. `source` defaults to the agent's named task.
-        `video` is a .gif or .mp4 file for the first episode.
+        `video` is a .gif or .mp4 file for the first episode. `context` is as for `predict`.
         """
         if film := Path(video).expanduser() if video else None:
             require_writable(film)
@@ -224,6 +229,7 @@ class Agent:
         own = self._assembly.tasks[index : index + 1]
         with open_sources(self.config, evaluate=[source], tasks=own) as sources:
             policy = self._assembly.policy("evaluate", index)
+            policy = policy if context is None else policy.given(read_context(policy, context))
             counts = read_count("episodes", episodes), read_count("seed", seed)
             camera = Camera(sources.evaluation[0], on=bool(film))
             result = evaluate(policy, sources.evaluation[0], *counts, camera.insist)
@@ -240,6 +246,7 @@ class Agent:
         *,
         previous_action: Any = None,
         task: str | None = None,
+        context: Any = None,
     ) -> tuple[Any, Array]:
         """The action for one observation or a batch, and the state to pass next time.
 
@@ -248,28 +255,44 @@ class Agent:
             episode_start: True, for all rows or for each, also begins one.
             deterministic: Equal inputs give equal outputs. If false, actions are freshly sampled.
             previous_action: What was really executed, if not what `predict` last returned.
+            context: For `mppi.objective` and `mppi.constraint`: [C], or [B, C] for each row's own.
         """
         index = find_task(self._assembly.tasks, task)
         policy = self._assembly.policy("evaluate" if deterministic else "sample", index)
         rng = None if deterministic else self._rng
-        return predictions.predict(policy, observation, state, episode_start, previous_action, rng)
+        return predictions.predict(
+            policy, observation, state, episode_start, previous_action, context, rng
+        )
 
     def imagine(
-        self, observations: Any, actions: Any, future_actions: Any, *, seed: int = 0
+        self,
+        observations: Any = None,
+        actions: Any = None,
+        future_actions: Any = None,
+        *,
+        state: Array | None = None,
+        seed: int = 0,
     ) -> dict[str, Any]:
         """Predicts what `future_actions` lead to. Each argument may have a batch axis in front.
 
         Args:
             observations: [T, ...], what has been seen.
             actions: [T - 1, ...], those taken between them.
-            future_actions: [H, ...], starting at the last observation.
+            future_actions: [H, ...], starting at the last observation. With [P, H, ...], P plans
+                meet the same noise, and each result has that axis too.
+            state: What `predict` returned for the last observation, in place of the history.
 
         Returns:
             `observations` [H, ...] and `rewards` [H] in the environment's units, and
             `continuation` [H], the chance that the task goes on at each step.
         """
         dreams = self._dreams("imagine")
-        return predictions.imagine(dreams, observations, actions, future_actions, seed)
+        if (state is None) == (observations is None) or (state is not None and actions is not None):
+            raise UsageError("imagine starts from either observations and actions, or a state.")
+        if state is None:
+            return predictions.imagine(dreams, observations, actions, future_actions, seed)
+        policy = self._assembly.policy("evaluate")
+        return predictions.imagine_from(dreams, policy, state, future_actions, seed)
 
     def as_env(self) -> gymnasium.Env:
         """The world model as an environment, whose episodes begin at real first observations."""
@@ -285,12 +308,12 @@ class Agent:
     def export(
         self,
         path: PathLike,
-        format: Literal["savedmodel", "litert"] = "savedmodel",
+        format: Literal["savedmodel", "litert", "onnx"] = "savedmodel",
         *,
         task: str | None = None,
     ) -> None:
         """Writes the evaluation policy in float32, after checking it against the agent."""
-        writers = {"savedmodel": export_saved_model, "litert": export_litert}
+        writers = {"savedmodel": export_saved_model, "litert": export_litert, "onnx": export_onnx}
         write = writers[choose(format, writers, "format")]
         write(self._assembly, Path(path).expanduser(), find_task(self._assembly.tasks, task))
 
@@ -341,10 +364,12 @@ def load(
 
     Args:
         trust: Allows any code that it names, also code that came with it.
-        **settings: Config keys to change, such as `behavior="mppi"` or `precision="float32"`.
+        **settings: Config keys to change, such as `precision="float32"`, `behavior="mppi"` or
+            `mppi={"objective": function}`.
     """
     changes = flatten(settings)
-    agent = from_checkpoint(open_agent(path, checkpoint, changes, trust=trust), changes)
+    stored = open_agent(path, checkpoint, changes, trust=trust)
+    agent = from_checkpoint(stored, with_implied(stored.config, changes))
     has_images = agent._assembly.tasks[0].spaces.has_images
     warn_of_unused(agent.config, changes, has_images=has_images)
     if changes.get("reward"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tfwm.agents.policy import Policy
 from tfwm.core.config.fields import Natural, coerce
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
@@ -54,6 +55,24 @@ def read_action(spaces: Spaces, action: Any, name: str, leading: tuple[int, ...]
         )
     _require_finite(flat, name)
     return flat
+
+
+def read_context(policy: Policy, context: Any, rows: int | None = None) -> Array:
+    """Float32 [C], or [rows, C] if each row has its own. A number is a context of one entry."""
+    if policy.controller.context is None:
+        raise UsageError(
+            "context is for mppi.objective and mppi.constraint, and this agent has neither. Give "
+            'one with tfwm.load(path, mppi={"objective": function}).'
+        )
+    try:
+        values = np.atleast_1d(np.asarray(context, np.float32))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"context must be a vector of numbers: {error}") from error
+    if values.shape[:-1] not in ((), (1,), (rows,)):
+        each = f", or [{rows}, C] for each row's own" if rows else ""
+        raise UsageError(f"context has the shape {list(values.shape)}; expected [C]{each}.")
+    _require_finite(values, "context")
+    return values
 
 
 def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:

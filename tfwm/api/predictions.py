@@ -3,12 +3,17 @@
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfwm.agents.dreams import Dreams
+from tfwm.agents.model_based import Belief
 from tfwm.agents.policy import Policy
-from tfwm.api.inputs import read_action, read_observation
+from tfwm.api.inputs import read_action, read_context, read_observation
+from tfwm.contracts import State
 from tfwm.core.errors import UsageError
-from tfwm.core.rows import Array, index_rows
+from tfwm.core.images import sized_like
+from tfwm.core.rows import Array, Rows, index_rows, stack_rows
+from tfwm.ops.nests import repeat_rows
 
 
 def predict(
@@ -17,6 +22,7 @@ def predict(
     state: Array | None,
     episode_start: Any,
     previous_action: Any,
+    context: Any,
     rng: np.random.Generator | None,
 ) -> tuple[Any, Array]:
     """With `rng`, every row gets a fresh random stream."""
@@ -36,6 +42,8 @@ def predict(
     if previous_action is not None:
         executed = read_action(spaces, previous_action, "previous_action", leading)
         state = policy.with_previous(state, executed.reshape(size, -1)).numpy()
+    if context is not None:
+        policy = policy.given(read_context(policy, context, size))
     assert state is not None
     state = state if rng is None else policy.reseed(state, rng)
     action, state = policy(rows, state, np.broadcast_to(starts, size).astype(bool))
@@ -49,7 +57,7 @@ def predict(
 def imagine(
     dreams: Dreams, observations: Any, actions: Any, future_actions: Any, seed: int
 ) -> dict[str, Any]:
-    spaces = dreams.codec.spaces
+    spaces, rng = dreams.codec.spaces, np.random.default_rng(seed)
     rows, leading = read_observation(spaces, observations)
     if len(leading) not in (1, 2) or not leading[-1]:
         raise UsageError("observations must be a sequence [T, ...] or a batch of them [B, T, ...].")
@@ -59,19 +67,62 @@ def imagine(
         past = read_action(
             spaces, actions, "actions (one between each two observations)", (*batch, seen - 1)
         )
-    future = read_action(spaces, future_actions, "future_actions", None)
-    if future.ndim != past.ndim or future.shape[:-2] != past.shape[:-2] or not future.size:
-        raise UsageError(
-            f"future_actions has the leading shape {list(future.shape[:-1])}; expected "
-            f"{[*batch, 'H']}, with H of 1 or more."
-        )
+    future = _read_plans(dreams, future_actions, batch)
     unused = np.zeros([*batch, 1, spaces.action_size], np.float32)  # Nothing led to the first row.
-    rows["action"] = np.concatenate([unused, past, future], -2)
-    rows = rows if batch else index_rows(rows, None)
-    predicted = dreams.open_loop(rows, seen, np.random.default_rng(seed))
-    predicted = index_rows(predicted, np.s_[:, seen:] if batch else np.s_[0, seen:])
+    rows["action"] = np.concatenate([unused, past], -2)
+    rows, latent = rows if batch else index_rows(rows, None), None
+    for time in range(seen):
+        latent, _ = dreams.observe(latent, index_rows(rows, np.s_[:, time]), rng)
+    return _follow(dreams, latent, future, rng, like=index_rows(rows, np.s_[:, 0]))
+
+
+def imagine_from(
+    dreams: Dreams, policy: Policy, state: Any, future_actions: Any, seed: int
+) -> dict[str, Any]:
+    """Goes on from the `state` that `policy` returned."""
+    state = np.asarray(state, np.float32)
+    if state.ndim not in (1, 2) or state.shape[-1] != policy.state_size:
+        raise UsageError(
+            f"state has the shape {list(state.shape)}; expected [{policy.state_size}] or "
+            f"[B, {policy.state_size}]. Pass the state that this agent's predict returned."
+        )
+    future = _read_plans(dreams, future_actions, list(state.shape[:-1]))
+    carry = policy.carry(tf.constant(np.atleast_2d(state)))
+    if not isinstance(carry, Belief):
+        raise UsageError("This method's state is its own. Give imagine observations and actions.")
+    return _follow(dreams, carry.model, future, np.random.default_rng(seed), like={})
+
+
+def _read_plans(dreams: Dreams, future_actions: Any, batch: list[int]) -> Array:
+    """[*batch, H, A] or [*batch, P, H, A]."""
+    if future_actions is None:
+        raise UsageError("imagine needs future_actions.")
+    future = read_action(dreams.codec.spaces, future_actions, "future_actions", None)
+    leading = list(future.shape[:-1])
+    if batch not in (leading[:-1], leading[:-2]) or not leading or not future.size:
+        raise UsageError(
+            f"future_actions has the leading shape {leading}; expected {[*batch, 'H']}, or "
+            f"{[*batch, 'P', 'H']} for P plans, with H of 1 or more."
+        )
+    return future
+
+
+def _follow(
+    dreams: Dreams, latent: State, future: Array, rng: np.random.Generator, like: Rows
+) -> dict[str, Any]:
+    """Imagines every plan of `future` from its own row of `latent`, with images `like` those."""
+    plans = future.reshape(-1, *future.shape[-2:])
+    count = len(plans) // len(tf.nest.flatten(latent)[0])
+    latent, steps = repeat_rows(latent, count), []
+    for action in plans.swapaxes(0, 1):
+        latent, row = dreams.step(latent, action, rng, alike=count)
+        steps.append(sized_like(row, like, 1))
+    predicted = {
+        key: column.swapaxes(0, 1).reshape(*future.shape[:-1], *column.shape[2:])
+        for key, column in stack_rows(steps).items()
+    }
     return {
-        "observations": spaces.nest_observation(predicted),
+        "observations": dreams.codec.spaces.nest_observation(predicted),
         "rewards": predicted["reward"],
         "continuation": predicted["continuation"],
     }

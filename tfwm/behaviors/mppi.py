@@ -5,52 +5,85 @@ Axes: B rows, S sampled plans, G of them from the guide, P particles, H steps, A
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.behaviors.aims import Limit, Measure, Move, read_limits, read_objective
 from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.registry import find_behavior
-from tfwm.nn.actions import map_parts
+from tfwm.nn.actions import map_parts, nearest_valid
 from tfwm.nn.loops import repeat
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import merge_axes, repeat_rows, select, split_axis
 from tfwm.ops.noise import Noise
-from tfwm.ops.planning import every_plan, replace_non_finite, weigh_elites, weighted_moments
+from tfwm.ops.planning import (
+    correlate,
+    every_plan,
+    feasible_first,
+    replace_non_finite,
+    weigh_elites,
+    weighted_moments,
+)
 
 _LARGE_ACTION, _EXTRA_ITERATIONS = 20, 2
 
 
 class Search(NamedTuple):
-    """A distribution over plans, and the action to take if the search stops here.
+    """A distribution over plans, and the plan to follow if the search stops here.
 
     In a one-hot group, `mean` holds probabilities and `std` the weight of a uniform choice.
     """
 
     mean: tf.Tensor  # [B, H, A]
     std: tf.Tensor  # [B, H, A]
-    action: tf.Tensor  # [B, A]
+    plan: tf.Tensor  # [B, H, A]
+
+
+class Progress(NamedTuple):
+    """Where N imagined rollouts stand."""
+
+    state: State
+    total: tf.Tensor  # [N], the return so far
+    weight: tf.Tensor  # [N], of the next reward
+    alive: tf.Tensor  # [N], the chance that the task goes on
+    held: tf.Tensor  # [N], the discounted objective where it has ended, times the chance of that
+    costs: tuple[tf.Tensor, ...]  # [N] for each limit
 
 
 def make_planner(scope: Scope, config: Config, model: WorldModel) -> "MPPI":
     """The planner has no weights of its own, so a run can switch it on or off afterwards."""
     guide = scope.make(find_behavior(config, config.mppi.guide), config, model)
-    if not isinstance(guide, Guide):
+    if not isinstance(guide, Guide) and not config.mppi.objective:
         raise UsageError(f"mppi.guide is {config.mppi.guide}, which is not a tfwm.Guide.")
-    return MPPI(config, model, guide)
+    return MPPI(config, model, guide, read_objective(config, model), read_limits(config, model))
 
 
 class MPPI(Behavior):
     """Searches for a good plan at every step. The `guide` proposes plans and values their ends.
 
     The carry [B, H, A] is what is left of the last plan. Only the guide learns.
+
+    Args:
+        objective: Replaces the model's reward, and with it the guide's value.
+        limits: A plan within them all beats any other. Failing that, the least excess wins.
     """
 
-    def __init__(self, config: Config, model: WorldModel, guide: Guide) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: WorldModel,
+        guide: Guide,
+        objective: Measure | None = None,
+        limits: Sequence[Limit] = (),
+    ) -> None:
         super().__init__()
-        self.model, self.guide = model, guide
+        self.model, self.guide, self.objective, self.limits = model, guide, objective, list(limits)
+        # The published search draws an elite and then forgets it, which could lose a feasible plan.
+        self.keeps_best = bool(objective or limits)
         own, shapes = config.mppi, model.shapes
         few_plans = math.prod(shapes.choices) ** own.horizon <= own.samples
         self.exhaustive = few_plans and not shapes.continuous and not shapes.task_actions
@@ -64,60 +97,103 @@ class MPPI(Behavior):
         return tf.zeros([rows, self.config.horizon, self.model.shapes.action])
 
     def act(
-        self, state: State, carry: tf.Tensor, noise: Noise, *, sample: bool
+        self,
+        state: State,
+        carry: tf.Tensor,
+        noise: Noise,
+        *,
+        sample: bool,
+        context: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         config = self.config
         mask = self.model.action_mask(state)[:, None] * tf.ones_like(carry)
         # All plans meet the same luck in every iteration, so none becomes an elite by chance.
         luck = noise.split("luck")
-        proposals = mask[:, None] * self._propose(state, luck, noise.split("guide"))
+        if self.objective and not (config.guided or config.start_from_guide):
+            proposals = mask[:, None] * nearest_valid(self.model.shapes, carry)[:, None]
+        else:
+            proposals = mask[:, None] * self._propose(state, luck, noise.split("guide"))
 
         def refine(iteration: tf.Tensor, search: Search) -> Search:
             own = noise.split(iteration)
             plans = mask[:, None] * self._candidates(search, proposals, own.split("plans"))
-            scores = self.score(state, plans, luck)
+            scores, excess = self.score(state, plans, luck, context)
+            if self.limits:
+                scores = feasible_first(scores, excess)
             indices, weights = weigh_elites(
                 scores, config.elites, config.temperature, normalize=config.normalize_scores
             )
             elites = tf.gather(plans, indices, batch_dims=1)
             mean, std = weighted_moments(elites, weights)
-            action = tf.gather(elites[:, :, 0], own.split("elite").choice(weights), batch_dims=1)
+            plan = elites[:, 0]
+            if not self.keeps_best:
+                plan = tf.gather(elites, own.split("elite").choice(weights), batch_dims=1)
             # If no score is finite the search stays where it was: at first, on the guide's action.
             scored = weights[:, 0] > 0
-            return select(scored, Search(mean, mask * self._bound(std), action), search)
+            return select(scored, Search(mean, mask * self._bound(std), plan), search)
 
         favourite = proposals[:, 0]
         mean = favourite if config.start_from_guide else mask * carry
-        start = Search(mean, mask * config.max_std, favourite[:, 0])
-        mean, std, action = repeat(refine, start, config.iterations)
+        start = Search(mean, mask * config.max_std, favourite)
+        mean, std, plan = repeat(refine, start, config.iterations)
+        action = plan[:, 0]
         if sample:
             action = mask[:, 0] * self._draw(action, std[:, 0], noise.split("explore"))
+        if self.keeps_best:
+            return action, tf.concat([plan[:, 1:], plan[:, -1:]], 1)
         return action, tf.pad(mean[:, 1:], [[0, 0], [0, 1], [0, 0]])
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
         return self.guide.update(experience, noise)
 
-    def score(self, state: State, plans: tf.Tensor, luck: Noise) -> tf.Tensor:
-        """[B, S]: the imagined return of `plans` [B, S, H, A], closed with the guide's value."""
-        (count, horizon), particles = plans.shape[1:3], self.config.particles
+    def score(
+        self, state: State, plans: tf.Tensor, luck: Noise, context: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The imagined return of `plans` [B, S, H, A] and their excess over the limits, [B, S].
+
+        The model's rewards are closed with the guide's value. An objective instead keeps the value
+        at which the task ended, so that no offset in it makes ending worth seeking or avoiding.
+        """
+        model, (count, horizon), particles = self.model, plans.shape[1:3], self.config.particles
         actions = repeat_rows(merge_axes(plans), particles)
         luck = merge_axes(repeat_rows(luck.expand(particles), count))
+        if context is not None and context.shape[1]:
+            context = repeat_rows(context, count * particles)
+        else:
+            context = tf.zeros([tf.shape(actions)[0], 0])
 
         def earn(weight: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
             # What a model predicts after a termination is arbitrary, and may not even be finite.
             return tf.where(tf.equal(weight, 0), 0.0, weight * amount)
 
-        def move(time: tf.Tensor, rollout: tuple[State, ...]) -> tuple[State, ...]:
-            state, total, weight = rollout
+        def advance(time: tf.Tensor, progress: Progress) -> Progress:
+            state, total, weight, alive, held, costs = progress
             action = tf.gather(actions, time, axis=1)
-            state, reward, discount = self.model.step(state, action, luck.split(time))
-            return state, total + earn(weight, reward), weight * discount
+            reached, reward, discount = model.step(state, action, luck.split(time))
+            move, gamma = Move(state, action, reached, context), model.discount(state)
+            if self.objective:
+                reward = self.objective(move)
+                total, held = total + held, gamma * held + earn(weight, (gamma - discount) * reward)
+            if self.limits:
+                pairs = zip(costs, self.limits, strict=True)
+                costs = tuple(cost + earn(alive, limit.cost(move)) for cost, limit in pairs)
+                alive *= discount / tf.maximum(gamma, 1e-6)
+            total += earn(weight, reward)
+            return Progress(reached, total, weight * discount, alive, held, costs)
 
-        nothing = tf.zeros_like(luck.keys, tf.float32)
-        start = (repeat_rows(state, count * particles), nothing, nothing + 1)
-        state, total, weight = repeat(move, start, horizon)
-        total += earn(weight, self.guide.value(state, luck.split("value")))
-        return tf.reduce_mean(split_axis(total, -1, count, particles), -1)
+        def expected(amount: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_mean(split_axis(amount, -1, count, particles), -1)
+
+        zeros = tf.zeros_like(luck.keys, tf.float32)
+        state, costs = repeat_rows(state, count * particles), (zeros,) * len(self.limits)
+        end = repeat(advance, Progress(state, zeros, zeros + 1, zeros + 1, zeros, costs), horizon)
+        total, excess = end.total, expected(zeros)
+        if not self.objective:
+            total += earn(end.weight, self.guide.value(end.state, luck.split("value")))
+        for cost, limit in zip(end.costs, self.limits, strict=True):
+            over = expected(cost) - limit.allowance
+            excess += tf.where(over <= 0, 0.0, over)
+        return expected(total), excess
 
     def _propose(self, state: State, luck: Noise, noise: Noise) -> tf.Tensor:
         """[B, G, H, A]: the guide's plans. The first, made even if G is zero, follows its mode."""
@@ -144,13 +220,19 @@ class MPPI(Behavior):
         config, mean, std = self.config, search.mean[:, None], search.std[:, None]
         if self.exhaustive:
             return tf.zeros_like(mean) + every_plan(self.model.shapes.choices, config.horizon)
-        drawn = self._draw(mean, std, noise.expand(config.samples - config.guided))
-        return tf.concat([proposals, drawn], 1) if config.guided else drawn
+        plans = [proposals] if config.guided else []
+        if self.keeps_best:
+            plans.append(nearest_valid(self.model.shapes, tf.stack([search.plan, search.mean], 1)))
+        noise = noise.expand(config.samples - config.guided)
+        return tf.concat([*plans, self._draw(mean, std, noise, config.correlation)], 1)
 
-    def _draw(self, mean: tf.Tensor, std: tf.Tensor, noise: Noise) -> tf.Tensor:
+    def _draw(
+        self, mean: tf.Tensor, std: tf.Tensor, noise: Noise, correlation: float = 0.0
+    ) -> tf.Tensor:
         """Valid actions around `mean` [..., A], one draw for each key of `noise`."""
         shapes = self.model.shapes
         normal = noise.normal(*mean.shape[noise.keys.shape.rank :])
+        normal = correlate(normal, correlation) if correlation else normal
         offset = map_parts(shapes, normal, tf.identity, lambda _, x: tf.ones_like(x) / x.shape[-1])
         return map_parts(
             shapes,

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfwm.agents.pairing import can_decode, check_behaviors
+from tfwm.agents.pairing import AIMS, can_decode, check_behaviors, with_implied
+from tfwm.agents.relevance import warn_of_unused
 from tfwm.cli import prediction
 from tfwm.cli.flags import parse_flags
 from tfwm.cli.startup import load_tensorflow
@@ -31,7 +32,8 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
     if video:
         require_writable(video)
     names = [args.task] if args.task else config.task
-    if args.dataset or (not names and can_decode(config)):
+    aimed = any(getattr(args, key, None) for key in AIMS)
+    if args.dataset or (not names and can_decode(config) and not aimed):
         return prediction.report(args, checkpoint, changes)
     if not names:
         raise UsageError(f"{args.run} names no task to evaluate in. Give one with --task.")
@@ -73,7 +75,7 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
 
 def export(args: argparse.Namespace) -> int:
     checkpoint, changes = _read(args, unused=["task", "reward"])
-    format = choose(args.format, ("savedmodel", "litert"), "format")
+    format = choose(args.format, ("savedmodel", "litert", "onnx"), "format")
     find_task(checkpoint.tasks, args.task)
 
     load_tensorflow()
@@ -86,8 +88,11 @@ def export(args: argparse.Namespace) -> int:
 
 def _read(args: argparse.Namespace, unused: list[str]) -> tuple[Checkpoint, dict[str, Any]]:
     """`unused` are the keys whose stored code the command will not run."""
-    unused = unused + ["behavior"] * bool(args.behavior)
-    checkpoint = open_agent(args.run, args.checkpoint, unused, trust=args.trust)
-    changes = {"strategy": "single"} | ({"behavior": args.behavior} if args.behavior else {})
-    check_behaviors(override(checkpoint.config, changes))
+    flags = {key: value for key, value in vars(args).items() if key.startswith("mppi.")}
+    typed = flatten(flags | ({"behavior": args.behavior} if args.behavior else {}))
+    checkpoint = open_agent(args.run, args.checkpoint, [*unused, *typed], trust=args.trust)
+    changes = {"strategy": "single"} | with_implied(checkpoint.config, typed)
+    config = check_behaviors(override(checkpoint.config, changes))
+    has_images = checkpoint.tasks[0].spaces.has_images
+    warn_of_unused(config, flags, has_images=has_images)
     return checkpoint, changes

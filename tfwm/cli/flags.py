@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tfwm.core.config.fields import Arguments, Names
+from tfwm.core.config.fields import Arguments, Names, Numbers
 from tfwm.core.config.keys import key_types
 from tfwm.core.config.yaml_files import parse, plain
 from tfwm.core.errors import UsageError
@@ -33,7 +33,7 @@ def parse_flags(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
 def _value(key: str, values: list[str]) -> Any:
     hint = key_types().get(key)
-    if hint == Names:
+    if hint in (Names, Numbers):
         return values
     if hint not in (None, Arguments) and len(values) > 1:
         raise UsageError(f"--{key} takes one value, but was given: {' '.join(values)}.")

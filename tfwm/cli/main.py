@@ -26,6 +26,14 @@ _LOG_HELP = (
     "For a CSV or Parquet log, add --dataset_args.observation NAME... --dataset_args.action "
     "NAME..., and likewise any reward, episode and time; or --configs FILE with dataset_args in it."
 )
+_PLANNER_FLAGS: dict[str, Any] = {
+    "mppi.objective": {
+        "metavar": "FILE:NAME",
+        "help": "plan to maximise f(observation, action, context); any mppi key is a flag",
+    },
+    "mppi.constraint": {"metavar": "FILE:NAME", "help": "plan to keep it at or below zero"},
+    "mppi.context": {"metavar": "X", "nargs": "+", "help": "the numbers that they get as context"},
+}
 _SWEEP_HELP = """\
 Every other flag is passed to `tfwm train`. The same command resumes.
 
@@ -137,6 +145,7 @@ def _run_configured(command: str, words: list[str]) -> int:
 
 
 def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
+    from tfwm.core.config.keys import key_types
     from tfwm.core.config.loading import preset_names
 
     parser = _Parser(prog="tfwm", description="Agents that learn a model of their world.")
@@ -163,6 +172,12 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         command.add_argument("--checkpoint", default="latest", help="latest (default) or best")
         command.add_argument("--task", help="one of the agent's tasks, or another that fits")
         command.add_argument("--behavior", help="actor_critic, mppi or random")
+        for key in (key for key in key_types() if key.startswith("mppi.")):
+            command.add_argument(
+                *dict.fromkeys([f"--{key}", f"--{key.replace('_', '-')}"]),
+                default=argparse.SUPPRESS,
+                **_PLANNER_FLAGS.get(key, {"help": argparse.SUPPRESS}),
+            )
         command.add_argument("--trust", action="store_true", help="run whatever code it names")
         return command
 
@@ -191,7 +206,9 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command.add_argument("--json", action="store_true")
     command = add_trained("export", "Write a trained policy for deployment.")
     command.add_argument("out", metavar="OUT")
-    command.add_argument("--format", default="savedmodel", help="savedmodel (default) or litert")
+    command.add_argument(
+        "--format", default="savedmodel", help="savedmodel (default), litert or onnx"
+    )
     command = add("report", "Write an HTML page about a run, with what went wrong in it.")
     command.add_argument("run", metavar="RUN", help="a run directory, finished or not")
     command.add_argument("--out", metavar="FILE", help="by default RUN/report.html")

@@ -55,9 +55,12 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
         sources.cache_frames(config)
 
         load_tensorflow()
+        from tfwm.agents.context import require_context
         from tfwm.nn.hardware import describe
         from tfwm.run.trainer import Trainer
 
+        collects, evaluates = bool(sources.collection), bool(sources.evaluation)
+        require_context(config, sources.tasks[0].spaces, collects=collects, evaluates=evaluates)
         trainer = Trainer(config, sources.tasks, stored.checkpoint if stored else None)
         progress = trainer.progress
         updates = config.updates if sources.datasets else 0

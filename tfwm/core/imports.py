@@ -16,7 +16,7 @@ from tfwm.core.errors import UsageError, suggest
 
 CODE_KEYS = (
     *("task", "reward", "method", "behavior", "expl_behavior", "callbacks"),
-    *("network.encoder", "world_model.dynamics", "mppi.guide"),
+    *("network.encoder", "world_model.dynamics", "mppi.guide", "mppi.objective", "mppi.constraint"),
 )
 
 _given: dict[str, Callable[..., Any]] = {}  # What this process was handed as an object.

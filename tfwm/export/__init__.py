@@ -1,1 +1,1 @@
-"""SavedModel and LiteRT."""
+"""SavedModel, LiteRT and ONNX."""

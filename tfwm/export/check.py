@@ -19,7 +19,9 @@ EPISODE_STEPS = 5  # Odd, so that each signature begins an episode as they take 
 MOST_TIPPED = 3
 
 
-def verify(live: Policy, serve: Callable[[str, Rows], Rows], rows: int) -> None:
+def verify(
+    live: Policy, serve: Callable[[str, Rows], Rows], rows: int, context_size: int = 0
+) -> None:
     """Compares every signature of `serve` with `live` on made-up observations, across a reset.
 
     Rounding can tip a sample or an argmax. So both start each step from the agent's state, and a
@@ -32,6 +34,8 @@ def verify(live: Policy, serve: Callable[[str, Rows], Rows], rows: int) -> None:
             name = names[step % len(names)]
             inputs = {key: _observation(live, key, rows, rng) for key in live.observation_specs}
             inputs |= {"state": state, "is_first": np.full(rows, step % EPISODE_STEPS == 0)}
+            if context_size:
+                inputs["context"] = rng.standard_normal((rows, context_size), np.float32)
             if SIGNATURES[name]:
                 inputs |= _previous_action(live, rows, rng)
             action, after = _act(live, inputs, takes_action=SIGNATURES[name])
@@ -44,6 +48,17 @@ def verify(live: Policy, serve: Callable[[str, Rows], Rows], rows: int) -> None:
                     "nothing was written. If the agent has parts of your own, make all that "
                     "they learn or draw at random with `scope.variable` and `noise`."
                 )
+        _require_guard(live, lambda changes: serve(name, inputs | changes), inputs)
+
+
+def _require_guard(live: Policy, serve: Callable[[Rows], Rows], inputs: Rows) -> None:
+    """A converter may assume that numbers are finite, and so optimise the guard away."""
+    floats = [key for key in live.observation_specs if inputs[key].dtype == np.float32]
+    if not floats:
+        return
+    outputs = serve({key: np.full_like(inputs[key], np.nan) for key in floats})
+    if not (outputs["fault"].all() and all(np.isfinite(x).all() for x in outputs.values())):
+        raise RunError("The export does not catch a reading of NaN, so nothing was written.")
 
 
 @contextlib.contextmanager
@@ -70,7 +85,8 @@ def _act(live: Policy, inputs: Rows, *, takes_action: bool) -> tuple[Array, Arra
     if takes_action:
         state = live.with_previous(state, tf.constant(_flat(live, inputs, "previous_action")))
     columns = {key: tf.constant(inputs[key]) for key in live.observation_specs}
-    action, state = live.step(columns, state, tf.constant(inputs["is_first"]))
+    context = tf.constant(inputs["context"]) if "context" in inputs else None
+    action, state = live.step(columns, state, tf.constant(inputs["is_first"]), context=context)
     return spaces.flatten_action(spaces.nest_action(action.numpy())), state.numpy()
 
 

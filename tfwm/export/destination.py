@@ -4,11 +4,11 @@ import contextlib
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tfwm.core.errors import UsageError
-from tfwm.core.files import writing
+from tfwm.core.files import atomic_write, writing
 
 METADATA = "assets.extra/tfwm.json"
 _GRAPH = "saved_model.pb"
@@ -18,18 +18,27 @@ _SCRATCH = ".export-"
 log = logging.getLogger("tfwm")
 
 
-def require_free_file(path: Path) -> Path:
-    """Checks the place of a LiteRT file. Returns that of its description."""
+def require_free_files(paths: Sequence[Path], signs: Sequence[bytes]) -> Path:
+    """Checks the places of files that hold all `signs`. Returns that of their description."""
+    path = paths[0]
     if path.is_dir():
-        raise UsageError(f"{path} is a folder. A LiteRT export is a file, such as policy.tflite.")
+        raise UsageError(f"{path} is a folder. Name a file, such as policy.tflite or policy.onnx.")
     _require_folders_above(path)
     description = path.with_name(f"{path.name}.json")
-    marks = {path: (b"TFL3", b"with_previous_action"), description: (b'"tfwm_version"',)}
+    marks = dict.fromkeys(paths, signs) | {description: (b'"tfwm_version"',)}
     for file, own in marks.items():
         content = file.read_bytes() if file.is_file() else b""
         if file.is_dir() or (content and not all(mark in content for mark in own)):
             raise UsageError(f"{file} exists and is not a tfwm export. Choose another name.")
     return description
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    with contextlib.ExitStack() as stack:
+        for path, content in contents.items():
+            file = stack.enter_context(atomic_write(path))
+            file.write(content)
+            file.flush()  # A full disk then shows before any file is replaced.
 
 
 def require_free_folder(path: Path) -> None:

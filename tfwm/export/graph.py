@@ -1,6 +1,8 @@
 """The evaluation policy with named inputs and outputs, as every format holds it."""
 
 import dataclasses
+import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,36 +11,69 @@ import tensorflow as tf
 
 from tfwm import __version__
 from tfwm.agents.assembly import Assembly
+from tfwm.agents.context import context_size
 from tfwm.agents.observation_codec import Columns
 from tfwm.agents.policy import Policy
 from tfwm.core.config.keys import override
 from tfwm.core.files import FORMAT_VERSION
 from tfwm.core.spaces import Leaf
+from tfwm.export.guard import guarded_step
 from tfwm.nn.execution import Execution
 
 SIGNATURES = {"serving_default": False, "with_previous_action": True}  # Whether it takes one.
 
+log = logging.getLogger("tfwm")
 
-def float32_policy(assembly: Assembly, task: int) -> Policy:
+
+@dataclasses.dataclass(frozen=True)
+class Served:
+    """A function from a signature's inputs to its outputs.
+
+    Attributes:
+        context_size: Zero if there is no such input.
+        description: JSON, to keep with the export.
+    """
+
+    policy: Policy
+    context_size: int
+    description: str
+
+    def input_specs(self, signature: str, rows: int | None = None) -> dict[str, tf.TensorSpec]:
+        specs = {**self.policy.observation_specs, "state": self.policy.state_spec}
+        specs["is_first"] = tf.TensorSpec([None], tf.bool)
+        if self.context_size:
+            specs["context"] = tf.TensorSpec([None, self.context_size])
+        for x in self.policy.codec.spaces.action if SIGNATURES[signature] else ():
+            specs[x.key("previous_action")] = tf.TensorSpec([None, *x.shape], action_dtype(x))
+        return {key: tf.TensorSpec([rows, *s.shape[1:]], s.dtype, key) for key, s in specs.items()}
+
+    def __call__(self, **inputs: tf.Tensor) -> Columns:
+        policy, leaves, executed = self.policy, self.policy.codec.spaces.action, None
+        if leaves[0].key("previous_action") in inputs:
+            parts = [tf.reshape(inputs[x.key("previous_action")], [-1, x.size]) for x in leaves]
+            executed = tf.concat([tf.cast(part, tf.float32) for part in parts], -1)
+        columns = {key: inputs[key] for key in policy.observation_specs}
+        action, state, fault = guarded_step(
+            policy, columns, inputs["state"], inputs["is_first"], inputs.get("context"), executed
+        )
+        outputs = {"state": state, "fault": fault}
+        for leaf, part in zip(leaves, tf.split(action, [x.size for x in leaves], -1), strict=True):
+            if action_dtype(leaf) == "int32":
+                part = tf.cast(tf.round(part), tf.int32)
+            outputs[leaf.key("action")] = tf.reshape(part, [-1, *leaf.shape])
+        return outputs
+
+
+def served(assembly: Assembly, task: int) -> Served:
     """The evaluation policy of a copy of the agent: float32, on one device, without XLA."""
     config = override(assembly.config, {"precision": "float32"})
     copy = Assembly(config, assembly.tasks, Execution())
     copy.set_weights(assembly.get_weights(), "the agent")
-    return copy.policy("evaluate", task)
-
-
-def save_signatures(policy: Policy, folder: Path, rows: int | None = None) -> None:
-    """Writes a SavedModel for `rows` rows or any number, with only the variables that it reads."""
-    functions = {name: _serving_function(policy, takes, rows) for name, takes in SIGNATURES.items()}
-    holder = tf.Module()
-    holder.weights = list({id(v): v for f in functions.values() for v in f.variables}.values())
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(holder, folder, functions, options)
-
-
-def metadata(assembly: Assembly, task: int, policy: Policy) -> dict[str, Any]:
-    config = assembly.config
-    return {
+    policy = copy.policy("evaluate", task)
+    size = context_size(config, policy.codec.spaces)
+    if size and not config.mppi.context:
+        log.info("The export's context has %d entries. Set mppi.context to choose otherwise.", size)
+    metadata = {
         "format_version": FORMAT_VERSION,
         "tfwm_version": __version__,
         "method": config.method,
@@ -46,34 +81,24 @@ def metadata(assembly: Assembly, task: int, policy: Policy) -> dict[str, Any]:
         "task": assembly.tasks[task].name,
         "action_repeat": config.action_repeat,
         "state_size": policy.state_size,
+        "context_size": size,
         "spaces": dataclasses.asdict(policy.codec.spaces),
     }
+    return Served(policy, size, json.dumps(metadata, indent=2))
 
 
-def _serving_function(policy: Policy, previous_action: bool, rows: int | None) -> Any:
-    leaves = policy.codec.spaces.action
-    specs = {**policy.observation_specs, "state": policy.state_spec}
-    specs["is_first"] = tf.TensorSpec([None], tf.bool)
-    for leaf in leaves if previous_action else ():
-        specs[leaf.key("previous_action")] = tf.TensorSpec([None, *leaf.shape], action_dtype(leaf))
+def save_signatures(policy: Served, folder: Path, rows: int | None = None) -> None:
+    """Writes a SavedModel for `rows` rows or any number, with only the variables that it reads."""
 
-    def serve(**inputs: tf.Tensor) -> Columns:
-        state = inputs["state"]
-        if previous_action:
-            parts = [tf.reshape(inputs[x.key("previous_action")], [-1, x.size]) for x in leaves]
-            executed = tf.concat([tf.cast(part, tf.float32) for part in parts], -1)
-            state = policy.with_previous(state, executed)
-        columns = {key: inputs[key] for key in policy.observation_specs}
-        action, state = policy.step(columns, state, inputs["is_first"])
-        outputs = {"state": state}
-        for leaf, part in zip(leaves, tf.split(action, [x.size for x in leaves], -1), strict=True):
-            if action_dtype(leaf) == "int32":
-                part = tf.cast(tf.round(part), tf.int32)
-            outputs[leaf.key("action")] = tf.reshape(part, [-1, *leaf.shape])
-        return outputs
+    def trace(signature: str) -> Any:
+        function = tf.function(lambda **inputs: policy(**inputs), autograph=False)
+        return function.get_concrete_function(**policy.input_specs(signature, rows))
 
-    named = {key: tf.TensorSpec([rows, *s.shape[1:]], s.dtype, key) for key, s in specs.items()}
-    return tf.function(serve, autograph=False).get_concrete_function(**named)
+    functions = {signature: trace(signature) for signature in SIGNATURES}
+    holder = tf.Module()
+    holder.weights = list({id(v): v for f in functions.values() for v in f.variables}.values())
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(holder, folder, functions, options)
 
 
 def action_dtype(leaf: Leaf) -> str:

@@ -1,6 +1,5 @@
 """Exports a SavedModel that needs only TensorFlow, and no XLA."""
 
-import json
 from pathlib import Path
 
 import tensorflow as tf
@@ -10,7 +9,7 @@ from tfwm.agents.assembly import Assembly
 from tfwm.core.rows import Rows
 from tfwm.export.check import verify
 from tfwm.export.destination import METADATA, drafting, require_free_folder
-from tfwm.export.graph import float32_policy, metadata, save_signatures
+from tfwm.export.graph import save_signatures, served
 
 _XLA_DEMAND = "_XlaMustCompile"
 
@@ -18,12 +17,12 @@ _XLA_DEMAND = "_XlaMustCompile"
 def export_saved_model(assembly: Assembly, path: Path, task: int) -> None:
     """Replaces an earlier export at `path` only once the new one has passed its check."""
     require_free_folder(path)
-    policy = float32_policy(assembly, task)
+    policy = served(assembly, task)
     with drafting(path) as draft:
         save_signatures(policy, draft)
         _drop_xla_demands(draft)
         (draft / METADATA).parent.mkdir()
-        (draft / METADATA).write_text(json.dumps(metadata(assembly, task, policy), indent=2))
+        (draft / METADATA).write_text(policy.description)
 
         loaded = tf.saved_model.load(draft)
 
@@ -31,7 +30,7 @@ def export_saved_model(assembly: Assembly, path: Path, task: int) -> None:
             outputs = loaded.signatures[signature](**inputs)
             return {name: value.numpy() for name, value in outputs.items()}
 
-        verify(assembly.policy("evaluate", task), serve, rows=2)
+        verify(assembly.policy("evaluate", task), serve, rows=2, context_size=policy.context_size)
 
 
 def _drop_xla_demands(folder: Path) -> None:

@@ -32,6 +32,26 @@ def weigh_elites(
     return indices, _shares(finite * tf.exp(temperature * gap))
 
 
+def feasible_first(scores: tf.Tensor, excess: tf.Tensor) -> tf.Tensor:
+    """`scores` [B, S] under which only plans with no `excess` [B, S] over a limit can be elites.
+
+    In a row that has no such plan, the score is minus the excess.
+    """
+    feasible = (excess <= 0) & (tf.abs(scores) < math.inf)
+    found = tf.reduce_any(feasible, -1, keepdims=True)
+    return tf.where(found, tf.where(feasible, scores, -math.inf), -excess)
+
+
+def correlate(normal: tf.Tensor, correlation: float) -> tf.Tensor:
+    """White noise [..., H, A] as an AR(1) process along H, still of unit variance."""
+    steps = np.arange(normal.shape[-2])
+    mixing = np.tril(correlation ** np.abs(steps[:, None] - steps))
+    mixing[:, 1:] *= math.sqrt(1 - correlation**2)
+    series = tf.linalg.matrix_transpose(normal)
+    mixed = tf.reshape(series, [-1, len(steps)]) @ tf.constant(mixing.T, tf.float32)
+    return tf.linalg.matrix_transpose(tf.reshape(mixed, [-1, *series.shape[1:]]))
+
+
 def weighted_moments(values: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The mean and std [B, ...] of `values` [B, E, ...] under `weights` [B, E] that sum to one."""
     weights = weights[(..., *[None] * (values.shape.rank - 2))]

@@ -31,6 +31,7 @@ Positive = Annotated[float, Range("above 0", math.ulp(0))]
 Fraction = Annotated[float, Range("from 0 to 1", 0, 1)]
 Auto = Literal["auto"]
 Names = tuple[str, ...]
+Numbers = tuple[Annotated[float, Range("a number", -math.inf)], ...]
 Arguments = dict[str, Any]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -50,8 +51,9 @@ def coerce(key: str, value: Any, hint: Any) -> Any:
             raise UsageError(f"{key} is {value}; it must be {bounds.wording}.")
         return number
     if origin is tuple:
+        value = value.tolist() if hasattr(value, "tolist") else value
         items = value if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
-        return tuple(coerce(key, item, str) for item in items)
+        return tuple(coerce(key, item, arguments[0]) for item in items)
     if origin is dict:
         if value is not None and not isinstance(value, Mapping):
             raise UsageError(f"{key} is {value!r}; give a mapping, as in {{name: value}}.")

@@ -14,7 +14,7 @@ from tfwm.core.config.yaml_files import plain, read_mapping
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.files import check_version
 
-_IMPLICIT = ("defaults", "recipe", "pixels")
+_IMPLICIT = ("defaults", "recipe", "pixels", "objective")
 
 
 def load_config(
@@ -61,7 +61,13 @@ def requested(
             own = _read_file(name)
             merge(settings, {key: own[key] for key in own if winners.get(key, -1) < place})
     merge(settings, flatten(overrides))
-    return settings
+    has_objective = settings.get("mppi.objective") and not only_own
+    return objective_defaults() | settings if has_objective else settings
+
+
+def objective_defaults() -> Settings:
+    """The planner's settings that suit `mppi.objective`."""
+    return flatten(_sections()["objective"])
 
 
 def departures(presets: Sequence[str], overrides: Mapping[str, Any]) -> list[str]:

@@ -15,6 +15,7 @@ from tfwm.core.config.fields import (
     Length,
     Names,
     Natural,
+    Numbers,
     Positive,
     Range,
     Samples,
@@ -172,6 +173,9 @@ class ModelLossConfig(IntrinsicConfig):
 
 @dataclass(frozen=True)
 class MPPIConfig:
+    objective: str
+    constraint: str
+    context: Numbers
     guide: str
     horizon: Length
     iterations: Length
@@ -184,6 +188,7 @@ class MPPIConfig:
     start_from_guide: bool
     min_std: Scale
     max_std: Positive
+    correlation: Fraction
 
     def __post_init__(self) -> None:
         for key in ("elites", "guided"):

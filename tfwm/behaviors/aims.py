@@ -1,0 +1,88 @@
+"""What a planner can be told to maximise or to keep within, apart from the learned reward."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tfwm.contracts import State, WorldModel
+from tfwm.core.config.schema import Config
+from tfwm.core.errors import UsageError
+from tfwm.core.imports import import_callable, value_of
+
+
+class Move(NamedTuple):
+    """One imagined step of N plans."""
+
+    state: State
+    action: tf.Tensor  # [N, A], encoded
+    reached: State
+    context: tf.Tensor  # [N, C]
+
+
+Measure = Callable[[Move], tf.Tensor]
+"""Gives one number for each plan, [N]."""
+
+
+class Limit(NamedTuple):
+    """A plan is feasible if the `cost` of its moves adds up to no more than `allowance`.
+
+    Each cost counts by the chance that the task lasts until its move, and is not discounted.
+    """
+
+    cost: Measure
+    allowance: float | tf.Variable = 0.0
+
+
+class UserFunction:
+    """The `(observation, action, context) -> [N]` that the config names under `key`."""
+
+    _holds_nothing = True
+
+    def __init__(self, config: Config, key: str) -> None:
+        self.key, self.function = key, import_callable(value_of(config, key), key)
+
+    def __call__(self, observation: Any, action: Any, context: tf.Tensor) -> tf.Tensor:
+        try:
+            value = tf.cast(self.function(observation, action, context), tf.float32)
+        except Exception as error:
+            width = context.shape[1]
+            advice = "" if width else " If it reads one, pass context= or set mppi.context."
+            raise UsageError(
+                f"{self.key} failed on a context of {width} entries.{advice} It must be TensorFlow "
+                "code that takes (observation, action, context), each with N rows in front. "
+                f"It raised {type(error).__name__}: {error}"
+            ) from error
+        if value.shape.rank != 1 or not value.shape.is_compatible_with(context.shape[:1]):
+            raise UsageError(
+                f"{self.key} returned the shape {value.shape}. It must return one number for each "
+                "row, [N]: sum or take the maximum over any other axis."
+            )
+        return value
+
+    def of_moves(self, model: WorldModel) -> Measure:
+        """Applies it to what `model` expects to see after a move, in the environment's units."""
+        units = model.shapes.units
+        assert units is not None
+
+        def measure(move: Move) -> tf.Tensor:
+            observation = units.decode_observation(model.decode(move.reached))
+            return self(observation, units.decode_action(move.action), move.context)
+
+        return measure
+
+
+def read_objective(config: Config, model: WorldModel) -> Measure | None:
+    return UserFunction(config, "mppi.objective").of_moves(model) if config.mppi.objective else None
+
+
+def read_limits(config: Config, model: WorldModel) -> list[Limit]:
+    if not config.mppi.constraint:
+        return []
+    constraint = UserFunction(config, "mppi.constraint").of_moves(model)
+
+    def excess(move: Move) -> tf.Tensor:
+        value = constraint(move)
+        return tf.where(value <= 0, 0.0, value)  # NaN stays, and so is not taken for feasible.
+
+    return [Limit(excess)]

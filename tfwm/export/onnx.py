@@ -1,0 +1,130 @@
+"""Exports ONNX files with standard operators only, one for each signature."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfwm.agents.assembly import Assembly
+from tfwm.core.errors import UsageError, import_extra
+from tfwm.core.rows import Rows
+from tfwm.export.check import verify
+from tfwm.export.destination import require_free_files, write_together
+from tfwm.export.graph import SIGNATURES, Served, served
+from tfwm.export.lowering import lowering
+
+OPSET = 18  # The first with the bitwise operators that the random streams need.
+NEXT_STATE = "next_state"  # In ONNX an output cannot have the name of an input.
+_FLOAT32 = 1  # In ONNX's numbering of types.
+
+
+def export_onnx(assembly: Assembly, path: Path, task: int) -> None:
+    """Writes `serving_default` at `path`, and the other signature and the description beside it."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or checking a file would report home.
+    runtime = import_extra("onnxruntime", "onnx", "An ONNX export")
+    import_extra("tf2onnx", "onnx", "An ONNX export")
+    paths = {
+        name: path.parent / f"{path.stem}.{name}{path.suffix}" if takes_action else path
+        for name, takes_action in SIGNATURES.items()
+    }
+    description = require_free_files(list(paths.values()), (b"tfwm_version", NEXT_STATE.encode()))
+    policy = served(assembly, task)
+    contents = {name: _convert(policy, name) for name in SIGNATURES}
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1
+    sessions = {
+        name: runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        for name, content in contents.items()
+    }
+
+    def serve(signature: str, inputs: Rows) -> Rows:
+        names = [output.name for output in sessions[signature].get_outputs()]
+        outputs = dict(zip(names, sessions[signature].run(names, inputs), strict=True))
+        return outputs | {"state": outputs[NEXT_STATE]}
+
+    verify(assembly.policy("evaluate", task), serve, rows=2, context_size=policy.context_size)
+    files = {paths[name]: content for name, content in contents.items()}
+    write_together(files | {description: policy.description.encode()})
+
+
+def _convert(policy: Served, signature: str) -> bytes:
+    import onnx
+    from tf2onnx import tf_loader, tfonnx
+
+    specs = policy.input_specs(signature)
+    function = tf.function(lambda *x: policy(**dict(zip(specs, x, strict=True))), autograph=False)
+    with lowering("BroadcastArgs", "Erfinv", "Expm1", "Log1p", "StridedSlice"):
+        traced = function.get_concrete_function(*specs.values())
+    inputs = {x.name: name for x, name in zip(traced.inputs, specs, strict=False)}
+    names = [NEXT_STATE if x == "state" else x for x in sorted(traced.structured_outputs)]
+    outputs = {x.name: name for x, name in zip(traced.outputs, names, strict=True)}
+    outputs = dict(sorted(outputs.items(), key=lambda item: (item[1] == "fault", item[1])))
+    # Without the converter's own optimiser, which takes a minute over a planner. Runtimes have one.
+    with _quiet(), tf.device("/cpu:0"):
+        frozen = tf_loader.from_function(traced, list(inputs), list(outputs))
+        _restore_branch_shapes(frozen)
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(frozen, name="")
+            model = tfonnx.process_tf_graph(
+                graph,
+                continue_on_error=True,
+                opset=OPSET,
+                custom_rewriter=[_keep_selections],
+                input_names=list(inputs),
+                output_names=list(outputs),
+                tensors_to_rename=inputs | outputs,
+            ).make_model(f"tfwm's {signature}")
+    # The converter passes on what it does not know, and only loading the file would fail.
+    if missing := sorted({kind for kind in _operators(model.graph) if not onnx.defs.has(kind)}):
+        raise UsageError(
+            f"This policy needs operators that ONNX lacks: {', '.join(missing)}. Export a "
+            "SavedModel, or write your own parts and functions without them."
+        )
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.helper.set_model_props(model, {"tfwm": policy.description})
+    return model.SerializeToString()
+
+
+def _keep_selections(graph: Any, nodes: list[Any]) -> list[Any]:
+    """The converter would make `where` a sum of products, which lets the unchosen NaN through."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and graph.get_dtype(node.output[0]) == _FLOAT32:
+            node.set_attr("handles_nan", True)
+    return nodes
+
+
+def _restore_branch_shapes(frozen: Any) -> None:
+    """Freezing forgets the shapes that go into a `cond`'s branches, which the converter needs."""
+    functions = {function.signature.name: function for function in frozen.library.function}
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+    for op in graph.get_operations():
+        for branch in ("then_branch", "else_branch") if op.type.endswith("If") else ():
+            arguments = functions[op.get_attr(branch).name].arg_attr
+            for index, x in enumerate(op.inputs[1:]):
+                arguments[index].attr["_output_shapes"].Clear()
+                arguments[index].attr["_output_shapes"].list.shape.append(x.shape.as_proto())
+
+
+def _operators(graph: Any) -> Iterator[str]:
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from _operators(attribute.g)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The converter's log is about its own rewrites. What matters is checked afterwards."""
+    log = logging.getLogger("tf2onnx")
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
