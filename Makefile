@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 EXTRAS ?= all,dev$(if $(wildcard /proc/driver/nvidia/version),$(shell echo ,cuda))
 DEMO := logdir/demo
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all lint docs
 
 install: $(INSTALLED)
 
@@ -34,3 +34,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/write_reference.py

@@ -124,7 +124,7 @@ defaults:
   actor_critic:
     horizon: 16             # of imagination
     starts: 128             # states of a batch that imagination starts from; 0 is all
-    lead: 0                 # moves that half of them first make, so that later states are met too
+    lead: 16                # moves that half of them first make, so that later states are met too
     return_lambda: 0.95     # 0 trusts the critic, 1 the imagined rewards
     gradient: auto          # dynamics for continuous actions, else reinforce; both mixes them
     returns_from: start     # the returns that dynamics maximises; every_step overrates what pays later
@@ -725,7 +725,7 @@ debug:
   network: {units: 16, cnn_depth: 2}
   rssm: {deter: 16, hidden: 16, stoch: 4, classes: 4}
   world_model: {encoder_layers: 1, decoder_layers: 1, reward_layers: 1, continue_layers: 1}
-  actor_critic: {horizon: 3, starts: 8, actor_layers: 1, critic_layers: 1}
+  actor_critic: {horizon: 3, starts: 8, lead: 0, actor_layers: 1, critic_layers: 1}
   plan2explore: {members: 2, layers: 1}
   model_loss: {layers: 1}
   mppi: {horizon: 2, iterations: 2, samples: 8, guided: 2, elites: 3}

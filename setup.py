@@ -70,13 +70,16 @@ setup(
         "cuda": [f"tensorflow[and-cuda]>={TENSORFLOW}"],
         "dev": [
             "build>=1",
+            "huggingface_hub>=1",  # For an example, as are mlflow, optuna and safetensors.
             "hypothesis>=6.100",
             "import-linter>=2.18",
+            "mlflow-skinny>=3",
             "mypy>=2.5,<2.6",  # Each minor release of a linter changes its verdicts.
-            "optuna>=5.1.0",  # For its example.
+            "optuna>=5.1.0",
             "pytest>=8",
             "pytest-xdist>=3.9",
             "ruff>=0.17.8,<0.18",  # Likewise.
+            "safetensors>=0.4",
         ],
     },
 )

@@ -26,6 +26,10 @@ DREAMER_V3 = "--configs dmc_proprio dreamer_v3 size1m"
 TDMPC2 = "--configs tdmpc2 size1m laptop"
 PROPRIO, VISION = "--configs dmc_proprio --task dmc_", "--configs dmc_vision --task dmc_"
 SMALL = "--network.units 128 --rssm.deter 128 --rssm.hidden 128 --prefill 1000 --train_every 4"
+CONTROL = """acrobot_swingup cartpole_balance cartpole_balance_sparse cartpole_swingup
+cartpole_swingup_sparse cheetah_run cup_catch finger_spin finger_turn_easy finger_turn_hard
+hopper_hop hopper_stand pendulum_swingup quadruped_run quadruped_walk reacher_easy reacher_hard
+walker_run walker_stand walker_walk"""
 FEW_CLASSES = "--rssm.stoch 16 --rssm.classes 8"
 
 
@@ -49,11 +53,13 @@ SUITES = {
     "tdmpc2_pendulum": Suite(f"{TDMPC2} {PENDULUM}", episodes=20),
     "tdmpc2_cartpole": Suite(f"{TDMPC2} --task gym_CartPole-v1 --steps 15000", 1),
     "tdmpc2_swingup": Suite(f"{TDMPC2} dmc_proprio --task dmc_cartpole_swingup --steps 60000", 1),
-    "cartpole_swingup": Suite(f"{PROPRIO}cartpole_swingup --steps 50000"),
-    "cup_catch": Suite(f"{PROPRIO}cup_catch --steps 100000", 2),
-    "walker_walk": Suite(f"{PROPRIO}walker_walk --steps 100000", 2),
+    "lunar_lander": Suite("--task gym_LunarLander-v3 --steps 50000", episodes=50),
+    **{task: Suite(f"{PROPRIO}{task} --steps 100000", 1) for task in CONTROL.split()},
+    **{
+        f"vision_{task}": Suite(f"{VISION}{task} --steps 100000", 1)
+        for task in ("cheetah_run", "cup_catch", "finger_spin", "walker_walk")
+    },
     "vision_cartpole_balance": Suite(f"{VISION}cartpole_balance --steps 50000", 2),
-    "vision_walker_walk": Suite(f"{VISION}walker_walk --steps 100000", 1),
     "vision_explored_balance": Suite(
         "--configs dmc_vision plan2explore --task dmc_cartpole_balance --steps 50000",
         seeds=1,

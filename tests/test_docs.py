@@ -6,13 +6,14 @@ import shlex
 
 import pytest
 
+from docs import write_reference
 from tests.helpers import ROOT, cli, python, quick_first
 
 PAGES = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in ("configuration", "deployment", "experiments", "methods", "planning")
+        for n in ("configuration", "deployment", "experiments", "extending", "methods", "planning")
     ),
 ]
 SMALL = ["--configs", "debug", "--steps", 80, "--updates", 4]
@@ -30,6 +31,10 @@ def test_every_link_leads_to_a_file():
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
     ]
     assert len(links) > 20 and [link for link in links if not link.exists()] == []
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    assert write_reference.PAGE.read_text("utf-8") == write_reference.reference(), "Run make docs."
 
 
 @pytest.mark.parametrize("page", quick_first(1, PAGES))
@@ -58,8 +63,9 @@ def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
             exec(runtime + loop, {})
 
 
-@pytest.mark.parametrize("page", quick_first(1, ["README.md", "docs/python.md"]))
+@pytest.mark.parametrize("page", quick_first(1, ["README.md", "docs/python.md", "docs/extending.md"]))
 def test_the_python_of_a_page_runs(page, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     script = "".join(blocks(page, "python"))
     small = re.sub(r"steps=\d+", "steps=80", script).replace("configs=[", 'configs=["debug", ')
     assert "debug" in small

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tests.helpers import named_weights, random_replay, tiny_agent
 from tests.toy_envs import Base, Toy, unit_box
+from tfwm.contracts import Trajectory
 from tfwm.ops.nests import detach
 
 
@@ -27,10 +28,9 @@ def kl_gradients(**world_model):
     rssm = {"stoch": 1, "classes": 3, "unimix": world_model.pop("unimix", 0)}
     model = tiny_agent(Toy(), rssm=rssm, world_model=world_model)._assembly.learner.model
     posterior, prior = (tf.math.log([[p]]) for p in ([0.7, 0.2, 0.1], [0.2, 0.3, 0.5]))
-    model.dynamics.prior = lambda _: prior
     with tf.GradientTape() as tape:
         tape.watch([posterior, prior])
-        loss, kl, _ = model._kl(posterior, None, tf.ones([1, 1]))
+        loss, kl = model._kl(Trajectory((), None, prior, posterior), tf.ones([1, 1]))
     return float(loss), float(kl[0, 0]), *(g[0, 0] for g in tape.gradient(loss, [prior, posterior]))
 
 
@@ -143,11 +143,12 @@ def test_a_slow_critic_is_copied_after_the_first_update_and_then_periodically():
 
 
 @pytest.mark.parametrize(("entries", "scale"), [(2, 250), (20, 15), (100, 2)])
-def test_the_automatic_vector_scale_falls_with_the_vectors_length(entries, scale):
+def test_a_vector_scale_by_count_falls_with_the_vectors_length(entries, scale):
     errors = []
     for chosen in ("auto", scale, 2 * scale):
         env = Base(unit_box(entries))
-        _, learner, batch, noise = setting(env=env, world_model={"vector_scale": chosen})
+        own = {"vector_scale": chosen, "vector_weights": "count"}
+        _, learner, batch, noise = setting(env=env, world_model=own)
         errors.append(float(learner.error(batch, noise)))
     assert errors[0] == errors[1] < errors[2]
 

@@ -147,7 +147,7 @@ class ActorCritic(Guide):
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Metrics]:
         """One actor step. Returns the features, returns and weights [H, N, ...] that it met."""
         share = self.dynamics_share
-        if self.config.lead:
+        if self.config.lead and alive.shape[0] > 1:
             start, alive = self._lead(start, alive, noise.split("lead"))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.actor.trainable_variables)

@@ -1,0 +1,67 @@
+"""Rewards and the horizon, as a learner sees them."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfwm.agents.reward_codec import RewardCodec
+from tfwm.core.config.loading import load_config
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.data.lengths import Lengths
+from tfwm.nn.scope import Scope
+
+LEAF = Leaf((), "vector", (1,), "float32", (-1,), (1,))
+REWARDS = np.random.default_rng(0).exponential(size=(8, 16)).astype(np.float32)
+NEVER = np.zeros(REWARDS.shape, bool)
+
+
+def codec_after(rewards, longest=50, shortest_terminated=np.inf, limit=None, **settings):
+    codec = RewardCodec(Scope(), load_config([], settings), Spaces((LEAF,), (LEAF,), limit))
+    rows = {"longest": [longest], "shortest_terminated": [shortest_terminated], "reward": rewards}
+    rows = {key: tf.constant(value, tf.float32) for key, value in rows.items()}
+    codec.update(rows | {"is_first": tf.constant(NEVER)})
+    return codec
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-4, 0), (1e4, 0), (1, -500), (30, 1000)])
+def test_units_and_offset_change_nothing(unit, offset):
+    changed = np.float32(unit * REWARDS + offset)
+    codec = codec_after(changed)
+    encoded = codec.encode(changed, NEVER, NEVER)
+    np.testing.assert_allclose(encoded, codec_after(REWARDS).encode(REWARDS, NEVER, NEVER), atol=1e-3)
+    np.testing.assert_allclose(codec.decode(encoded, 1.0), changed, rtol=1e-4, atol=1e-6 * unit)
+
+
+@pytest.mark.parametrize("offset", [-3, 0, 3])
+def test_ending_early_keeps_its_worth(offset):
+    rewards = REWARDS + offset
+    codec = codec_after(rewards, shortest_terminated=4, discount=0.9)
+
+    def returns(length):
+        """Of an episode that terminates there: the true one and the encoded one."""
+        own, powers = rewards[0, :length], 0.9 ** np.arange(length)
+        encoded = codec.encode(own, NEVER[0, :length], np.arange(length) == length - 1)
+        return own @ powers, encoded.numpy() @ powers
+
+    true, encoded = np.transpose([returns(length) for length in range(1, 16)])
+    gain, shift = np.polyfit(true, encoded, 1)
+    assert gain > 0
+    np.testing.assert_allclose(gain * true + shift, encoded, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("longest", "limit", "expected"),
+    [(5, None, 0.95), (50, None, 0.98), (300, None, 0.99), (5000, None, 0.995), (9, 1000, 0.995)],
+)
+def test_the_horizon_follows_the_limit_or_else_the_episodes(longest, limit, expected):
+    discount = codec_after(REWARDS, longest, limit=limit).discount
+    assert float(tf.convert_to_tensor(discount)) == pytest.approx(expected)
+
+
+def test_lengths_are_counted_across_calls():
+    lengths = Lengths(1)
+    first, terminal = np.zeros((2, 12, 1), bool)
+    first[[0, 4]], terminal[3] = True, True
+    for part in (slice(6), slice(6, None)):
+        lengths.extend(first[part], terminal[part])
+    assert (lengths.longest, lengths.shortest_terminated) == (7, 3)
