@@ -24,6 +24,10 @@ defaults:
   batch_length: 32          # rows in a window
   discount: auto            # auto follows the episodes' length, within 0.95 and 0.995
   normalize_reward: standard  # standard centres and scales; scale only scales; tanh; none
+  cost_limit: none          # the most info["cost"] that an episode may add up to, on average
+  smoothness: 0             # weight of a penalty on the squared change of continuous actions
+  hindsight: 0.5            # share of episodes that get a goal they achieved, in a goal environment
+  action_masks: true        # honour an action_mask in the observation or in info
 
   method: rssm              # set by the method presets; or path.py:Name of your own learner
   method_args: {}           # its settings

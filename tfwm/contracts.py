@@ -19,7 +19,11 @@ State: TypeAlias = Any
 """A nest of tensors with the rows first. Only its maker looks inside."""
 
 Observation: TypeAlias = dict[str, tf.Tensor]
-"""Whichever exist of `vector` [..., D], `image` [..., S, S, C] and, int32, `task` [...]."""
+"""Whichever exist of `vector` [..., D], `image` [..., S, S, C] and, int32, `task` [...].
+
+Where `Shapes.masked`, also `action_mask` [..., K]: one for each value that a choice may take next,
+or all zeros if that is unknown.
+"""
 
 Mode = Literal["evaluate", "sample", "explore"]
 """The task policy at its best; the task policy with its randomness; whoever explores."""
@@ -51,6 +55,8 @@ class Shapes:
         cameras: The channels of each camera in one step's image, by the field's name.
         units: Decodes for the first task.
         rewarded: False if the data has no rewards, so that a batch holds zeros in their place.
+        masked: Whether the environment may forbid some choices.
+        penalized: Whether a batch's rewards have a penalty for costs taken off.
     """
 
     vector: int
@@ -64,6 +70,8 @@ class Shapes:
     cameras: Mapping[str, int] = dataclasses.field(default_factory=dict)
     units: Units | None = None
     rewarded: bool = True
+    masked: bool = False
+    penalized: bool = False
 
     _holds_nothing = True
 
@@ -84,7 +92,11 @@ class Window(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Windows [B, T, ...] of consecutive rows. They may run across episodes."""
+    """Windows [B, T, ...] of consecutive rows. They may run across episodes.
+
+    Attributes:
+        penalty: What `cost_limit` has taken off `reward`.
+    """
 
     observation: Observation
     action: tf.Tensor
@@ -92,6 +104,7 @@ class Batch(NamedTuple):
     is_first: tf.Tensor
     is_terminal: tf.Tensor
     is_padding: tf.Tensor
+    penalty: tf.Tensor | tuple[()] = ()
 
 
 class Views(NamedTuple):
@@ -270,6 +283,10 @@ class WorldModel(tf.Module, abc.ABC):
         """`outcome` from the features reached, so that a rollout need keep no state."""
         raise NotImplementedError
 
+    def penalty(self, state: State) -> tf.Tensor | float:
+        """[N]: what `cost_limit` takes off the reward of arriving at `state`, where that is known."""
+        return 0.0
+
     def decode(self, state: State) -> Observation:
         """The expected observation; empty for a model without a decoder."""
         return self.decode_features(self.features(state))
@@ -283,7 +300,7 @@ class WorldModel(tf.Module, abc.ABC):
         return tf.convert_to_tensor(self.shapes.discounts[0], tf.float32)
 
     def action_mask(self, state: State) -> tf.Tensor:
-        """Broadcasts to [N, A]: one for the entries that each row's task uses, else zero."""
+        """Broadcasts to [N, A]: zero for the entries that a row's task lacks or its state forbids."""
         return tf.ones([1, self.shapes.action])
 
     def constrain(self) -> None:

@@ -15,7 +15,7 @@ class ActionCodec:
         is_choice = np.array([leaf.kind == "discrete" for leaf in leaves for _ in leaf.low])
         self._ranges, self._picks = np.flatnonzero(~is_choice), np.flatnonzero(is_choice)
         self.continuous = len(self._ranges)
-        self.choices = tuple(n for leaf in leaves if leaf.kind == "discrete" for n in leaf.choices)
+        self.choices = spaces.choices
         self.size = self.continuous + sum(self.choices)
         low, high = self.low[self._ranges], self.high[self._ranges]
         self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2

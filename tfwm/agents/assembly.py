@@ -148,6 +148,8 @@ class Assembly:
             metrics = dict(self.learner.update(*self._encode(batches)))
         if self.config.discount == "auto" and method_of(self.config).needs_rewards:
             metrics["discount"] = tf.reduce_mean(tf.stack(self.codecs[0].shapes.discounts))
+        if penalty := self.codecs[0].penalty:
+            metrics["cost_multiplier"] = tf.identity(penalty.multiplier)
         self.metric_names = sorted(metrics)
         # One tensor, so that the host waits for the device once.
         return tf.stack([tf.cast(metrics[name], tf.float32) for name in self.metric_names])

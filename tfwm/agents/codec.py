@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfwm.agents.action_codec import ActionCodec
+from tfwm.agents.cost_penalty import CostPenalty
 from tfwm.agents.observation_codec import Columns, ObservationCodec
 from tfwm.agents.reward_codec import RewardCodec
 from tfwm.contracts import Batch, Observation, Shapes, Window
@@ -33,19 +34,24 @@ class Codec(tf.Module):
         self.observations = ObservationCodec(scope, spaces, config.observation)
         self.actions = ActionCodec(spaces)
         self.rewards = RewardCodec(scope, config, spaces)
+        self.penalty = CostPenalty(scope / "cost", config) if "cost" in spaces.signals else None
         self.history = method_of(config).history(config, spaces.has_images)
+        masks = {k: x.size for k, x in spaces.observations.items() if x.path[:1] == ("action_mask",)}
+        self._mask_keys = list(masks) if sum(masks.values()) == sum(spaces.choices) else []
 
     def update(self, rows: Columns) -> None:
         """Takes windows [B, T, ...] into the running statistics."""
         self.observations.update({key: merge_axes(rows[key]) for key in self.observations.moments})
         self.rewards.update(rows)
+        if self.penalty:
+            self.penalty.update(rows)
 
     def encode_batch(self, rows: Columns, window: Window) -> Batch:
         """From windows [B, history - 1 + T, ...], whose first rows only fill the history."""
         columns = {key: rows[key] for key in self.spaces.observations}
         size, past = rows["reward"].shape[0], self.history - 1
         times = tf.constant(window.observed or list(range(window.length))) + past
-        times = tf.tile(times[None], [size, 1])
+        times = now = tf.tile(times[None], [size, 1])
         frames: list[Observation] = []
         for _ in range(self.history):
             if past or window.observed:
@@ -53,14 +59,36 @@ class Codec(tf.Module):
             frames.insert(0, self.observations.encode(merge_axes(columns)))
             # Before an episode's start, its first observation repeats.
             times -= tf.cast(~tf.gather(rows["is_first"], times, batch_dims=1), tf.int32)
-        return Batch(
-            split_axis(self.stack(frames), size, -1),
-            self.encode_action(rows["action"][:, past:]),
-            self.rewards.encode(
-                *(rows[key][:, past:] for key in ("reward", "is_first", "is_terminal"))
-            ),
-            *(rows[flag][:, past:] for flag in ("is_first", "is_terminal", "is_padding")),
+        observation = self.stack(frames)
+        if self.shapes.masked:
+            latest = {key: tf.gather(rows[key], now, batch_dims=1) for key in self._mask_keys}
+            latest["action_mask"] = tf.gather(rows["action_mask"], now, batch_dims=1)
+            observation["action_mask"] = self.action_mask(merge_axes(latest))
+        reward, is_first, is_terminal, is_padding = (
+            rows[key][:, past:] for key in ("reward", "is_first", "is_terminal", "is_padding")
         )
+        batch = Batch(
+            split_axis(observation, size, -1),
+            self.encode_action(rows["action"][:, past:]),
+            self.rewards.encode(reward, is_first, is_terminal),
+            *(is_first, is_terminal, is_padding),
+        )
+        if not self.penalty:
+            return batch
+        penalty = self.penalty(rows["cost"][:, past:])
+        return batch._replace(reward=batch.reward - penalty, penalty=penalty)
+
+    def action_mask(self, columns: Columns) -> tf.Tensor:
+        """[N, K]: the column of that name, or where it is unknown the observation's own mask."""
+        rows, size = tf.shape(next(iter(columns.values())))[0], sum(self.spaces.choices)
+        observed = tf.zeros([rows, size])
+        if self._mask_keys:
+            parts = [tf.reshape(tf.cast(columns[key], tf.float32), [rows, -1]) for key in self._mask_keys]
+            observed = tf.reshape(tf.cast(tf.concat(parts, -1) > 0, tf.float32), [-1, size])
+        if "action_mask" not in columns:
+            return observed
+        given = tf.cast(columns["action_mask"], tf.float32)
+        return tf.where(tf.reduce_max(given, -1, keepdims=True) > 0, given, observed)
 
     def stack(self, frames: Sequence[Observation]) -> Observation:
         """The learner's observation, from the last `history` encoded ones [N, ...]."""
@@ -102,6 +130,8 @@ def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Co
         history=first.history,
         cameras=first.observations.cameras,
         units=first,
+        masked="action_mask" in first.spaces.signals and len(tasks) == 1,
+        penalized=first.penalty is not None,
         rewarded=tasks[0].spaces.rewarded,
         task_actions=tuple(codec.actions.size for codec in codecs) if len(tasks) > 1 else (),
     )

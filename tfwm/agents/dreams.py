@@ -77,7 +77,7 @@ class Dreams:
         reward, discount = model.outcome(state, action, reached)
         row = codec.observations.decode(model.decode(reached))
         row["continuation"] = tf.math.divide_no_nan(discount, model.discount(state))
-        row["reward"] = codec.rewards.decode(reward, row["continuation"])
+        row["reward"] = codec.rewards.decode(reward + model.penalty(reached), row["continuation"])
         return reached, row
 
 

@@ -32,15 +32,18 @@ class Sampler:
     ) -> list[Rows]:
         """For each task, windows [B, T, ...] from its one source, or its dataset and its replay."""
         batches = []
-        for share, own in zip(self.shares, sources, strict=True):
+        for task, share, own in zip(self.tasks, self.shares, sources, strict=True):
             counts = zip(own, self._divide(share) if len(own) == 2 else [share], strict=True)
             parts = [source.sample(count, self.length, rng) for source, count in counts if count]
-            parts = [sized_like(part, parts[0], 2) for part in parts]
+            parts = [task.spaces.with_signals(sized_like(part, parts[0], 2)) for part in parts]
             rows = parts[0] if len(parts) == 1 else concatenate_rows(parts)
             rows["key"] = rng.integers(2**31, size=share, dtype=np.int32)
             for name, extreme in _EXTREMES.items():
                 value = extreme(getattr(source._lengths, name) for source in own)
                 rows[name] = np.full(share, value, np.float32)
+            if "cost" in rows:
+                recent = own[-1]._costs.recent if isinstance(own[-1], Replay) else np.nan
+                rows["recent_cost"] = np.full(share, recent, np.float32)
             batches.append(rows)
         return batches
 
@@ -56,12 +59,13 @@ class Sampler:
         replicas, batches = self.execution.replicas, []
         share = -(-self.size // (replicas * len(self.tasks))) * replicas
         for task in self.tasks:
-            columns = task.spaces.columns | {"is_padding": ((), "bool")}
+            columns = task.spaces.columns | task.spaces.signal_columns
             rows = {
                 key: np.zeros([share, self.length, *shape], dtype)
                 for key, (shape, dtype) in columns.items()
             }
-            rows |= {name: np.zeros(share, np.float32) for name in _EXTREMES}
+            per_window = [*_EXTREMES, *["recent_cost"] * ("cost" in rows)]
+            rows |= {name: np.zeros(share, np.float32) for name in per_window}
             batches.append(rows | {"key": np.zeros(share, np.int32)})
         return batches
 

@@ -20,7 +20,7 @@ from tfwm.nn.loops import repeat, scan
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.dreamer import actor_loss
+from tfwm.ops.dreamer import actor_loss, squared_change
 from tfwm.ops.nests import by_rows, each, merge_axes, prepend, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import lambda_returns, survival
@@ -39,6 +39,14 @@ class Rollout(NamedTuple):
     discount: tf.Tensor  # [H, N]
 
 
+class Draws(NamedTuple):
+    """How the actor came by the actions of a rollout, [H, N, ...]."""
+
+    output: tf.Tensor
+    allowed: tf.Tensor
+    sample: tf.Tensor  # Before clipping.
+
+
 class ActorCritic(Guide):
     """Maximises the model's reward, or `reward(rollout) -> [H, N]` if that is given."""
 
@@ -52,7 +60,7 @@ class ActorCritic(Guide):
         super().__init__()
         self.config = own = config.actor_critic
         self.model, self.reward, self.execution = model, reward, scope.execution
-        shapes = model.shapes
+        shapes, self.smoothness = model.shapes, config.smoothness
         gradient = "reinforce" if shapes.choices else "dynamics"
         self.dynamics_share = _DYNAMICS_SHARE[gradient if own.gradient == "auto" else own.gradient]
         self.entropy_scale = own.discrete_entropy if shapes.choices else own.entropy
@@ -76,7 +84,7 @@ class ActorCritic(Guide):
     def act(
         self, state: State, carry: State, noise: Noise, *, sample: bool
     ) -> tuple[tf.Tensor, State]:
-        policy = self.actor(self.model.features(state))
+        policy = self.actor(self.model.features(state), self.model.action_mask(state))
         return tf.clip_by_value(draw(policy, noise) if sample else policy.mode(), -1, 1), carry
 
     def value(self, state: State, noise: Noise) -> tf.Tensor:
@@ -105,24 +113,24 @@ class ActorCritic(Guide):
         critic_metrics, gradient = learn(features, returns, weights, replay)
         return Feedback(metrics | critic_metrics, gradient)
 
-    def imagine(self, start: State, noise: Noise) -> tuple[Rollout, tf.Tensor, tf.Tensor]:
-        """Follows the actor. Also returns its outputs and its unclipped samples, [H, N, ...]."""
-        model = self.model
+    def imagine(self, start: State, noise: Noise) -> tuple[Rollout, Draws]:
+        """Follows the actor."""
+        model, rows, size = self.model, noise.keys.shape[0], self.model.shapes.action
 
         def move(state: State, noise: Noise) -> tuple[State, tuple[State, ...]]:
             output = self.actor.network(tf.stop_gradient(model.features(state)))
-            sample = draw(self.actor.distribution(output), noise.split("action"))
+            allowed = tf.broadcast_to(tf.stop_gradient(model.action_mask(state)), [rows, size])
+            sample = draw(self.actor.distribution(output, allowed), noise.split("action"))
             action = straight_through(tf.clip_by_value(sample, -1, 1), sample)
             state = model.transition(state, action, noise.split("state"))
-            return state, (model.features(state), action, output, sample)
+            return state, (model.features(state), action, Draws(output, allowed, sample))
 
         moves = swap_axes(noise.expand(self.config.horizon))
-        rows, size = noise.keys.shape[0], model.shapes.action
-        blanks = (tf.zeros([rows, width]) for width in (size, self.actor.outputs, size))
-        first = model.features(start)
-        reached, action, output, sample = scan(move, start, moves, like=(first, *blanks))
+        first, blank = model.features(start), tf.zeros([rows, size])
+        like = first, blank, Draws(tf.zeros([rows, self.actor.outputs]), blank, blank)
+        reached, action, draws = scan(move, start, moves, like)
         outcome = by_rows(model.outcome_at, reached)
-        return Rollout(prepend(first, reached), action, *outcome), output, sample
+        return Rollout(prepend(first, reached), action, *outcome), draws
 
     def _lead(self, start: State, alive: tf.Tensor, noise: Noise) -> tuple[State, tf.Tensor]:
         """Moves every other start ahead under the actor, with no gradient (DHMBPO's two horizons).
@@ -152,7 +160,7 @@ class ActorCritic(Guide):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.actor.trainable_variables)
             with contextlib.nullcontext() if share else tape.stop_recording():
-                rollout, output, sample = self.imagine(start, noise)
+                rollout, (output, allowed, sample) = self.imagine(start, noise)
                 reward = rollout.reward if self.reward is None else self.reward(rollout)
                 # In two parts, so that the compiler shares the first with the critic's own update.
                 parts = rollout.features[:-1], rollout.features[-1:]
@@ -166,11 +174,14 @@ class ActorCritic(Guide):
                 scale /= tf.exp(self.boost)
             if not share:  # The loop was not recorded, so the actor runs again, at once.
                 output = by_rows(self.actor.network, features)
-            policy = self.actor.distribution(output)
+            policy = self.actor.distribution(output, allowed)
             entropy = policy.entropy()
             bonus = self.entropy_scale * entropy
             if self.config.saturation_scale:
                 bonus -= self.config.saturation_scale * self.actor.saturation(output)
+            if self.smoothness:
+                amounts = policy.mode()[..., : self.model.shapes.continuous]
+                bonus -= self.smoothness * squared_change(amounts)
             log_prob = policy.log_prob(tf.stop_gradient(sample)) if share < 1 else None
             loss = actor_loss(
                 returns,

@@ -11,6 +11,11 @@ Row t describes an arrival, in the environment's own units:
     is_padding        recorded data stopped without its final observation, and the task had not
                       ended: action and reward are real, the observation repeats the one before
 
+An environment's rows may also have the signals of `Spaces`:
+
+    action_mask       which values of each choice are allowed NEXT
+    cost              float32, info["cost"], delivered like the reward
+
 An episode of N actions fills N + 1 rows.
 """
 

@@ -14,7 +14,7 @@ from tfwm.core.rows import FLAGS, Array, Rows
 Kind = Literal["vector", "image", "discrete"]
 
 SMALLEST_IMAGE = 16  # The least height and width at which an array is taken for an image.
-_UNSET = [("elements", ()), ("rewarded", True)]  # Left out when spaces are stored.
+_UNSET = [("elements", ()), ("rewarded", True), ("signals", ())]  # Left out when spaces are stored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +100,7 @@ class Spaces:
         episode_length: The most decisions in an episode, where that is known.
         action_repeat: The frames in a decision, where that is known.
         rewarded: False for an agent that has only a world model, from data without rewards.
+        signals: Which of `action_mask` and `cost` are recorded from the environment.
     """
 
     observation: tuple[Leaf, ...]
@@ -107,6 +108,7 @@ class Spaces:
     episode_length: int | None = None
     action_repeat: int | None = None
     rewarded: bool = True
+    signals: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, prefix in (("observation", "obs"), ("action", "action")):
@@ -124,6 +126,11 @@ class Spaces:
         return sum(leaf.size for leaf in self.action)
 
     @property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each discrete entry of the action can take."""
+        return tuple(n for leaf in self.action if leaf.kind == "discrete" for n in leaf.choices)
+
+    @property
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.observation)
 
@@ -136,6 +143,19 @@ class Spaces:
             "reward": ((), "float32"),
             **dict.fromkeys(FLAGS, ((), "bool")),
         }
+
+    @property
+    def signal_columns(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """Those that environments and replays have besides, and datasets do not."""
+        layouts = {"action_mask": ((sum(self.choices),), "bool"), "cost": ((), "float32")}
+        return {name: layouts[name] for name in self.signals}
+
+    def with_signals(self, rows: Rows) -> Rows:
+        """`rows`, with zeros for each signal that it lacks. A mask of zeros is unknown."""
+        key, leaf = next(iter(self.observations.items()))
+        leading = rows[key].shape[: rows[key].ndim - len(leaf.shape)]
+        layouts = self.signal_columns.items()
+        return {name: np.zeros(leading + shape, dtype) for name, (shape, dtype) in layouts} | rows
 
     @property
     def row_bytes(self) -> int:
@@ -200,6 +220,7 @@ class Spaces:
             stored["episode_length"],
             stored["action_repeat"],
             stored.get("rewarded", True),
+            tuple(stored.get("signals", ())),
         )
 
 

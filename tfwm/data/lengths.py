@@ -1,4 +1,6 @@
-"""How long the episodes in a stream of rows are."""
+"""How long the episodes in a stream of rows are, and what they cost."""
+
+import collections
 
 import numpy as np
 
@@ -27,3 +29,22 @@ class Lengths:
         self.longest = max(self.longest, float(age.max()))
         if is_terminal.any():
             self.shortest_terminated = min(self.shortest_terminated, float(age[is_terminal].min()))
+
+
+class Costs:
+    """Follows `streams` of rows, and adds up each episode's costs."""
+
+    def __init__(self, streams: int) -> None:
+        self._running = np.zeros(streams)
+        self._totals: collections.deque[float] = collections.deque(maxlen=max(5, streams))
+
+    @property
+    def recent(self) -> float:
+        """The mean over the last few episodes, or NaN while none has ended."""
+        return float(np.mean(self._totals)) if self._totals else np.nan
+
+    def extend(self, is_first: Array, is_last: Array, cost: Array) -> None:
+        """Takes in consecutive steps, [T, streams]."""
+        for first, last, amount in zip(is_first, is_last, cost, strict=True):
+            self._running = np.where(first, 0.0, self._running + amount)
+            self._totals.extend(self._running[last])

@@ -5,10 +5,12 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Spaces
-from tfwm.data.lengths import Lengths
+from tfwm.data.hindsight import Hindsight
+from tfwm.data.lengths import Costs, Lengths
 from tfwm.data.windows import sample_windows
 
 GROWTH = 1.1
+GOAL_REACH = 32  # Rows beyond a window in which hindsight looks for goals.
 
 
 class Replay:
@@ -29,8 +31,10 @@ class Replay:
         self.streams = streams
         self.capacity = max(capacity // streams, 1) * streams
         self.added = 0
-        self._lengths = Lengths(streams)
-        fields = [(key, dtype, shape) for key, (shape, dtype) in spaces.columns.items()]
+        self._lengths, self._costs = Lengths(streams), Costs(streams)
+        self.hindsight: Hindsight | None = None
+        layouts = spaces.columns | spaces.signal_columns
+        fields = [(key, dtype, shape) for key, (shape, dtype) in layouts.items()]
         # One block for all columns, so that it can grow in place and leave no holes in the heap.
         self._records = np.empty(0, np.dtype(fields, align=True))
 
@@ -48,7 +52,7 @@ class Replay:
 
     def extend(self, rows: Rows) -> None:
         """Copies in consecutive steps, [T, streams, ...]."""
-        steps = len(rows["is_first"])
+        steps, rows = len(rows["is_first"]), self.spaces.with_signals(rows)
         kept = min(steps, self.capacity // self.streams)
         stop = self.added + steps
         self._grow(min(stop * self.streams, self.capacity))
@@ -57,6 +61,8 @@ class Replay:
             column[places] = rows[key][steps - kept :]
         self.added = stop
         self._lengths.extend(rows["is_first"], rows["is_terminal"])
+        if "cost" in self.spaces.signals:
+            self._costs.extend(rows["is_first"], rows["is_last"], rows["cost"])
 
     def reserve(self, rows: int) -> None:
         """Makes room for `rows` in all, so that adding need not. Memory is used as it fills."""
@@ -73,14 +79,15 @@ class Replay:
         """Windows of consecutive rows, [count, length, ...]; see `tfwm.data.windows`."""
         if not self.added:
             raise UsageError("The replay is empty. Collect some steps before sampling.")
-        return sample_windows(
+        rows = sample_windows(
             self._columns(),
             lambda step, stream: self._locate(self.oldest + step, stream),
             (self.added - self.oldest, self.streams),
             count,
-            length,
+            length + (GOAL_REACH if self.hindsight else 0),
             rng,
         )
+        return self.hindsight(rows, length, rng) if self.hindsight else rows
 
     def _columns(self) -> Rows:
         return {key: self._records[key] for key in self._records.dtype.names or ()}

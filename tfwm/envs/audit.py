@@ -16,7 +16,9 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
-from tfwm.core.spaces import Leaf
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.envs.info import read_cost
+from tfwm.envs.masks import ActionMask
 from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import is_storable, read_reward
@@ -56,6 +58,8 @@ class _Audit:
         self._fields: list[tuple[Leaf, Any]] = []
         self._earlier: dict[str, tuple[Array, Array]] = {}  # By label: an array, and its copy.
         self._steps = 0
+        self._spaces: Spaces | None = None  # Set if there may be masks.
+        self._latest: tuple[Any, Any] = None, None  # The observation and the info.
 
     def run(self) -> list[Finding]:
         self._check_spaces()
@@ -85,7 +89,9 @@ class _Audit:
         except UsageError as error:
             self._note("observation space", str(error), fatal=True)
         try:
-            action_leaves(self._env.action_space)
+            leaves = action_leaves(self._env.action_space)
+            if self._options.action_masks and any(leaf.kind == "discrete" for leaf in leaves):
+                self._spaces = Spaces(leaves, leaves)
         except UsageError as error:
             self._note("action space", str(error), fatal=True)
 
@@ -133,7 +139,7 @@ class _Audit:
             self._note("seed", "reset() must take the keywords seed and options.", fatal=True)
             result = self._env.reset()
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
-            result = result[0]
+            self._latest, result = result, result[0]
         else:
             message = f"reset() must return (observation, info), not {type(result).__name__}."
             self._note("reset", message, fatal=True)
@@ -142,7 +148,7 @@ class _Audit:
 
     def _step(self) -> tuple[Any, Any, bool]:
         self._steps += 1
-        result = self._env.step(self._actions.sample())
+        result = self._env.step(self._random_action())
         if len(result) != 5:
             self._note(
                 "step",
@@ -151,6 +157,9 @@ class _Audit:
                 fatal=True,
             )
         observation, reward, *flags, info = result
+        self._latest = observation, info
+        if self._options.costs and read_cost(info) is None:
+            self._note("cost", f"cost_limit needs info['cost'], which is missing {self._when()}.", fatal=True)
         self._check_observation(observation)
         self._check_reward(reward)
         if not all(isinstance(flag, bool | np.bool_) for flag in flags):
@@ -158,6 +167,16 @@ class _Audit:
         if not isinstance(info, Mapping):
             self._note("info", f"The info of step() should be a dict, not {type(info).__name__}.")
         return observation, reward, any(flags)
+
+    def _random_action(self) -> Any:
+        action = self._actions.sample()
+        if self._spaces is None:
+            return action
+        mask, flat = ActionMask(self._spaces), self._spaces.flatten_action(action)
+        mask.read(*self._latest)
+        if not mask.forbidden(flat).size:
+            return action
+        return self._spaces.nest_action(mask.legal(flat, [self._steps]))
 
     def _check_reward(self, reward: Any) -> None:
         try:

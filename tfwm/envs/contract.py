@@ -44,8 +44,8 @@ def refuse_old_gym(thing: object, subject: str, remedy: str = OLD_GYM_REMEDY) ->
             )
 
 
-def checked_reset(env: gymnasium.Env, seed: int | None) -> Any:
-    """Resets `env` and returns its observation."""
+def checked_reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, Any]:
+    """Resets `env` and returns its observation and info."""
     try:
         result = env.reset(seed=seed)
     except TypeError as error:
@@ -54,7 +54,7 @@ def checked_reset(env: gymnasium.Env, seed: int | None) -> Any:
         raise UsageError(f"{_RESET}, but {error}. {_REMEDY}") from error
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise UsageError(f"{_RESET}, but received {_outline(result)}. {_REMEDY}")
-    return result[0]
+    return result
 
 
 def checked_step(env: gymnasium.Env, action: Any) -> Sequence[Any]:

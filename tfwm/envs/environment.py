@@ -45,7 +45,8 @@ class Environment:
     @explaining_opengl()
     def reset(self, seed: int | None = None) -> Rows:
         """Starts an episode and returns its first row."""
-        observation = checked_reset(self._env, None if seed is None else int(seed))
+        observation, info = checked_reset(self._env, None if seed is None else int(seed))
+        self._recorder.read_mask(observation, info)
         self._row = self._recorder.first_row(self._complete(observation))
         return self._row
 
@@ -56,13 +57,14 @@ class Environment:
         complete = False
         while not complete:
             observation, reward, terminated, truncated, self._info = checked_step(self._env, native)
+            self._recorder.read_mask(observation, self._info)
             complete = self._recorder.add_frame(reward, terminated, truncated, self._info)
         self._row = self._recorder.row(self._complete(observation))
         return self._row, self._recorder.frames
 
     def info(self) -> Info:
         """What the latest step reported."""
-        return read_info(self._info)
+        return read_info(self._info) | self._recorder.totals
 
     def render(self) -> Array | None:
         """The present scene as uint8 [H, W, 3], or else an observed image, or else None."""

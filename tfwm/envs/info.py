@@ -20,6 +20,16 @@ def read_info(info: Any) -> Info:
     }
 
 
+def read_cost(info: Any) -> float | None:
+    """The one finite number under `cost`, if there is one."""
+    given = info.get("cost") if isinstance(info, Mapping) else None
+    if not isinstance(given, numbers.Real | np.generic | np.ndarray):
+        return None
+    cost = np.asarray(given)
+    is_number = cost.size == 1 and cost.dtype.kind in "biuf" and np.isfinite(cost).all()
+    return float(cost.item()) if is_number else None
+
+
 def intervention(info: Any) -> Any:
     """The action that a person or a safety filter executed in place of ours, or None."""
     return info.get("intervene_action") if isinstance(info, Mapping) else None

@@ -21,6 +21,8 @@ class EnvOptions:
         frame_stacks: Whether the guess may take an array of four or more axes for an image.
         task_args: Arguments for the environment's constructor.
         reward: `path.py:name` of a function that replaces the reward.
+        action_masks: Whether an `action_mask` is honoured and recorded.
+        costs: Whether `info["cost"]` is required and recorded.
     """
 
     action_repeat: int = 1
@@ -32,6 +34,8 @@ class EnvOptions:
     task_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     reward: str = ""
     frame_stacks: bool = True
+    action_masks: bool = True
+    costs: bool = False
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -45,4 +49,6 @@ class EnvOptions:
             frame_stacks=config.observation.frame_stacks,
             task_args=config.task_args,
             reward=config.reward,
+            action_masks=config.action_masks,
+            costs=config.cost_limit != "none",
         )

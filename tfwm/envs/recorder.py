@@ -7,7 +7,8 @@ import numpy as np
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.envs.info import intervention
+from tfwm.envs.info import Info, intervention, read_cost
+from tfwm.envs.masks import ActionMask
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import is_storable, load_reward, read_reward
 from tfwm.envs.spaces import label
@@ -17,11 +18,12 @@ class Recorder:
     """Follows one environment through its episodes.
 
     An episode opens with `first_row`. Each decision is then `decide`, `add_frame` until that
-    returns true, and `row`.
+    returns true, and `row`. Each observation is first shown to `read_mask`.
 
     Attributes:
         frames: How many the current decision has used.
         ended: Whether a reset is due.
+        totals: The episode's `cost` so far, if the environment reports one.
     """
 
     def __init__(self, spaces: Spaces, options: EnvOptions) -> None:
@@ -31,16 +33,29 @@ class Recorder:
         self._action_shape = (spaces.action_size,)
         self._relabel = load_reward(options.reward, spaces) if options.reward else None
         self._episode = self._episode_frames = self.frames = 0
-        self._action = np.zeros(self._action_shape, np.float32)
+        self._action = self._chosen = np.zeros(self._action_shape, np.float32)
         self._reward = 0.0
         self._terminated = False
         self.ended = True
+        self.mask = ActionMask(spaces) if "action_mask" in spaces.signals else None
+        self._cost = 0.0
+        self.totals: Info = {}
+
+    def read_mask(self, observation: Any, info: Any) -> None:
+        if self.mask:
+            self.mask.read(observation, info)
+
+    def legal(self, action: Array) -> Array:
+        """The nearest action in the space to float32 [A], with no choice that the mask forbids."""
+        action = self._spaces.flatten_action(self._spaces.nest_action(action))
+        return self.mask.legal(action, [self._episode, self._episode_frames]) if self.mask else action
 
     def first_row(self, observation: Any) -> Rows:
         self._episode += 1
         self._episode_frames = self.frames = 0
         self._action = np.zeros(self._action_shape, np.float32)
-        self._reward = 0.0
+        self._reward = self._cost = 0.0
+        self.totals = {}
         self._terminated = self.ended = False
         return self.row(observation)
 
@@ -59,8 +74,11 @@ class Recorder:
                 "The policy has probably diverged; try a lower learning rate."
             )
         native = self._spaces.nest_action(action)
-        self._action = self._spaces.flatten_action(native)
-        self._reward, self.frames = 0.0, 0
+        self._action = self._chosen = self._spaces.flatten_action(native)
+        if self._is_forbidden():
+            self._action = self._chosen = self.legal(action)
+            native = self._spaces.nest_action(self._action)
+        self._reward, self._cost, self.frames = 0.0, 0.0, 0
         return native
 
     def add_frame(self, reward: Any, terminated: Any, truncated: Any, info: Any = None) -> bool:
@@ -72,10 +90,11 @@ class Recorder:
         self._reward += read_reward(reward, "the environment as its reward")
         if not is_storable(self._reward):
             raise self._not_finite(f"reward ({reward})")
+        self._add_cost(info)
         self._terminated = bool(terminated)
         timed_out = self._episode_frames == self._options.time_limit
         self.ended = self._terminated or bool(truncated) or timed_out
-        return self.ended or self.frames == self._options.action_repeat
+        return self.ended or self.frames == self._options.action_repeat or self._is_forbidden()
 
     def row(self, observation: Any) -> Rows:
         """The row of the decision that led to `observation`, which it copies."""
@@ -90,7 +109,25 @@ class Recorder:
         row["is_last"] = np.array(self.ended)
         row["is_terminal"] = np.array(self._terminated)
         row["is_padding"] = np.array(False)
+        if self.mask:
+            row["action_mask"] = self.mask.allowed.copy()
+        if self._options.costs:
+            row["cost"] = np.array(self._cost, np.float32)
         return row
+
+    def _is_forbidden(self) -> bool:
+        return self.mask is not None and bool(self.mask.forbidden(self._chosen).size)
+
+    def _add_cost(self, info: Any) -> None:
+        cost = read_cost(info)
+        if cost is not None:
+            self._cost += cost
+            self.totals["cost"] = self.totals.get("cost", 0.0) + cost
+        elif self._options.costs:
+            raise UsageError(
+                f"cost_limit is set, but info has no finite number under 'cost' at {self._when()}. "
+                "Report one at every step, and 0 where nothing is spent."
+            )
 
     def _read_intervention(self, executed: Any) -> Array:
         """It may exceed a range, as a person can, but a choice must be one of the space's."""

@@ -33,7 +33,9 @@ def describe_spaces(
 ) -> Spaces:
     """What the agent sees of an environment, the rendered frame included, and what it may do."""
     observation = observation_leaves(observation_space, options)
-    return Spaces(observation, action_leaves(action_space), episode_length, options.action_repeat)
+    spaces = Spaces(observation, action_leaves(action_space), episode_length, options.action_repeat)
+    wanted = {"action_mask": options.action_masks and spaces.choices, "cost": options.costs}
+    return dataclasses.replace(spaces, signals=tuple(name for name in wanted if wanted[name]))
 
 
 def observation_leaves(space: gymnasium.Space, options: EnvOptions) -> tuple[Leaf, ...]:

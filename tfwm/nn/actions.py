@@ -33,6 +33,21 @@ def nearest_valid(shapes: Shapes, action: tf.Tensor) -> tf.Tensor:
     )
 
 
+def allowed_entries(shapes: Shapes, mask: tf.Tensor) -> tf.Tensor:
+    """From a `mask` [..., K] over the choices to [..., A]. A choice with no value left gets all."""
+    padded = tf.pad(mask, [[0, 0]] * (mask.shape.rank - 1) + [[shapes.continuous, 0]])
+    return map_parts(
+        shapes, padded, tf.ones_like, lambda _, x: x + 1 - tf.reduce_max(x, -1, keepdims=True)
+    )
+
+
+def restrict(shapes: Shapes, action: tf.Tensor, allowed: tf.Tensor, noise: Noise) -> tf.Tensor:
+    """`action` [N, A], with each choice at its largest `allowed` entry. Ties are drawn by lot."""
+    scores = tf.where(allowed > 0, action + 1e-4 * noise.uniform(shapes.action), -1e9)
+    chosen = nearest_valid(shapes, scores)[:, shapes.continuous :]
+    return tf.concat([action[:, : shapes.continuous], chosen], -1)
+
+
 def uniform_action(shapes: Shapes, noise: Noise) -> tf.Tensor:
     return nearest_valid(shapes, 2 * noise.uniform(shapes.action) - 1)
 

@@ -52,9 +52,14 @@ class StraightThroughOneHot(tfd.OneHotCategorical):
         return straight_through(super()._sample_n(n, seed), self.probs_parameter())
 
 
-def one_hot(logits: tf.Tensor, unimix: float = 0.0) -> StraightThroughOneHot:
-    """Over the last axis, mixed with a share `unimix` of the uniform distribution."""
+def one_hot(
+    logits: tf.Tensor, unimix: float = 0.0, allowed: tf.Tensor | None = None
+) -> StraightThroughOneHot:
+    """Over the last axis, or its `allowed` entries, mixed with a share `unimix` of the uniform."""
     floor = max(unimix / logits.shape[-1], 1e-20)
+    if allowed is not None:
+        logits = tf.where(allowed > 0, logits, -1e9)
+        floor = unimix * allowed / tf.reduce_sum(allowed, -1, keepdims=True) + 1e-20
     probs = (1 - unimix) * tf.nn.softmax(logits) + floor
     return StraightThroughOneHot(probs=probs, dtype=tf.float32)
 

@@ -76,15 +76,19 @@ class ActionHead(tf.Module):
         self.outputs = shapes.action + shapes.continuous
         self.network = MLP(scope, inputs, widths, self.outputs, style, gain=0.01)
 
-    def __call__(self, features: tf.Tensor) -> Joined:
-        return self.distribution(self.network(features))
+    def __call__(self, features: tf.Tensor, allowed: tf.Tensor | None = None) -> Joined:
+        """`allowed` is as `WorldModel.action_mask` returns it."""
+        return self.distribution(self.network(features), allowed)
 
-    def distribution(self, output: tf.Tensor) -> Joined:
+    def distribution(self, output: tf.Tensor, allowed: tf.Tensor | None = None) -> Joined:
         """From the network's `output`, which a loop can stack where it cannot a distribution."""
         size = self.shapes.continuous
         spread, centre, *logits = self._split(output)
         parts = [tfd.Independent(self._continuous(centre, spread), 1)] if size else []
-        parts += [one_hot(group, self.config.unimix) for group in logits]
+        masks = [None] * len(logits)
+        if allowed is not None and self.shapes.masked:
+            masks = tf.split(allowed[..., size:], self.shapes.choices, -1)
+        parts += [one_hot(x, self.config.unimix, m) for x, m in zip(logits, masks, strict=True)]
         return Joined(parts, like=output[..., size:])
 
     def saturation(self, output: tf.Tensor) -> tf.Tensor:

@@ -42,6 +42,11 @@ def actor_loss(
     return -gain
 
 
+def squared_change(action: tf.Tensor) -> tf.Tensor:
+    """[H, N, A] to [H, N]: how far each action lies from the one before. Zero for the first."""
+    return tf.pad(tf.reduce_sum(tf.square(action[1:] - action[:-1]), -1), [[1, 0], [0, 0]])
+
+
 def balanced_kl(
     distribution: Callable[[Any], tfd.Distribution], posterior: tf.Tensor, prior: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:

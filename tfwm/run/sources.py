@@ -171,6 +171,11 @@ def open_configured(config: Config) -> Sources:
 def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None:
     if method_of(config).needs_dataset and not has_data:
         raise UsageError(f"{config.method} learns from recorded data. Give it a dataset.")
+    if config.cost_limit != "none" and not collects:
+        raise UsageError(
+            "cost_limit is kept by watching what new episodes cost, and a dataset alone gives none. "
+            "Collect in a task, or give the planner an mppi.constraint."
+        )
     if collects and not method_of(config).collects:
         raise UsageError(
             f"{config.method} only imitates, so it would learn nothing from its own actions. "

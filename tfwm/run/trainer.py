@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfwm.core.config.keys import to_settings
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
+from tfwm.data.hindsight import Hindsight, has_goals
 from tfwm.data.replay import Replay
 from tfwm.run.directory import RunDirectory, find_worker, require_usable
 from tfwm.run.listeners import Listener, ProgressBar
@@ -119,6 +120,10 @@ class Trainer(TrainingState):
             shares = len(sources.collection) * find_worker(config).count
             capacity = max(config.replay_capacity // shares, streams)
             self.replays = [Replay(task.spaces, capacity, streams) for task in self.assembly.tasks]
+        for replay, group in zip(self.replays, sources.collection, strict=True):
+            wanted = config.hindsight and has_goals(replay.spaces) and not config.reward
+            reward = group.goal_reward() if wanted else None
+            replay.hindsight = reward and Hindsight.if_possible(reward, config.hindsight, replay.spaces)
         if run:
             run.keep_replays(self.replays, self.progress.replay_position)
 

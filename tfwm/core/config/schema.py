@@ -366,6 +366,10 @@ class Config:
     batch_length: Several
     discount: Auto | Fraction
     normalize_reward: Literal["standard", "scale", "tanh", "none"]
+    cost_limit: Literal["none"] | Scale
+    smoothness: Scale
+    hindsight: Fraction
+    action_masks: bool
     method: str
     method_args: Arguments
     behavior: str

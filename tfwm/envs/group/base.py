@@ -1,11 +1,14 @@
 """What every group of environments offers."""
 
 import abc
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import gymnasium
 
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
+from tfwm.envs.exits import close_env
 from tfwm.envs.info import Info
 
 
@@ -13,6 +16,7 @@ class EnvGroup(abc.ABC):
     """N copies of a task that advance together, one row each per call."""
 
     spaces: Spaces
+    _spare_env: gymnasium.Env | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -41,11 +45,29 @@ class EnvGroup(abc.ABC):
     def close(self) -> None:
         """Releases what the group created. Environments that it was lent stay open."""
 
+    def goal_reward(self) -> Any:
+        """The environments' `compute_reward` as a function in this process, or None."""
+        return None
+
+    def _spare(self, make: Callable[[], gymnasium.Env]) -> Any:
+        """That of one more copy, where the members are in other processes and often busy."""
+        self._spare_env = self._spare_env or make()
+        return find_goal_reward(self._spare_env)
+
+    def _close_spare(self) -> None:
+        if self._spare_env:
+            close_env(self._spare_env)
+            self._spare_env = None
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def find_goal_reward(env: gymnasium.Env) -> Any:
+    return env.get_wrapper_attr("compute_reward") if env.has_wrapper_attr("compute_reward") else None
 
 
 def common_spaces(members: Sequence[Spaces]) -> Spaces:

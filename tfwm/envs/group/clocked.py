@@ -5,6 +5,7 @@ import gc
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from tfwm.core.rows import Array, Rows
 from tfwm.envs.group.base import EnvGroup
@@ -51,6 +52,9 @@ class ClockedGroup(EnvGroup):
 
     def render(self) -> Array | None:
         return self._group.render()
+
+    def goal_reward(self) -> Any:
+        return self._group.goal_reward()
 
     def close(self) -> None:
         self._cleanup.close()

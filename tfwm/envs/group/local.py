@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import gymnasium
 
@@ -10,7 +10,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.environment import Environment
 from tfwm.envs.exits import close_env
-from tfwm.envs.group.base import EnvGroup, common_spaces
+from tfwm.envs.group.base import EnvGroup, common_spaces, find_goal_reward
 from tfwm.envs.info import Info
 from tfwm.envs.options import EnvOptions
 
@@ -25,7 +25,7 @@ class LocalGroup(EnvGroup):
                 "mix. Have the function create a new one on each call, or set envs to 1."
             )
         self._members = [Environment(env, options) for env in envs]
-        self._cleanup = contextlib.ExitStack()
+        self._first, self._cleanup = envs[0], contextlib.ExitStack()
         self.spaces = common_spaces([member.spaces for member in self._members])
 
     @classmethod
@@ -54,6 +54,9 @@ class LocalGroup(EnvGroup):
 
     def render(self) -> Array | None:
         return self._members[0].render()
+
+    def goal_reward(self) -> Any:
+        return find_goal_reward(self._first)
 
     def close(self) -> None:
         self._cleanup.close()

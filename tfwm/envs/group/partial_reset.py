@@ -12,7 +12,7 @@ from tfwm.core.rows import Array
 
 
 def reset_members(env: VectorEnv, mask: Array, seed: Any = None) -> Any:
-    """Resets the members in `mask` alone, and returns everyone's observations.
+    """Resets the members in `mask` alone, and returns everyone's observations and info.
 
     A wrapper may drop the mask, consume it or refuse it, so each layer is handed its own.
     """
@@ -43,7 +43,7 @@ def reset_members(env: VectorEnv, mask: Array, seed: Any = None) -> Any:
     with contextlib.ExitStack() as stack:
         for layer in layers:
             stack.enter_context(_resetting_with(layer, masked(layer)))
-        return env.reset(seed=seed)[0]
+        return env.reset(seed=seed)
 
 
 @contextlib.contextmanager

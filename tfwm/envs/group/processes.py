@@ -1,6 +1,7 @@
 """A group whose members step at the same time, each in a process of its own."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import subprocess
@@ -20,6 +21,7 @@ from tfwm.envs.group.base import EnvGroup, common_spaces
 from tfwm.envs.info import Info
 from tfwm.envs.lifetime import descendants, kill_all, kill_group
 from tfwm.envs.options import EnvOptions
+from tfwm.envs.tasks import make_task
 
 GRACE_SECONDS = 3.0  # How long workers get to close their environments before they are killed.
 
@@ -35,6 +37,7 @@ class ProcessGroup(EnvGroup):
     def __init__(self, task: str, options: EnvOptions, count: int) -> None:
         request = {"command": "open", "task": task, "options": _as_json(options)}
         self._workers: list[Worker] = []
+        self._make = functools.partial(make_task, task, options)
         try:
             for index in range(count):
                 self._workers.append(Worker(f"Environment {index} of {task}"))
@@ -66,9 +69,13 @@ class ProcessGroup(EnvGroup):
         _, arrays = self._workers[0].reply()
         return arrays["frame"].copy() if arrays else None
 
+    def goal_reward(self) -> Any:
+        return self._spare(self._make)
+
     def close(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
         with contextlib.ExitStack() as afterwards:  # Also if the wait is interrupted.
+            afterwards.callback(self._close_spare)
             for worker in self._workers:
                 afterwards.callback(worker.kill)
                 worker.hang_up()

@@ -13,7 +13,7 @@ from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.environment import CANNOT_RENDER, episode_length
 from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.frames import as_rgb, observed_frame, resize
-from tfwm.envs.group.base import EnvGroup
+from tfwm.envs.group.base import EnvGroup, find_goal_reward
 from tfwm.envs.group.partial_reset import reset_members
 from tfwm.envs.info import Info, final_step, member_info, read_info
 from tfwm.envs.options import EnvOptions
@@ -70,7 +70,7 @@ class VectorGroup(EnvGroup):
         return rows, sum(recorder.frames for recorder in self._recorders)
 
     def info(self, member: int) -> Info:
-        return read_info(member_info(self._infos[member], member))
+        return read_info(member_info(self._infos[member], member)) | self._recorders[member].totals
 
     @exit_as_failure()
     def render(self) -> Array | None:
@@ -79,8 +79,14 @@ class VectorGroup(EnvGroup):
             return observed_frame(self.spaces, self._rows.get(0, {}))
         return as_rgb(np.asarray(frames[0]))
 
+    def goal_reward(self) -> Any:
+        env = self._env.unwrapped
+        if not isinstance(env, AsyncVectorEnv):
+            return find_goal_reward(env.envs[0]) if isinstance(env, SyncVectorEnv) else None
+        return self._spare(env.env_fns[0])
+
     def close(self) -> None:
-        pass
+        self._close_spare()
 
     def _move(self, actions: Array, seeds: dict[int, int]) -> list[Any]:
         """Steps or resets every member. Returns observations that start the reset ones."""
@@ -97,13 +103,16 @@ class VectorGroup(EnvGroup):
         deciding = [index for index in range(len(self)) if index not in waiting]
         executed = np.zeros_like(actions)
         for index in deciding:
-            self._recorders[index].decide(actions[index])
-            executed[index] = actions[index]
+            executed[index] = self.spaces.flatten_action(self._recorders[index].decide(actions[index]))
         while deciding:
+            for index, recorder in enumerate(self._recorders):
+                if recorder.mask and index not in deciding:  # It is stepped all the same.
+                    executed[index] = recorder.legal(executed[index])
             batch, rewards, terminated, truncated, info = self._env.step(
                 self.spaces.nest_action(executed)
             )
             ended = np.logical_or(terminated, truncated)
+            self._read_masks(batch, info)
             complete = []
             for index in deciding:
                 replaced = ended[index] and self._mode is AutoresetMode.SAME_STEP
@@ -120,7 +129,8 @@ class VectorGroup(EnvGroup):
                 self._rows[index] = self._recorders[index].row(final)
                 deciding.remove(index)
             if self._mode is AutoresetMode.DISABLED and ended.any():
-                reset_members(self._env, ended)  # Or it refuses to step again.
+                # Or it refuses to step again.
+                self._read_masks(*reset_members(self._env, ended), ended)
         return observations
 
     def _reset(self, seeds: dict[int, int]) -> list[Any]:
@@ -128,8 +138,18 @@ class VectorGroup(EnvGroup):
         seed: Any = each if _resets_members(self._env.unwrapped) else each[0]
         mask = np.array([index in seeds for index in range(len(self))])
         if mask.all():
-            return self._split(self._env.reset(seed=seed, options=None)[0])
-        return self._split(reset_members(self._env, mask, seed))
+            batch, info = self._env.reset(seed=seed, options=None)
+        else:
+            batch, info = reset_members(self._env, mask, seed)
+        self._read_masks(batch, info, mask)
+        return self._split(batch)
+
+    def _read_masks(self, batch: Any, info: Any, members: Array | None = None) -> None:
+        if "action_mask" not in self.spaces.signals:
+            return
+        for index, observation in enumerate(iterate(self._env.observation_space, batch)):
+            if members is None or members[index]:
+                self._recorders[index].read_mask(observation, member_info(info, index))
 
     def _split(self, batch: Any) -> list[Any]:
         observations = list(iterate(self._env.observation_space, batch))

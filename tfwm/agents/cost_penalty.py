@@ -1,0 +1,44 @@
+"""Learning within `cost_limit`, by a Lagrange multiplier on the cost (Tessler et al., 2019)."""
+
+import math
+
+import tensorflow as tf
+
+from tfwm.agents.observation_codec import Columns
+from tfwm.core.config.schema import Config
+from tfwm.nn.normalizers import RewardScale
+from tfwm.nn.scope import Scope
+
+_RANGE = math.log(0.01), math.log(100)  # Of what a usual cost weighs, in normalised rewards.
+_GAIN_PER_EPISODE, _MOST_GAIN = 0.15, 0.01
+_PROPORTIONAL_GAIN = 0.5  # Damps the swing of a purely integral multiplier (Stooke et al., 2020).
+
+
+class CostPenalty(tf.Module):
+    """What to take off each reward. It grows while the episodes just collected cost too much.
+
+    Every method learns from the penalised reward, so a planner and its guide agree on the limit.
+    """
+
+    def __init__(self, scope: Scope, config: Config) -> None:
+        super().__init__()
+        self.limit, self.train_every = float(config.cost_limit), config.train_every
+        self.execution, self.size = scope.execution, RewardScale(scope / "size")
+        self.integral = scope.variable("integral", -1.0, trainable=False)
+        self.multiplier = scope.variable("multiplier", math.exp(-1), trainable=False)
+
+    def update(self, rows: Columns) -> None:
+        """Takes in windows [B, T], with their source's `longest` and `recent_cost` [B]."""
+        self.size.update(rows["cost"])
+        cost, length = self.execution.mean(
+            tuple(tf.reduce_mean(rows[name]) for name in ("recent_cost", "longest"))
+        )
+        # From -1 to 1 in any units. With no episode to go by, the cost is NaN and nothing changes.
+        excess = tf.math.divide_no_nan(cost - self.limit, cost + self.limit)
+        excess = tf.where(tf.math.is_finite(excess), tf.clip_by_value(excess, -1, 1), 0.0)
+        gain = tf.minimum(_MOST_GAIN, _GAIN_PER_EPISODE * self.train_every / tf.maximum(length, 1))
+        self.integral.assign(tf.clip_by_value(self.integral + gain * excess, *_RANGE))
+        self.multiplier.assign(tf.exp(self.integral + _PROPORTIONAL_GAIN * excess))
+
+    def __call__(self, cost: tf.Tensor) -> tf.Tensor:
+        return self.multiplier * cost / self.size.value
