@@ -49,8 +49,11 @@ def vector(size: int) -> Box:
 class Stage(Problem):
     """Move a mass to a goal through a delayed actuator. Hitting an end stop ends it, at -50."""
 
-    observation_space = Dict(observation=vector(4), achieved_goal=Box(-1, 1, (2,), np.float64),
-                             desired_goal=Box(-1, 1, (2,), np.float64))
+    observation_space = Dict(
+        observation=vector(4),
+        achieved_goal=Box(-1, 1, (2,), np.float64),
+        desired_goal=Box(-1, 1, (2,), np.float64),
+    )
     action_space = Box(-10, 10, (2,), np.float32)  # Newtons.
 
     def begin(self) -> None:
@@ -69,11 +72,17 @@ class Stage(Problem):
 
     def observe(self) -> Any:
         seen = np.clip(self.position + self.np_random.normal(0, 0.001, 2), -1, 1)
-        return {"observation": np.r_[seen, self.velocity], "achieved_goal": seen, "desired_goal": self.goal.copy()}
+        return {
+            "observation": np.r_[seen, self.velocity],
+            "achieved_goal": seen,
+            "desired_goal": self.goal.copy(),
+        }
 
     def info(self) -> dict:
-        return {"is_success": np.linalg.norm(self.position - self.goal) < 0.05,
-                "cost": float(np.linalg.norm(self.velocity) > 0.4)}  # Over the speed limit.
+        return {
+            "is_success": np.linalg.norm(self.position - self.goal) < 0.05,
+            "cost": float(np.linalg.norm(self.velocity) > 0.4),
+        }  # Over the speed limit.
 
     def reference(self) -> Any:
         return np.clip(20 * (self.goal - self.position) - 9 * self.velocity, -10, 10)
@@ -189,7 +198,12 @@ class Cluttered(Stage):
 class Battery(Problem):
     """Buy power when it is cheap and sell it half a day later. Charging loses money at first."""
 
-    observation_space, action_space, length, steps = vector(3), Box(-1, 1, (1,), np.float32), 96, 10_000
+    observation_space, action_space, length, steps = (
+        vector(3),
+        Box(-1, 1, (1,), np.float32),
+        96,
+        10_000,
+    )
 
     def begin(self) -> None:
         self.charge, self.phase = 0.0, self.np_random.uniform(0, 2 * np.pi)

@@ -47,7 +47,8 @@ def score(problem: type[problems.Problem], predict: Predict) -> float:
             observation, reward, terminated, truncated, _ = env.step(action)
             total, ended = total + reward, terminated or truncated
     random, reference = (
-        problems.mean_return(problem, name, EPISODES, FIRST_SEED) for name in ("random", "reference")
+        problems.mean_return(problem, name, EPISODES, FIRST_SEED)
+        for name in ("random", "reference")
     )
     return (total / EPISODES - random) / (reference - random)
 

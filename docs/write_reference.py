@@ -42,7 +42,8 @@ def members(kind: type) -> Iterator[str]:
             yield f"### `{kind.__name__}.{name}`\n\n{prose(member)}"
         elif inspect.isfunction(function := getattr(member, "__func__", member)):
             required = " (required)" * getattr(function, "__isabstractmethod__", False)
-            yield f"### `{kind.__name__}.{name}{signature(function)}`{required}\n\n{prose(function)}"
+            call = f"{kind.__name__}.{name}{signature(function)}"
+            yield f"### `{call}`{required}\n\n{prose(function)}"
 
 
 def reference() -> str:

@@ -100,7 +100,9 @@ class Transformer(tfwm.Dynamics):
     def starts(self, states: Any, steps: slice) -> State:
         latent, summary, memory, episode = states
         recent = tf.range(latent.shape[1])[steps, None] + tf.range(1 - self.context, 1)
-        cache, its_episode = (tf.gather(x, tf.maximum(recent, 0), axis=1) for x in (memory, episode))
+        cache, its_episode = (
+            tf.gather(x, tf.maximum(recent, 0), axis=1) for x in (memory, episode)
+        )
         filled = (recent >= 0) & (its_episode == episode[:, steps, None])
         return State(latent[:, steps], summary[:, steps], cache, tf.cast(filled, tf.float32))
 

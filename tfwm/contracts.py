@@ -284,7 +284,7 @@ class WorldModel(tf.Module, abc.ABC):
         raise NotImplementedError
 
     def penalty(self, state: State) -> tf.Tensor | float:
-        """[N]: what `cost_limit` takes off the reward of arriving at `state`, where that is known."""
+        """[N]: what `cost_limit` takes off the reward of arriving at `state`, if it is known."""
         return 0.0
 
     def decode(self, state: State) -> Observation:
@@ -300,7 +300,7 @@ class WorldModel(tf.Module, abc.ABC):
         return tf.convert_to_tensor(self.shapes.discounts[0], tf.float32)
 
     def action_mask(self, state: State) -> tf.Tensor:
-        """Broadcasts to [N, A]: zero for the entries that a row's task lacks or its state forbids."""
+        """Broadcasts to [N, A]: zero for entries that a row's task lacks or its state forbids."""
         return tf.ones([1, self.shapes.action])
 
     def constrain(self) -> None:

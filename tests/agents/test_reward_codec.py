@@ -28,7 +28,9 @@ def test_units_and_offset_change_nothing(unit, offset):
     changed = np.float32(unit * REWARDS + offset)
     codec = codec_after(changed)
     encoded = codec.encode(changed, NEVER, NEVER)
-    np.testing.assert_allclose(encoded, codec_after(REWARDS).encode(REWARDS, NEVER, NEVER), atol=1e-3)
+    np.testing.assert_allclose(
+        encoded, codec_after(REWARDS).encode(REWARDS, NEVER, NEVER), atol=1e-3
+    )
     np.testing.assert_allclose(codec.decode(encoded, 1.0), changed, rtol=1e-4, atol=1e-6 * unit)
 
 

@@ -96,7 +96,7 @@ class Constant(tfwm.Guide):
 
 
 class Recorder(keras.callbacks.Callback):
-    lines, videos = [], []  # noqa: RUF012
+    lines, videos = [], []
 
     def __init__(self, label):
         super().__init__()

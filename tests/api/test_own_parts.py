@@ -68,24 +68,32 @@ def test_a_faulty_part_is_named(part, problem):
         tfwm.check_agent(Toy(), behavior=part)
 
 
-def test_cloning_conforms_in_under_sixty_lines():
+def test_cloning_through_a_frozen_backbone_conforms():
+    network = {"encoder": parts.TinyBackbone}
+    frames = {
+        name: np.random.default_rng(0).integers(256, size=(60, 16, 16, 3), dtype="u1")
+        for name in "ab"
+    }
+    data = tfwm.Dataset.from_arrays(
+        frames, np.linspace(-1, 1, 60)[:, None], timeouts=np.arange(60) % 10 == 9
+    )
+    tfwm.check_agent(data, method=f"{EXAMPLES}/own_method.py:Cloning", network=network, **SMALL)
+
+
+def test_cloning_takes_under_sixty_lines():
     path = EXAMPLES / "own_method.py"
     assert len(path.read_text().splitlines()) < 60
-    tfwm.check_agent(toy_dataset(rewards=False), method=f"{path}:Cloning")
 
 
 @pytest.mark.parametrize(
     ("env", "configs", "settings"),
     quick_first(
-        1,
+        0,
         [
-            (TwoCameras, [], {"network": {"encoder": parts.TinyBackbone}, **SMALL}),
-            (Toy, [], TRANSFORMER),
             (Toy, ["plan2explore", "mppi"], TRANSFORMER),
             (Toy, [], {"expl_behavior": f"{EXAMPLES}/own_explorer.py:Distillation"}),
-            (Toy, ["mppi"], {"mppi": {"guide": parts.Constant}}),
+            (Toy, ["model_loss", "mppi"], {"mppi": {"guide": parts.Constant}}),
             (Toy, ["tdmpc2"], {"network": {"encoder": parts.Spy}}),
-            (Toy, ["plan2explore"], {}),
             (toy_dataset(), ["idql"], {"network": {"encoder": parts.Spy, "share_encoder": True}}),
             (toy_dataset(), ["ibc"], {}),
         ],
@@ -180,6 +188,8 @@ def test_mlflow_logs_from_the_command_line(tmp_path):
     words = train_words(tmp_path / "run", *words, "--task_args", "{observation: image}")
     python("-m", "tfwm", *words, env=os.environ | store | {"DO_NOT_TRACK": "true"})
     (logged,) = tmp_path.glob("store/*/*/metrics/eval_return")
-    returns = [line["eval_return"] for line in metrics_of(tmp_path / "run") if "eval_return" in line]
+    returns = [
+        line["eval_return"] for line in metrics_of(tmp_path / "run") if "eval_return" in line
+    ]
     assert np.loadtxt(logged, ndmin=2)[:, 1] == pytest.approx(returns)
     assert list(tmp_path.glob("store/*/*/artifacts/videos/*.gif"))

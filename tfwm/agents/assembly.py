@@ -142,6 +142,7 @@ class Assembly:
 
     def trace(self, batches: list[Columns]) -> tf.Tensor:
         """The graph of one update. Returns the metrics, in the order of `metric_names`."""
+        batches = each(tf.convert_to_tensor, batches)  # An eager call passes arrays as they are.
         for codec, rows in zip(self.codecs, batches, strict=True):
             codec.update(rows)
         with training():
@@ -166,7 +167,7 @@ class Assembly:
         )
 
     def _error(self, batches: list[Columns]) -> tf.Tensor:
-        return self.learner.error(*self._encode(batches))
+        return self.learner.error(*self._encode(each(tf.convert_to_tensor, batches)))
 
     def _encode(self, batches: list[Columns]) -> tuple[Batch, Noise]:
         parts = [

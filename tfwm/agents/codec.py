@@ -36,7 +36,13 @@ class Codec(tf.Module):
         self.rewards = RewardCodec(scope, config, spaces)
         self.penalty = CostPenalty(scope / "cost", config) if "cost" in spaces.signals else None
         self.history = method_of(config).history(config, spaces.has_images)
-        masks = {k: x.size for k, x in spaces.observations.items() if x.path[:1] == ("action_mask",)}
+        masks = {
+            k: x.size for k, x in spaces.observations.items() if x.path[:1] == ("action_mask",)
+        }
+        self.masks_seen = None
+        if "action_mask" in spaces.signals:
+            self.masks_seen = scope.variable("masks_seen", 0.0, trainable=False)
+        self._execution = scope.execution
         self._mask_keys = list(masks) if sum(masks.values()) == sum(spaces.choices) else []
 
     def update(self, rows: Columns) -> None:
@@ -45,6 +51,15 @@ class Codec(tf.Module):
         self.rewards.update(rows)
         if self.penalty:
             self.penalty.update(rows)
+        if self.masks_seen is not None:
+            mask = self._execution.gather(tf.cast(rows["action_mask"], tf.float32))
+            partial = tf.reduce_max(tf.reduce_max(mask, -1) - tf.reduce_min(mask, -1))
+            self.masks_seen.assign(tf.maximum(self.masks_seen, partial))
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether it has learned with masks that the observation does not hold."""
+        return self.masks_seen is not None and bool(self.masks_seen.numpy()) and not self._mask_keys
 
     def encode_batch(self, rows: Columns, window: Window) -> Batch:
         """From windows [B, history - 1 + T, ...], whose first rows only fill the history."""
@@ -83,7 +98,9 @@ class Codec(tf.Module):
         rows, size = tf.shape(next(iter(columns.values())))[0], sum(self.spaces.choices)
         observed = tf.zeros([rows, size])
         if self._mask_keys:
-            parts = [tf.reshape(tf.cast(columns[key], tf.float32), [rows, -1]) for key in self._mask_keys]
+            parts = [
+                tf.reshape(tf.cast(columns[key], tf.float32), [rows, -1]) for key in self._mask_keys
+            ]
             observed = tf.reshape(tf.cast(tf.concat(parts, -1) > 0, tf.float32), [-1, size])
         if "action_mask" not in columns:
             return observed

@@ -95,7 +95,9 @@ class MaskedModel(WorldModel):
 
     def starts(self, experience: Experience, steps: slice) -> Masked:
         inner, allowed = experience.states
-        return Masked(self.model.starts(experience._replace(states=inner), steps), allowed[:, steps])
+        return Masked(
+            self.model.starts(experience._replace(states=inner), steps), allowed[:, steps]
+        )
 
     def decode_features(self, features: tf.Tensor) -> Observation:
         return self.model.decode_features(features)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.agents.masking import MaskedModel
 from tfwm.behaviors.mppi import MPPI
 from tfwm.contracts import (
     Batch,
@@ -62,9 +63,10 @@ class ModelBased(Learner):
     ) -> None:
         super().__init__()
         self.window, self.model, self.optimizer = Window(config.batch_length), model, optimizer
+        self.masking = MaskedModel(scope / "masks", config, model) if model.shapes.masked else None
         roles = {"task": config.behavior, "explore": config.expl_behavior}
         self.behaviors: dict[str, Behavior] = {
-            role: (scope / role).make(find_behavior(config, name), config, model)
+            role: (scope / role).make(find_behavior(config, name), config, self.masking or model)
             for role, name in roles.items()
             if name != "greedy"
         }
@@ -79,11 +81,16 @@ class ModelBased(Learner):
             metrics = {f"model/{name}": value for name, value in model_metrics.items()}
             if self._idle:
                 metrics.pop("model/reward_loss")
+            seen = detach(experience)
+            if self.masking:
+                with tape.stop_recording():
+                    seen, mask_metrics = self.masking.update(seen)
+                metrics |= mask_metrics
             for role, behavior in self.behaviors.items():
                 if role in self._idle:
                     continue
                 with tape.stop_recording():
-                    feedback = behavior.update(detach(experience), noise.split(role))
+                    feedback = behavior.update(seen, noise.split(role))
                 prefix = "" if role == "task" else f"{role}/"
                 metrics |= {prefix + name: value for name, value in feedback.metrics.items()}
                 if feedback.feature_gradient is not None:
@@ -116,7 +123,14 @@ class ModelBased(Learner):
                 state = self.model.estimate(carry[0], previous, observation, noise.split("observe"))
                 if blind is not None:
                     state = self._coast(blind, carry[0], previous, state, noise.split("coast"))
-            action, own = behavior.act(state, carry[1], noise, sample=mode != "evaluate", **given)
+                seen = (
+                    self.masking.attach(state, observation["action_mask"])
+                    if self.masking
+                    else state
+                )
+            if isinstance(behavior, MPPI) and behavior.smoothness:
+                given["previous"] = previous
+            action, own = behavior.act(seen, carry[1], noise, sample=mode != "evaluate", **given)
             return action, Belief(state, own)
 
         aimed = isinstance(behavior, MPPI) and behavior.keeps_best

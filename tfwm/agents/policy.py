@@ -12,7 +12,7 @@ from tfwm.agents.codec import Codec
 from tfwm.agents.observation_codec import Columns
 from tfwm.contracts import Controller, State
 from tfwm.core.rows import Array, Rows
-from tfwm.nn.actions import perturb
+from tfwm.nn.actions import allowed_entries, perturb, restrict
 from tfwm.nn.execution import Execution
 from tfwm.ops.nests import clear, each, select
 from tfwm.ops.noise import held
@@ -59,7 +59,10 @@ class Policy:
         self.state_size = 2 + sum(self._sizes)
         self.state_spec = tf.TensorSpec([None, self.state_size], tf.float32, "state")
         per_row = (tf.TensorSpec([None], dtype) for dtype in (tf.bool, tf.int32))
-        self._signature = [self.observation_specs, self.state_spec, *per_row]
+        columns = dict(self.observation_specs)
+        if codec.shapes.masked:
+            columns["action_mask"] = tf.TensorSpec([None, sum(spaces.choices)], tf.bool)
+        self._signature = [columns, self.state_spec, *per_row]
         self._dtypes = [spec.dtype for spec in tf.nest.flatten(self._signature)]
         self._context: Array | None = None
         self._graphs: dict[int | None, Any] = {}  # By the size of the context that is passed.
@@ -82,7 +85,9 @@ class Policy:
         self, rows: Rows, state: Array, is_first: Array, first_key: Array | None = None
     ) -> tuple[Array, Array]:
         """Acts on the observation columns of `rows` [B, ...]. Returns NumPy arrays."""
-        observation = {key: rows[key] for key in self.observation_specs}
+        if self.codec.shapes.masked and "action_mask" not in rows:
+            rows = self.codec.spaces.with_signals(rows)
+        observation = {key: rows[key] for key in self._signature[0]}
         first_key = np.zeros(len(state), np.int32) if first_key is None else first_key
         inputs = tf.nest.flatten((observation, state, is_first, first_key))
         pairs = zip(inputs, self._dtypes, strict=True)
@@ -139,9 +144,15 @@ class Policy:
         if self.controller.context is not None:
             usual = tf.zeros_like(state[:, :1]) + tf.constant([self.controller.context], tf.float32)
             given["context"] = usual if context is None else context
-        action, carry = self.controller.act(carry, codec.stack(frames), previous, noise, **given)
+        observation = codec.stack(frames)
+        if codec.shapes.masked:
+            observation["action_mask"] = codec.action_mask(columns)
+        action, carry = self.controller.act(carry, observation, previous, noise, **given)
         if self.action_noise:
             action = perturb(codec.shapes, action, self.action_noise, noise.split("perturb"))
+        if codec.shapes.masked:
+            allowed = allowed_entries(codec.shapes, observation["action_mask"])
+            action = restrict(codec.shapes, action, allowed, noise.split("restrict"))
         raw = codec.actions.decode(action)
         # The model must hear of the action that is executed: after noise, clipping and masking.
         return raw, self._pack(key, (codec.encode_action(raw), frames[1:], carry))
@@ -151,9 +162,16 @@ class Policy:
         rest = state[:, 2 + self.codec.shapes.action :]
         return tf.concat([state[:, :2], self.codec.encode_action(action), rest], -1)
 
-    def last_action(self, state: tf.Tensor) -> tf.Tensor:
-        """Raw and flat. In a state of zeros, the middle of each range and each first choice."""
-        return self.codec.actions.decode(state[:, 2 : 2 + self.codec.shapes.action])
+    def last_action(self, state: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+        """Raw and flat. In a state of zeros, the middle of each range and each first choice.
+
+        A choice that `mask` now forbids becomes the first that it allows.
+        """
+        shapes = self.codec.shapes
+        action = state[:, 2 : 2 + shapes.action]
+        if mask is not None:
+            action += 2 * (allowed_entries(shapes, mask) - 1)
+        return self.codec.actions.decode(action)
 
     def carry(self, state: tf.Tensor) -> State:
         """The controller's part of `state`."""

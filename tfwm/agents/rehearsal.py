@@ -19,11 +19,11 @@ def rehearse(assembly: "Assembly") -> None:
     execution, policy = assembly.execution, assembly.policy("sample")
     inputs = each(
         lambda spec: np.zeros([2, *spec.shape[1:]], spec.dtype.as_numpy_dtype),
-        [policy.observation_specs, policy.state_spec, tf.TensorSpec([None], tf.bool)],
+        [policy.observation_specs, tf.TensorSpec([None], tf.bool)],
     )
     modes = [assembly.policy(mode) for mode in ("evaluate", "sample", "explore")]
 
-    def act(columns: Any, _: Any, is_first: tf.Tensor) -> Any:
+    def act(columns: Any, is_first: tf.Tensor) -> Any:
         context = tf.zeros([2, context_size(assembly.config, assembly.tasks[0].spaces)])
         return [x.step(columns, tf.zeros([2, x.state_size]), is_first, 0, context) for x in modes]
 

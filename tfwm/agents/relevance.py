@@ -129,6 +129,11 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
             "without images. See observation.inputs",
             ["network.cnn", "network.cnn_depth", "world_model.image_scale", "tdmpc2.frames"],
         ),
+        (
+            "actor_critic" not in _sections(config) and config.behavior != "mppi",
+            "without the actor-critic or the planner",
+            ["smoothness"],
+        ),
         (not config.rssm.classes, "while rssm.classes is 0", ["rssm.unimix"]),
         (
             model.objective == "barlow",

@@ -247,6 +247,7 @@ class Agent:
         previous_action: Any = None,
         task: str | None = None,
         context: Any = None,
+        action_masks: Any = None,
     ) -> tuple[Any, Array]:
         """The action for one observation or a batch, and the state to pass next time.
 
@@ -256,12 +257,13 @@ class Agent:
             deterministic: Equal inputs give equal outputs. If false, actions are freshly sampled.
             previous_action: What was really executed, if not what `predict` last returned.
             context: For `mppi.objective` and `mppi.constraint`: [C], or [B, C] for each row's own.
+            action_masks: The `action_mask` of `info`. One in the observation needs no argument.
         """
         index = find_task(self._assembly.tasks, task)
         policy = self._assembly.policy("evaluate" if deterministic else "sample", index)
         rng = None if deterministic else self._rng
         return predictions.predict(
-            policy, observation, state, episode_start, previous_action, context, rng
+            policy, observation, state, episode_start, previous_action, context, action_masks, rng
         )
 
     def imagine(

@@ -15,6 +15,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.data.dataset import Dataset
+from tfwm.envs.masks import flatten_mask
 
 
 def sort_source(source: Any) -> tuple[list[Any], list[Any]]:
@@ -73,6 +74,22 @@ def read_context(policy: Policy, context: Any, rows: int | None = None) -> Array
         raise UsageError(f"context has the shape {list(values.shape)}; expected [C]{each}.")
     _require_finite(values, "context")
     return values
+
+
+def read_masks(policy: Policy, masks: Any, rows: int) -> Array:
+    """Bool [rows, K]."""
+    if not policy.codec.shapes.masked:
+        raise UsageError(
+            "This agent takes no masks. That needs choices among its actions, and an agent that "
+            "was made for an environment with action_masks on."
+        )
+    flat, size = flatten_mask(masks), sum(policy.codec.spaces.choices)
+    if flat.size != rows * size:
+        raise UsageError(
+            f"action_masks has {flat.size} entries; expected {size} for each of {rows} "
+            "observation(s), one for each value of each choice."
+        )
+    return flat.reshape(rows, size)
 
 
 def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfwm.agents.dreams import Dreams
 from tfwm.agents.model_based import Belief
 from tfwm.agents.policy import Policy
-from tfwm.api.inputs import read_action, read_context, read_observation
+from tfwm.api.inputs import read_action, read_context, read_masks, read_observation
 from tfwm.contracts import State
 from tfwm.core.errors import UsageError
 from tfwm.core.images import sized_like
@@ -23,6 +23,7 @@ def predict(
     episode_start: Any,
     previous_action: Any,
     context: Any,
+    action_masks: Any,
     rng: np.random.Generator | None,
 ) -> tuple[Any, Array]:
     """With `rng`, every row gets a fresh random stream."""
@@ -42,6 +43,8 @@ def predict(
     if previous_action is not None:
         executed = read_action(spaces, previous_action, "previous_action", leading)
         state = policy.with_previous(state, executed.reshape(size, -1)).numpy()
+    if action_masks is not None:
+        rows["action_mask"] = read_masks(policy, action_masks, size)
     if context is not None:
         policy = policy.given(read_context(policy, context, size))
     assert state is not None

@@ -15,7 +15,7 @@ from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldMo
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.registry import find_behavior
-from tfwm.nn.actions import map_parts, nearest_valid
+from tfwm.nn.actions import map_parts, nearest_valid, restrict
 from tfwm.nn.loops import repeat
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import merge_axes, repeat_rows, select, split_axis
@@ -25,6 +25,7 @@ from tfwm.ops.planning import (
     every_plan,
     feasible_first,
     replace_non_finite,
+    roughness,
     weigh_elites,
     weighted_moments,
 )
@@ -91,7 +92,7 @@ class MPPI(Behavior):
             own = dataclasses.replace(own, iterations=1, guided=0, elites=1)
         elif shapes.action >= _LARGE_ACTION:
             own = dataclasses.replace(own, iterations=own.iterations + _EXTRA_ITERATIONS)
-        self.config = own
+        self.config, self.smoothness = own, config.smoothness
 
     def initial(self, rows: int | tf.Tensor) -> tf.Tensor:
         return tf.zeros([rows, self.config.horizon, self.model.shapes.action])
@@ -104,9 +105,13 @@ class MPPI(Behavior):
         *,
         sample: bool,
         context: tf.Tensor | None = None,
+        previous: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        config = self.config
-        mask = self.model.action_mask(state)[:, None] * tf.ones_like(carry)
+        """With the `previous` action [B, A], plans pay for changing it."""
+        config, shapes = self.config, self.model.shapes
+        allowed = self.model.action_mask(state)
+        # A task's entries hold for the whole plan, but a state's mask only for the first step.
+        mask = tf.ones_like(carry) * (1.0 if shapes.masked else allowed[:, None])
         # All plans meet the same luck in every iteration, so none becomes an elite by chance.
         luck = noise.split("luck")
         if self.objective and not (config.guided or config.start_from_guide):
@@ -117,7 +122,13 @@ class MPPI(Behavior):
         def refine(iteration: tf.Tensor, search: Search) -> Search:
             own = noise.split(iteration)
             plans = mask[:, None] * self._candidates(search, proposals, own.split("plans"))
+            if shapes.masked:
+                plans = self._restrict_first(plans, allowed, own.split("first"))
             scores, excess = self.score(state, plans, luck, context)
+            if previous is not None:
+                scores -= self.smoothness * roughness(
+                    *(x[..., : shapes.continuous] for x in (plans, previous))
+                )
             if self.limits:
                 scores = feasible_first(scores, excess)
             indices, weights = weigh_elites(
@@ -194,6 +205,13 @@ class MPPI(Behavior):
             over = expected(cost) - limit.allowance
             excess += tf.where(over <= 0, 0.0, over)
         return expected(total), excess
+
+    def _restrict_first(self, plans: tf.Tensor, allowed: tf.Tensor, noise: Noise) -> tf.Tensor:
+        """`plans` [B, S, H, A], with first choices that are `allowed` [B, A]."""
+        count = plans.shape[1]
+        first, noise = merge_axes((plans[:, :, 0], noise.expand(count)))
+        first = restrict(self.model.shapes, first, repeat_rows(allowed, count), noise)
+        return tf.concat([split_axis(first, -1, count)[:, :, None], plans[:, :, 1:]], 2)
 
     def _propose(self, state: State, luck: Noise, noise: Noise) -> tf.Tensor:
         """[B, G, H, A]: the guide's plans. The first, made even if G is zero, follows its mode."""

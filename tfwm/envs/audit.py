@@ -17,9 +17,9 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, Spaces
+from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.info import read_cost
 from tfwm.envs.masks import ActionMask
-from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import is_storable, read_reward
 from tfwm.envs.spaces import (
@@ -159,7 +159,11 @@ class _Audit:
         observation, reward, *flags, info = result
         self._latest = observation, info
         if self._options.costs and read_cost(info) is None:
-            self._note("cost", f"cost_limit needs info['cost'], which is missing {self._when()}.", fatal=True)
+            self._note(
+                "cost",
+                f"cost_limit needs info['cost'], which is missing {self._when()}.",
+                fatal=True,
+            )
         self._check_observation(observation)
         self._check_reward(reward)
         if not all(isinstance(flag, bool | np.bool_) for flag in flags):

@@ -59,6 +59,7 @@ class Environment:
             observation, reward, terminated, truncated, self._info = checked_step(self._env, native)
             self._recorder.read_mask(observation, self._info)
             complete = self._recorder.add_frame(reward, terminated, truncated, self._info)
+            complete = complete or not self._recorder.may_repeat(native)
         self._row = self._recorder.row(self._complete(observation))
         return self._row, self._recorder.frames
 

@@ -35,7 +35,7 @@ class ActionMask:
         flat = flatten_mask(given[0])
         if flat.shape != self.allowed.shape:
             warnings.warn(
-                f"The action_mask is ignored: it has {flat.size} entries, and the action space needs "
+                f"The action_mask is ignored: it has {flat.size} entries, and the space needs "
                 f"{self.allowed.size}, one for each value of each choice.",
                 stacklevel=2,
             )

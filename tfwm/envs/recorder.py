@@ -33,7 +33,7 @@ class Recorder:
         self._action_shape = (spaces.action_size,)
         self._relabel = load_reward(options.reward, spaces) if options.reward else None
         self._episode = self._episode_frames = self.frames = 0
-        self._action = self._chosen = np.zeros(self._action_shape, np.float32)
+        self._action = np.zeros(self._action_shape, np.float32)
         self._reward = 0.0
         self._terminated = False
         self.ended = True
@@ -48,7 +48,12 @@ class Recorder:
     def legal(self, action: Array) -> Array:
         """The nearest action in the space to float32 [A], with no choice that the mask forbids."""
         action = self._spaces.flatten_action(self._spaces.nest_action(action))
-        return self.mask.legal(action, [self._episode, self._episode_frames]) if self.mask else action
+        return (
+            self.mask.legal(action, [self._episode, self._episode_frames]) if self.mask else action
+        )
+
+    def may_repeat(self, native: Any) -> bool:
+        return not (self.mask and self.mask.forbidden(self._spaces.flatten_action(native)).size)
 
     def first_row(self, observation: Any) -> Rows:
         self._episode += 1
@@ -74,9 +79,9 @@ class Recorder:
                 "The policy has probably diverged; try a lower learning rate."
             )
         native = self._spaces.nest_action(action)
-        self._action = self._chosen = self._spaces.flatten_action(native)
-        if self._is_forbidden():
-            self._action = self._chosen = self.legal(action)
+        self._action = self._spaces.flatten_action(native)
+        if self.mask and self.mask.forbidden(self._action).size:
+            self._action = self.legal(action)
             native = self._spaces.nest_action(self._action)
         self._reward, self._cost, self.frames = 0.0, 0.0, 0
         return native
@@ -94,7 +99,7 @@ class Recorder:
         self._terminated = bool(terminated)
         timed_out = self._episode_frames == self._options.time_limit
         self.ended = self._terminated or bool(truncated) or timed_out
-        return self.ended or self.frames == self._options.action_repeat or self._is_forbidden()
+        return self.ended or self.frames == self._options.action_repeat
 
     def row(self, observation: Any) -> Rows:
         """The row of the decision that led to `observation`, which it copies."""
@@ -114,9 +119,6 @@ class Recorder:
         if self._options.costs:
             row["cost"] = np.array(self._cost, np.float32)
         return row
-
-    def _is_forbidden(self) -> bool:
-        return self.mask is not None and bool(self.mask.forbidden(self._chosen).size)
 
     def _add_cost(self, info: Any) -> None:
         cost = read_cost(info)

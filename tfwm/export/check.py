@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfwm.agents.policy import Policy
 from tfwm.core.errors import RunError
 from tfwm.core.rows import Array, Rows
-from tfwm.export.graph import SIGNATURES, action_dtype
+from tfwm.export.graph import WITH_ACTION, WITH_MASK, action_dtype, signatures
 from tfwm.nn.execution import few_rows
 
 ACTION_TOLERANCE = 1e-3  # As a share of each action's range.
@@ -27,7 +27,7 @@ def verify(
     Rounding can tip a sample or an argmax. So both start each step from the agent's state, and a
     step that differs is tried on other observations: a fault differs again, and chance does not.
     """
-    rng, names = np.random.default_rng(0), list(SIGNATURES)
+    rng, names = np.random.default_rng(0), signatures(live)
     state, step, tipped = live.initial(rows), 0, 0
     with _plain_float32():
         while step < CHECKED_STEPS:
@@ -36,9 +36,11 @@ def verify(
             inputs |= {"state": state, "is_first": np.full(rows, step % EPISODE_STEPS == 0)}
             if context_size:
                 inputs["context"] = rng.standard_normal((rows, context_size), np.float32)
-            if SIGNATURES[name]:
+            if name == WITH_MASK:
+                inputs["action_mask"] = rng.random((rows, sum(live.codec.spaces.choices))) < 0.5
+            if name == WITH_ACTION:
                 inputs |= _previous_action(live, rows, rng)
-            action, after = _act(live, inputs, takes_action=SIGNATURES[name])
+            action, after = _act(live, inputs, takes_action=name == WITH_ACTION)
             difference = _difference(live, serve(name, inputs), action, after)
             if not difference:
                 state, step = after, step + 1
@@ -84,7 +86,8 @@ def _act(live: Policy, inputs: Rows, *, takes_action: bool) -> tuple[Array, Arra
     spaces, state = live.codec.spaces, tf.constant(inputs["state"])
     if takes_action:
         state = live.with_previous(state, tf.constant(_flat(live, inputs, "previous_action")))
-    columns = {key: tf.constant(inputs[key]) for key in live.observation_specs}
+    keys = inputs.keys() & {*live.observation_specs, "action_mask"}
+    columns = {key: tf.constant(inputs[key]) for key in sorted(keys)}
     context = tf.constant(inputs["context"]) if "context" in inputs else None
     action, state = live.step(columns, state, tf.constant(inputs["is_first"]), context=context)
     return spaces.flatten_action(spaces.nest_action(action.numpy())), state.numpy()

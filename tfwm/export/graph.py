@@ -20,9 +20,13 @@ from tfwm.core.spaces import Leaf
 from tfwm.export.guard import guarded_step
 from tfwm.nn.execution import Execution
 
-SIGNATURES = {"serving_default": False, "with_previous_action": True}  # Whether it takes one.
+WITH_ACTION, WITH_MASK = "with_previous_action", "with_action_mask"
 
 log = logging.getLogger("tfwm")
+
+
+def signatures(policy: Policy) -> list[str]:
+    return ["serving_default", WITH_ACTION, *[WITH_MASK] * policy.codec.needs_mask]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +47,11 @@ class Served:
         specs["is_first"] = tf.TensorSpec([None], tf.bool)
         if self.context_size:
             specs["context"] = tf.TensorSpec([None, self.context_size])
-        for x in self.policy.codec.spaces.action if SIGNATURES[signature] else ():
+        if signature == WITH_MASK:
+            specs["action_mask"] = tf.TensorSpec(
+                [None, sum(self.policy.codec.spaces.choices)], tf.bool
+            )
+        for x in self.policy.codec.spaces.action if signature == WITH_ACTION else ():
             specs[x.key("previous_action")] = tf.TensorSpec([None, *x.shape], action_dtype(x))
         return {key: tf.TensorSpec([rows, *s.shape[1:]], s.dtype, key) for key, s in specs.items()}
 
@@ -52,7 +60,9 @@ class Served:
         if leaves[0].key("previous_action") in inputs:
             parts = [tf.reshape(inputs[x.key("previous_action")], [-1, x.size]) for x in leaves]
             executed = tf.concat([tf.cast(part, tf.float32) for part in parts], -1)
-        columns = {key: inputs[key] for key in policy.observation_specs}
+        columns = {
+            key: inputs[key] for key in (*policy.observation_specs, "action_mask") if key in inputs
+        }
         action, state, fault = guarded_step(
             policy, columns, inputs["state"], inputs["is_first"], inputs.get("context"), executed
         )
@@ -94,7 +104,7 @@ def save_signatures(policy: Served, folder: Path, rows: int | None = None) -> No
         function = tf.function(lambda **inputs: policy(**inputs), autograph=False)
         return function.get_concrete_function(**policy.input_specs(signature, rows))
 
-    functions = {signature: trace(signature) for signature in SIGNATURES}
+    functions = {signature: trace(signature) for signature in signatures(policy.policy)}
     holder = tf.Module()
     holder.weights = list({id(v): v for f in functions.values() for v in f.variables}.values())
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)

@@ -50,7 +50,8 @@ def guarded_step(
     if not coasts:
         holds |= blind
     state = clear(is_first, state)
-    action, state = select(holds, (policy.last_action(state), state), (action, after))
+    mask = policy.codec.action_mask(columns) if policy.codec.shapes.masked else None
+    action, state = select(holds, (policy.last_action(state, mask), state), (action, after))
     return action, state, fault | holds
 
 

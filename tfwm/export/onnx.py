@@ -14,7 +14,7 @@ from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.rows import Rows
 from tfwm.export.check import verify
 from tfwm.export.destination import require_free_files, write_together
-from tfwm.export.graph import SIGNATURES, Served, served
+from tfwm.export.graph import Served, served, signatures
 from tfwm.export.lowering import lowering
 
 OPSET = 18  # The first with the bitwise operators that the random streams need.
@@ -28,12 +28,12 @@ def export_onnx(assembly: Assembly, path: Path, task: int) -> None:
     runtime = import_extra("onnxruntime", "onnx", "An ONNX export")
     import_extra("tf2onnx", "onnx", "An ONNX export")
     paths = {
-        name: path.parent / f"{path.stem}.{name}{path.suffix}" if takes_action else path
-        for name, takes_action in SIGNATURES.items()
+        name: path.parent / f"{path.stem}.{name}{path.suffix}" if index else path
+        for index, name in enumerate(signatures(assembly.policy("evaluate", task)))
     }
     description = require_free_files(list(paths.values()), (b"tfwm_version", NEXT_STATE.encode()))
     policy = served(assembly, task)
-    contents = {name: _convert(policy, name) for name in SIGNATURES}
+    contents = {name: _convert(policy, name) for name in paths}
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = {

@@ -87,3 +87,10 @@ def random_pair(values: tf.Tensor, noise: Noise) -> tf.Tensor:
 def _shares(weights: tf.Tensor) -> tf.Tensor:
     """Normalises rows whose largest entry is one, and leaves rows of zeros alone."""
     return weights / tf.maximum(tf.reduce_sum(weights, -1, keepdims=True), 1.0)
+
+
+def roughness(plans: tf.Tensor, previous: tf.Tensor) -> tf.Tensor:
+    """[B, S]: the summed squared changes of `plans` [B, S, H, A], from `previous` [B, A] on."""
+    first = tf.square(plans[:, :, 0] - previous[:, None])
+    later = tf.square(plans[:, :, 1:] - plans[:, :, :-1])
+    return tf.reduce_sum(first, -1) + tf.reduce_sum(later, [-2, -1])

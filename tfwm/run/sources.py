@@ -173,7 +173,7 @@ def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None
         raise UsageError(f"{config.method} learns from recorded data. Give it a dataset.")
     if config.cost_limit != "none" and not collects:
         raise UsageError(
-            "cost_limit is kept by watching what new episodes cost, and a dataset alone gives none. "
+            "cost_limit is kept by watching what new episodes cost, and a dataset alone has none. "
             "Collect in a task, or give the planner an mppi.constraint."
         )
     if collects and not method_of(config).collects:

@@ -123,7 +123,9 @@ class Trainer(TrainingState):
         for replay, group in zip(self.replays, sources.collection, strict=True):
             wanted = config.hindsight and has_goals(replay.spaces) and not config.reward
             reward = group.goal_reward() if wanted else None
-            replay.hindsight = reward and Hindsight.if_possible(reward, config.hindsight, replay.spaces)
+            replay.hindsight = reward and Hindsight.if_possible(
+                reward, config.hindsight, replay.spaces
+            )
         if run:
             run.keep_replays(self.replays, self.progress.replay_position)
 

@@ -41,8 +41,10 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 def coerce(key: str, value: Any, hint: Any) -> Any:
     """Converts a value from YAML, a flag or Python to the type `hint`, or refuses it."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):  # Always `Auto | something`.
-        return "auto" if str(value).lower() == "auto" else coerce(key, value, arguments[1])
+    if origin in (typing.Union, types.UnionType):  # Always one word, such as auto, or a value.
+        (word,) = typing.get_args(arguments[0])
+        is_word = str(value).lower() == word or (word == "none" and value == math.inf)
+        return word if is_word else coerce(key, value, arguments[1])
     if origin is Literal:
         return choose(str(value), arguments, f"value of {key}")
     if origin is Annotated:

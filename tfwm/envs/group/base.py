@@ -67,7 +67,9 @@ class EnvGroup(abc.ABC):
 
 
 def find_goal_reward(env: gymnasium.Env) -> Any:
-    return env.get_wrapper_attr("compute_reward") if env.has_wrapper_attr("compute_reward") else None
+    return (
+        env.get_wrapper_attr("compute_reward") if env.has_wrapper_attr("compute_reward") else None
+    )
 
 
 def common_spaces(members: Sequence[Spaces]) -> Spaces:

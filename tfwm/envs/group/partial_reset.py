@@ -11,7 +11,7 @@ from gymnasium.wrappers.vector import NormalizeObservation
 from tfwm.core.rows import Array
 
 
-def reset_members(env: VectorEnv, mask: Array, seed: Any = None) -> Any:
+def reset_members(env: VectorEnv, mask: Array, seed: Any = None) -> tuple[Any, Any]:
     """Resets the members in `mask` alone, and returns everyone's observations and info.
 
     A wrapper may drop the mask, consume it or refuse it, so each layer is handed its own.

@@ -103,10 +103,12 @@ class VectorGroup(EnvGroup):
         deciding = [index for index in range(len(self)) if index not in waiting]
         executed = np.zeros_like(actions)
         for index in deciding:
-            executed[index] = self.spaces.flatten_action(self._recorders[index].decide(actions[index]))
+            executed[index] = self.spaces.flatten_action(
+                self._recorders[index].decide(actions[index])
+            )
         while deciding:
             for index, recorder in enumerate(self._recorders):
-                if recorder.mask and index not in deciding:  # It is stepped all the same.
+                if recorder.mask:  # None can pause, and its mask may have changed since it decided.
                     executed[index] = recorder.legal(executed[index])
             batch, rewards, terminated, truncated, info = self._env.step(
                 self.spaces.nest_action(executed)

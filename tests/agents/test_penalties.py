@@ -1,0 +1,79 @@
+"""`cost_limit` and `smoothness`."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfwm
+from tests.helpers import random_replay, tiny_agent, toy_dataset, train_on
+from tests.toy_envs import Base, Toy
+from tfwm.agents.cost_penalty import CostPenalty
+from tfwm.core.config.loading import load_config
+from tfwm.nn.scope import Scope
+from tfwm.ops.dreamer import squared_change
+from tfwm.ops.planning import roughness
+
+
+class Throttle(Base):
+    """Pays the action, and costs its square where it is positive."""
+
+    def act(self, action):
+        return float(action[0])
+
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": max(0, action[0]) ** 2}
+
+
+def multipliers(costs, unit=1.0):
+    penalty = CostPenalty(Scope(), load_config([], {"cost_limit": 2 * unit}))
+    for cost in costs:
+        rows = {"cost": [[0, 0.5 * unit]], "recent_cost": [cost * unit], "longest": [50]}
+        penalty.update({key: tf.constant(value, tf.float32) for key, value in rows.items()})
+        yield float(penalty(0.5 * unit))
+
+
+def test_the_multiplier_follows_the_excess_in_any_units():
+    costs = [np.nan] * 2 + [6] * 9 + [2] * 2 + [0] * 9
+    values = np.array(list(multipliers(costs)))
+    assert values[0] == values[1] == pytest.approx(np.exp(-1)) and values[11] == values[12]
+    assert (np.diff(values[1:11]) > 0).all() and (np.diff(values[12:]) < 0).all()
+    np.testing.assert_allclose(list(multipliers(costs, unit=1e3)), values, rtol=1e-4)
+
+
+def test_a_limit_needs_costs_and_collection():
+    with pytest.raises(tfwm.UsageError, match="no finite number under 'cost'"):
+        tiny_agent(Toy(), cost_limit=1).fit(Toy(), steps=5, verbose=0)
+    with pytest.raises(tfwm.UsageError, match="a dataset alone"):
+        tiny_agent(toy_dataset(), cost_limit=1).fit(toy_dataset(), updates=1, verbose=0)
+
+
+@pytest.mark.slow
+def test_an_agent_spends_about_its_limit_and_imagines_the_true_reward():
+    settings = {"batch_size": 16, "actor_critic": {"actor_lr": 3e-3}, "train_every": 2}
+    agent = tiny_agent(Throttle, cost_limit=5, expl_hold=1, **settings)
+    agent.fit(Throttle, steps=2400, verbose=0)
+    result = agent.evaluate(Throttle)
+    assert result["info"]["cost"] < 8 and result["mean_return"] > 4  # Unlimited, both are 20.
+    dream = agent.imagine(np.zeros((50, 1, 3)), None, np.full((50, 1, 1), 0.8))
+    assert np.mean(dream["rewards"]) == pytest.approx(0.8, abs=0.25)
+
+
+def test_changes_are_squared_and_summed():
+    actions = tf.constant([[[1.0, 0]], [[0, 2]], [[0, 2]]])
+    np.testing.assert_array_equal(squared_change(actions), [[0], [5], [0]])
+    np.testing.assert_array_equal(roughness(actions[None, None, :, 0], tf.ones([1, 2])), [[6]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("behavior", ["actor_critic", "mppi"])
+def test_smoothness_calms_the_actions(behavior):
+    env, changes = Toy(), []
+    replay, observations = random_replay(env), np.random.default_rng(0).uniform(-1, 1, (20, 9, 3))
+    for smoothness in (0, 100):
+        agent, state, actions = tiny_agent(env, behavior=behavior, smoothness=smoothness), None, []
+        train_on(agent, replay, 150)
+        for observation in observations:
+            action, state = agent.predict(observation, state)
+            actions.append(action)
+        changes.append(np.abs(np.diff(actions, axis=0)).mean())
+    assert changes[1] < changes[0] / 2
