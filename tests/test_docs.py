@@ -1,6 +1,8 @@
 """The manual's commands and snippets run, at the `debug` size, and its links lead somewhere."""
 
 import importlib.util
+import json
+import os
 import re
 import shlex
 
@@ -13,7 +15,15 @@ PAGES = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in ("configuration", "deployment", "experiments", "extending", "methods", "planning")
+        for n in (
+            "configuration",
+            "deployment",
+            "experiments",
+            "extending",
+            "methods",
+            "planning",
+            "tutorial",
+        )
     ),
 ]
 SMALL = ["--configs", "debug", "--steps", 80, "--updates", 4]
@@ -69,6 +79,18 @@ def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
 def test_the_python_of_a_page_runs(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     script = "".join(blocks(page, "python"))
+    assert python("-c", shrunk(script), cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(tmp_path):
+    cells = json.loads((ROOT / "examples" / "tutorial.ipynb").read_text())["cells"]
+    script = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    output = python("-c", shrunk(script), cwd=tmp_path, env=os.environ | {"MPLBACKEND": "agg"})
+    assert "litres" in output and (tmp_path / "tank_export" / "saved_model.pb").exists()
+
+
+def shrunk(script):
     small = re.sub(r"steps=\d+", "steps=80", script).replace("configs=[", 'configs=["debug", ')
     assert "debug" in small
-    assert python("-c", small, cwd=tmp_path)
+    return small
