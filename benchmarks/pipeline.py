@@ -58,7 +58,7 @@ def measure(args: argparse.Namespace, *, overlap: bool) -> tuple[float, float]:
         spans.append((start, agent._trainer.progress.frames))
         return metrics
 
-    assembly.compiled_update, assembly.metric_names = stand_in, ["stand_in/failing"]
+    assembly.start_update, assembly.metric_names = stand_in, ["stand_in/failing"]
     with tempfile.TemporaryDirectory() as run:
         agent.fit(steps=args.steps, verbose=0, logdir=run)
     spans = spans[len(spans) // 10 :]

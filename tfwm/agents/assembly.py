@@ -3,12 +3,14 @@
 import functools
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.codec import build_codecs
 from tfwm.agents.dreams import Dreams
+from tfwm.agents.graph_cache import GraphCache
 from tfwm.agents.observation_codec import Columns
 from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks, require_purpose
 from tfwm.agents.policy import Policy
@@ -19,6 +21,7 @@ from tfwm.contracts import Batch, Learner, Mode
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.memory import require_memory
+from tfwm.core.program_cache import caching_programs
 from tfwm.core.registry import find_learner, method_of
 from tfwm.core.rows import Array, Rows
 from tfwm.core.tasks import Task
@@ -39,12 +42,15 @@ class Assembly:
         self.config, self.tasks = check_behaviors(config), tuple(tasks)
         check_tasks(self.config, tasks)
         has_images = tasks[0].spaces.has_images
-        self.execution = execution or choose_execution(config, has_images=has_images)
-        self.scope = Scope(config.seed, self.execution)
-        with self.execution.placement():
-            self.codecs = build_codecs(self.scope / "inputs", self.config, tasks)
-            shapes = self.codecs[0].shapes
-            self.learner: Learner = self.scope.make(find_learner(self.config), self.config, shapes)
+        with caching_programs():
+            self.execution = execution or choose_execution(config, has_images=has_images)
+            self.scope = Scope(config.seed, self.execution)
+            with self.execution.placement():
+                self.codecs = build_codecs(self.scope / "inputs", self.config, tasks)
+                shapes = self.codecs[0].shapes
+                self.learner: Learner = self.scope.make(
+                    find_learner(self.config), self.config, shapes
+                )
         length = self.learner.window.length + shapes.history - 1
         self.sample = Sampler(config, length, self.tasks, self.execution)
         self.metric_names: list[str] = []
@@ -52,6 +58,8 @@ class Assembly:
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
         self._lagged: tuple[dict[tuple[Mode, int], Policy], Snapshot] | None = None
+        self._cache = GraphCache.open(self.config, self.tasks, self.scope)
+        self._stored_updates: dict[str, Any] = {}
         if self.scope.parts:
             rehearse(self)
 
@@ -68,10 +76,18 @@ class Assembly:
         require_memory(needed, f"A batch of {rows:,} rows", "Lower batch_size or batch_length.")
 
     def update(self, batches: list[Rows]) -> dict[str, float]:
-        return self.read_metrics(self.compiled_update(batches))
+        return self.read_metrics(self.start_update(batches))
+
+    def start_update(self, batches: list[Rows]) -> tf.Tensor:
+        """Returns the metrics as a tensor, which a device may still be computing."""
+        if not self._cache or tf.config.functions_run_eagerly():
+            return self.compiled_update(batches)
+        graph = self.trace_update(batches)
+        inputs = [tf.convert_to_tensor(column) for column in tf.nest.flatten(batches)]
+        return graph._call_flat(inputs, graph.captured_inputs)
 
     def read_metrics(self, values: tf.Tensor) -> dict[str, float]:
-        """What `compiled_update` returned. This waits for the device."""
+        """What `start_update` returned. This waits for the device."""
         return dict(zip(self.metric_names, values.numpy().tolist(), strict=True))
 
     @property
@@ -79,9 +95,19 @@ class Assembly:
         """Whether updates may run in a thread, while another uses TensorFlow."""
         return self.execution.strategy is None and not tf.config.functions_run_eagerly()
 
-    def trace_update(self, batches: list[Rows]) -> None:
-        """Fills `metric_names` without making an update."""
-        self.compiled_update.get_concrete_function(batches)
+    def trace_update(self, batches: list[Rows]) -> Any:
+        """The update's graph. This fills `metric_names` without making an update."""
+        trace = functools.partial(self.compiled_update.get_concrete_function, batches)
+        if not self._cache:
+            return trace()
+        form = repr(
+            [[(k, tuple(x.shape), x.dtype.name) for k, x in sorted(b.items())] for b in batches]
+        )
+        if form not in self._stored_updates:
+            graph = self._cache.get(form, trace, lambda: self.metric_names)
+            self._stored_updates[form] = graph
+            self.metric_names = getattr(graph, "notes", self.metric_names)
+        return self._stored_updates[form]
 
     def error(self, batches: list[Rows]) -> float:
         return float(self._compiled_error(batches))
@@ -157,7 +183,7 @@ class Assembly:
 
     def _make_policy(self, mode: Mode, task: int, action_noise: float, hold: int) -> Policy:
         require_purpose(self.config, self.tasks[task])
-        return Policy(
+        policy = Policy(
             self.codecs[task],
             self.learner.controller(mode),
             self.execution,
@@ -165,6 +191,9 @@ class Assembly:
             action_noise=action_noise,
             hold=hold,
         )
+        if self._cache:
+            policy.compiled = self._cache.wrap((mode, task, action_noise, hold), policy.compiled)
+        return policy
 
     def _error(self, batches: list[Columns]) -> tf.Tensor:
         return self.learner.error(*self._encode(each(tf.convert_to_tensor, batches)))

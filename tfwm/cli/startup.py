@@ -2,13 +2,10 @@
 
 import contextlib
 import importlib
-import importlib.metadata
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
-
-from tfwm.cli.program_cache import open_cache
 
 _ECHO_AT_END = "import sys; sys.stderr.buffer.write(sys.stdin.buffer.read())"
 
@@ -18,13 +15,6 @@ def load_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if "TF_XLA_FLAGS" not in os.environ:
-        # Without the cache, a start is only slower.
-        with contextlib.suppress(OSError, importlib.metadata.PackageNotFoundError):
-            os.environ["TF_XLA_FLAGS"] = (
-                f'--tf_xla_persistent_cache_directory="{open_cache()}" '
-                "--tf_xla_persistent_cache_device_types=CPU"
-            )
     with _stderr_only_on_failure():
         importlib.import_module("tensorflow")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from tfwm.core import program_cache
 from tfwm.core.config.keys import to_settings
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
@@ -66,6 +67,7 @@ class Trainer(TrainingState):
         if sources.datasets and not self.provenance.data:
             self.provenance = sources.provenance(self.provenance.code)
         with contextlib.ExitStack() as stack:
+            stack.callback(program_cache.publish)
             signals = stack.enter_context(StopSignals(lambda: loop.rescue()))
             listeners = [signals, *listeners]
             if show_bar:

@@ -36,7 +36,7 @@ class UpdateQueue:
         staged = tf.nest.map_structure(tf.identity, batches) if self.background else batches
         if len(self) >= AHEAD:
             self._unread[-AHEAD].result()
-        self._unread.append(self._submit(self.assembly.compiled_update, staged))
+        self._unread.append(self._submit(self.assembly.start_update, staged))
 
     def put_barrier(self, function: Callable[[], None]) -> None:
         """Calls `function` after the updates so far, and before any later one."""

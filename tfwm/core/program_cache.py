@@ -6,6 +6,7 @@ to the files whose checksums hold, and adds the new ones to the shared folder wh
 
 import atexit
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -13,19 +14,58 @@ import re
 import shutil
 import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from tfwm.core.errors import RunError
 from tfwm.core.files import atomic_write
 
-_KEPT_PROGRAMS = 100  # Each is a few MB.
+_FLAGS = "TF_XLA_FLAGS"
+_KEPT_FILES = 200  # Each is up to a few MB.
 _ROOM = 2**26  # Bytes that must be free, since XLA also stops if it cannot write.
 
 
-def open_cache() -> Path:
-    """The folder for XLA. Raises `OSError` if there can be none."""
+@contextlib.contextmanager
+def caching_programs() -> Iterator[None]:
+    """XLA uses the cache if TensorFlow runs its first operation inside, when it reads its flags.
+
+    They are then taken back, since a child process must not inherit this one's folder.
+    """
+    if not (folders := _folders()):
+        yield
+        return
+    os.environ[_FLAGS] = (
+        f'--tf_xla_persistent_cache_directory="{folders[0]}" '
+        "--tf_xla_persistent_cache_device_types=CPU"
+    )
+    try:
+        yield
+    finally:
+        os.environ.pop(_FLAGS, None)
+
+
+def graph_folder() -> Path | None:
+    """For traced graphs, which are kept beside the programs and deleted with them."""
+    return folders[1].parent / "graphs" if (folders := _folders()) else None
+
+
+def publish() -> None:
+    """Shares what has been compiled so far. A notebook's process may never end in good order."""
+    if folders := _folders():
+        _publish(*folders)
+
+
+@functools.cache
+def _folders() -> tuple[Path, Path] | None:
+    """This process's own and the shared one. Without them, a start is only slower."""
+    with contextlib.suppress(OSError, RuntimeError, importlib.metadata.PackageNotFoundError):
+        return None if _FLAGS in os.environ else _open()
+    return None
+
+
+def _open() -> tuple[Path, Path]:
     shared, own = _shared_folder(), Path(tempfile.mkdtemp(prefix="tfwm-programs-"))
-    atexit.register(_publish, own, shared)
+    atexit.register(_close, own, shared, os.getpid())
     if shutil.disk_usage(own).free < _ROOM:
         raise OSError(f"{own} is nearly full")
     for program in shared.glob("[!.]*"):
@@ -35,7 +75,7 @@ def open_cache() -> Path:
                 (own / name).symlink_to(program.absolute())
             else:
                 program.unlink()
-    return own
+    return own, shared
 
 
 def _publish(own: Path, shared: Path) -> None:
@@ -43,11 +83,17 @@ def _publish(own: Path, shared: Path) -> None:
         for program in own.glob("*.pb"):
             if not program.is_symlink():
                 content = program.read_bytes()
-                with atomic_write(shared / f"{_checksum(content)}-{program.name}") as file:
-                    file.write(content)
-        for program in sorted(shared.parent.glob("*/*"), key=os.path.getmtime)[:-_KEPT_PROGRAMS]:
+                if not (target := shared / f"{_checksum(content)}-{program.name}").exists():
+                    with atomic_write(target) as file:
+                        file.write(content)
+        for program in sorted(shared.parent.glob("*/*"), key=os.path.getmtime)[:-_KEPT_FILES]:
             program.unlink()
-    shutil.rmtree(own, ignore_errors=True)
+
+
+def _close(own: Path, shared: Path, owner: int) -> None:
+    if os.getpid() == owner:  # And not a fork of it.
+        _publish(own, shared)
+        shutil.rmtree(own, ignore_errors=True)
 
 
 def _shared_folder() -> Path:
