@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.helpers import TOYS, quick_first, same_weights, tiny_agent, toy_dataset
+from tests.helpers import ROOT, TOYS, python, quick_first, same_weights, tiny_agent, toy_dataset
 from tests.run.probe import Plant, probe_agent, updates_made
 from tests.toy_envs import Toy
 from tfwm.run.checkpoints import read_agent
@@ -134,3 +134,17 @@ def test_demonstrations_fill_their_share_of_a_batch(share, recorded):
     agent._assembly.metric_names = ["probe/failing"]
     agent.fit([demonstrations, Plant()], updates=0, steps=15, verbose=0)
     assert [int((rows["reward"].min(1) < 0).sum()) for (rows,) in drawn] == [recorded] * 7
+
+
+@pytest.mark.slow
+def test_replicas_overlap_with_the_same_lag():
+    script = """
+import tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from tests.run.probe import Plant, probe_agent
+agent = probe_agent(plant := Plant(length=40), overlap=True, train_every=2, strategy="mirrored")
+agent.fit(plant, steps=18, verbose=0)
+print(agent._assembly.execution.replicas, *plant.updates_seen[10:])
+"""
+    assert python("-c", script, cwd=ROOT).strip() == "2 0 0 2 2 3 3 4 4"
