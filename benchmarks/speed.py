@@ -13,6 +13,7 @@ Each case has a fresh process, synthetic data with 24 inputs or 64x64x3 images a
 
 import argparse
 import multiprocessing
+import os
 import resource
 import statistics
 import subprocess
@@ -179,6 +180,7 @@ def main() -> None:
     parser.add_argument("--scaling", action="store_true", help=scaling.__doc__)
     parser.add_argument("--sheeprl", help="the program, from an environment of its own")
     args = parser.parse_args()
+    os.environ.setdefault("TF_XLA_FLAGS", "")  # Starts are timed with nothing cached.
     if args.scaling:
         for name in args.cases or ["ours_state"]:
             scaling(name, dict(args.set))

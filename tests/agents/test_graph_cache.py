@@ -87,7 +87,7 @@ def test_no_algorithm_reads_a_key_that_entries_ignore():
 
 
 @pytest.mark.slow
-def test_a_second_python_process_compiles_nothing_new(tmp_path, monkeypatch):
+def test_a_second_python_process_traces_and_compiles_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = "import os, tensorflow; from tests.agents.test_graph_cache import act; {}"
     script += "; assert 'TF_XLA_FLAGS' not in os.environ"
@@ -95,6 +95,7 @@ def test_a_second_python_process_compiles_nothing_new(tmp_path, monkeypatch):
     files = sorted(tmp_path.glob("tfwm/*/*"))
     assert sorted(path.suffix for path in files) == [".npz", ".pb"]
     # Whatever else a process has traced, which shifts TensorFlow's numbering.
-    other = "act(seed=0, steps=1); tensorflow.function(lambda: 1)(); print(act())"
+    other = "tensorflow.function(lambda: 1).get_concrete_function(); print(act())"
+    written = [path.stat().st_ino for path in files]
     assert python("-c", script.format(other), cwd=ROOT) == first
-    assert sorted(tmp_path.glob("tfwm/*/*")) == files
+    assert [path.stat().st_ino for path in sorted(tmp_path.glob("tfwm/*/*"))] == written

@@ -11,6 +11,7 @@ import tfwm
 from tests.helpers import ROOT, cli, metrics_of, quick_first, same_weights, tiny_agent, train_words
 from tests.run.probe import PLAIN, Plant, Probe, probe_agent, updates_made
 from tests.toy_envs import Toy
+from tfwm.run import sources
 from tfwm.run.checkpoints import read_agent
 
 WAIT = 60  # Seconds, which pass only if a test fails.
@@ -79,6 +80,17 @@ def test_the_command_opens_a_plant_once_and_resumes(settings, is_evaluated, tmp_
     last = metrics_of(tmp_path / "run")[-1]
     assert last["frames"] == tfwm.load_dataset(tmp_path / "run").steps == 45
     assert ("eval_return" in last) == is_evaluated == ("late_share" not in last)
+
+
+@pytest.mark.slow
+def test_an_evaluation_keeps_the_runs_clock_unless_told_otherwise(tmp_path, monkeypatch):
+    rates, make = [], sources.ClockedGroup
+    words = train_words(tmp_path, *PROBE, "--control_hz", HZ, "--steps", 0)
+    assert cli(*words) == 0
+    monkeypatch.setattr(sources, "ClockedGroup", lambda x, hz: rates.append(hz) or make(x, hz))
+    for flags in ([], ["--control_hz", 0], ["--control_hz", 300]):
+        assert cli("eval", tmp_path, "--episodes", 1, *flags) == 0
+    assert rates == [HZ, 300]
 
 
 @pytest.mark.parametrize("cause", quick_first(2, ["learner", "interrupt", "plant", "weights"]))

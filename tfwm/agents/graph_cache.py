@@ -174,7 +174,7 @@ def _loaded_code() -> dict[str, str]:
             elif isinstance(own := getattr(value, "fget", value), types.FunctionType):
                 yield name, Path(own.__code__.co_filename).name, own.__code__.co_code
             elif isinstance(value, int | float | tuple) and not name.startswith("__"):
-                yield name, value if "0x" not in repr(value) else None
+                yield name, json.dumps(value, default=lambda other: None, skipkeys=True)
 
     return {
         name: hashlib.sha256(repr(list(outline(module))).encode()).hexdigest()

@@ -27,6 +27,7 @@ log = logging.getLogger("tfwm")
 def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
     """`task_flags` are `--task_args` and its dotted forms, which add to the run's own."""
     plant = flatten(parse_flags(task_flags)[1])
+    plant |= {"control_hz": args.control_hz} if args.control_hz else {}
     checkpoint, changes = _read(args, unused=["task"] if args.task else [])
     config, video = override(checkpoint.config, plant), args.video and Path(args.video).expanduser()
     if video:

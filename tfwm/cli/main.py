@@ -202,6 +202,9 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command.add_argument("--seed", type=int, default=0, help="episode i is reset with SEED + i")
     command.add_argument("--video", metavar="FILE", help="the first episode, as .gif or .mp4")
     command.add_argument("--dataset", metavar="PATH", help="measure prediction error on this data")
+    command.add_argument(
+        "--control_hz", "--control-hz", metavar="HZ", help="by default the run's; 0 is no clock"
+    )
     command.add_argument("--horizon", type=int, default=30, help="steps ahead to predict")
     command.add_argument("--json", action="store_true")
     command = add_trained("export", "Write a trained policy for deployment.")
