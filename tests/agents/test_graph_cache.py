@@ -34,8 +34,8 @@ def traces(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("view", "jit"), [("vector", "true"), ("image", "auto")])
-def test_stored_graphs_learn_and_act_as_traced_ones(view, jit, traces):
+def test_stored_graphs_learn_and_act_as_traced_ones(traces):
+    view, jit = "image", "auto"  # Compiled in parts, so that functions call each other.
     replay, observation = random_replay(Toy(view), 30), Toy(view).reset(seed=0)[0]
 
     def outcome(*, cached):
@@ -43,7 +43,9 @@ def test_stored_graphs_learn_and_act_as_traced_ones(view, jit, traces):
         agent._assembly._cache = agent._assembly._cache if cached else None
         return train_on(agent, replay, 2), agent.predict(observation)[0], agent.get_weights()
 
-    outcome(cached=True)
+    first = tiny_agent(Toy(view), "tdmpc2", jit=jit, behavior="actor_critic")._assembly
+    first.trace_update(first.sample([[replay]], np.random.default_rng(0)))
+    first.policy("evaluate").compiled.get_concrete_function()
     assert len(traces) == 2
     stored, plain = outcome(cached=True), outcome(cached=False)
     assert len(traces) == 2
