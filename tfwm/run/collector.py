@@ -68,6 +68,8 @@ class Collector:
         rows, overridden = self._rows, find_overridden(group.spaces, action, self._rows)
         if policy and overridden.any():
             self._state = as_executed(policy, self._state, rows["action"], overridden)
+        if policy is None and "action_mask" in group.spaces.signals:
+            overridden[:] = False  # A random choice that was made legal is no intervention.
 
         self._returns = np.where(ended, 0, self._returns + rows["reward"])
         self._lengths = np.where(ended, 0, self._lengths + 1)
@@ -137,7 +139,8 @@ def rehearse(policy: Policy, group: EnvGroup) -> None:
 
 
 def blank_rows(spaces: Spaces, count: int) -> Rows:
-    return {key: np.zeros([count, *shape], dtype) for key, (shape, dtype) in spaces.columns.items()}
+    columns = spaces.columns | spaces.signal_columns
+    return {key: np.zeros([count, *shape], dtype) for key, (shape, dtype) in columns.items()}
 
 
 def random_actions(spaces: Spaces, rows: int, rng: np.random.Generator) -> Array:
