@@ -233,6 +233,7 @@ defaults:
     lr: 2e-3
 
   flow:
+    predict: action         # the clean chunk, or the velocity towards it
     steps: 10               # of Euler's method, from noise to a chunk
     units: 128
     blocks: 2               # residual blocks
@@ -262,7 +263,7 @@ defaults:
     lr: 1e-3
 
   ibc:
-    optimizer: auto         # derivative_free, autoregressive, langevin; auto goes by the action's size
+    optimizer: ranking      # or the paper's derivative_free, autoregressive, langevin; auto picks among those
     units: 64
     blocks: 1
     spectral_norm: false
@@ -578,7 +579,7 @@ q_chunking:
   normalize_reward: scale
   expl_hold: 1
   offline: {chunk: 5, execute: 5}
-  flow: {steps: 5, units: 64, blocks: 1}
+  flow: {predict: velocity, steps: 5, units: 64, blocks: 1}
 
 idql:
   method: idql
@@ -647,7 +648,7 @@ q_chunking+published:
   normalize_reward: none
   optimizer: {epsilon: 1e-8, clip: 0}
   offline: {chunk: 5, execute: 5, lr_decay: false}
-  flow: {steps: 10, units: 512, blocks: 2, expansion: 1, dropout: 0, average: 0, lr: 3e-4}
+  flow: {predict: velocity, steps: 10, units: 512, blocks: 2, expansion: 1, average: 0, lr: 3e-4}
   q_chunking: {samples: 32, target_samples: 32, units: 512, layers: 4, target_rate: 0.005, lr: 3e-4}
 
 ibc+published:  # The D4RL settings. docs/offline.md has those for the particle task and Push-T.

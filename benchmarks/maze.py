@@ -2,7 +2,7 @@
 
     python train.py --task benchmarks/maze.py:Maze ...
 
-A point must cross a maze from S to G, which takes about 60 steps at best. Only arriving pays. The
+A point must cross a maze from S to G, which takes about 50 steps at best. Only arriving pays. The
 data's episodes are too short to hold a whole crossing, so a policy has to join their pieces.
 """
 

@@ -1,6 +1,6 @@
 """The figures of docs/offline.md, each by name.
 
-    python -m benchmarks.offline two_valued particle
+    python -m benchmarks.offline two_valued particle maze
     python -m benchmarks.offline pendulum pendulum_idql fine_tuning pusht --data DIR
 
 DIR holds stable_baselines/expert_pendulum.npz, d3rlpy/pendulum_random.h5,
@@ -19,13 +19,16 @@ from typing import Any
 import numpy as np
 
 import tfwm
-from benchmarks import particle, two_valued
+from benchmarks import maze, particle, two_valued
 from examples import pusht
 from tfwm.data.dataset import split
 
 PENDULUM = "gym_Pendulum-v1"
 PARTICLE = f"{particle.__file__}:Particle"
 PARTICLE_UPDATES = {"derivative_free": 8000, "autoregressive": 8000, "langevin": 6000}
+MAZE = f"{maze.__file__}:Maze"
+PUSHT_LONG = 100_000  # Updates, which take well under an hour of one core.
+LATENCY = 3
 
 
 class Benchmarks:
@@ -42,13 +45,33 @@ class Benchmarks:
             print(f"near a true value {score.near:.1%}, on the rarer branch {score.rarer:.1%}")
 
     def pendulum(self) -> None:
-        for method in ("diffusion_bc", "ibc"):
-            self._pendulum(method, "stable_baselines/expert_pendulum.npz", updates=4000)
+        file = "stable_baselines/expert_pendulum.npz"
+        self._pendulum("diffusion_bc", file, updates=4000)
+        self._pendulum("ibc", file, updates=4000, ibc={"optimizer": "derivative_free"})
 
     def pendulum_idql(self) -> None:
         """With every default. The critics need those updates to fit the replay's rare states."""
         for file in ("d3rlpy/pendulum_random.h5", "d3rlpy/pendulum_replay.h5"):
             self._pendulum("idql", file)
+
+    def pendulum_q_chunking(self) -> None:
+        """Random torques average out over a long chunk, so these are short."""
+        own = {"offline": {"chunk": 2, "execute": 2}, "q_chunking": {"samples": 128}}
+        self._pendulum("q_chunking", "d3rlpy/pendulum_random.h5", updates=7000, **own)
+
+    def maze(self, updates: int = 10_000, steps: int = 10_000) -> None:
+        """The share of episodes that arrive, before and after the same fine-tuning."""
+        data = tfwm.Dataset.from_arrays(**maze.mixed_data())
+        settings = {"discount": 0.99, "offline": {"reward_shift": -1}, "batch_size": 128}
+        for method in ("q_chunking", "idql"):
+            name = f"maze-{method}"
+            agent = self._train(name, method, MAZE, data, updates=updates, online=True, **settings)
+            report(agent.evaluate(episodes=50)["returns"])
+            with timed("fine-tuned"):
+                agent.fit(
+                    [data, MAZE], updates=0, steps=steps, verbose=0, logdir=self.logdir / name
+                )
+            report(agent.evaluate(episodes=50)["returns"])
 
     def fine_tuning(self) -> None:
         """Five random episodes are a weak start. The control spends as many updates on them."""
@@ -68,6 +91,9 @@ class Benchmarks:
         self._particle(2, "langevin")
 
     def particle_8(self) -> None:
+        self._particle(8, "ranking", updates=16_000)
+
+    def particle_8_langevin(self) -> None:
         self._particle(8, "langevin", units=128, lr=5e-3)
 
     def optimizers(self) -> None:
@@ -77,21 +103,52 @@ class Benchmarks:
         for optimizer in PARTICLE_UPDATES:
             self._particle(4, optimizer)
 
-    def pusht(self, method: str = "diffusion_bc") -> None:
-        with timed(f"pusht-{method}"):
-            logdir = self.logdir / f"pusht-{method}"
-            agent = pusht.train(self.data / "pusht/pusht.zarr", method, logdir, seed=self.seed)
-        report(pusht.score(agent))
+    def pusht(self) -> None:
+        self._pusht("diffusion_bc")
+
+    def pusht_flow(self) -> None:
+        self._pusht("flow_bc")
 
     def pusht_ibc(self) -> None:
-        self.pusht("ibc")
+        self._pusht("ibc")
+
+    def pusht_latency(self) -> None:
+        self._latency()
+
+    def pusht_long(self) -> None:
+        self._pusht("diffusion_bc", updates=PUSHT_LONG)
+
+    def pusht_flow_long(self) -> None:
+        self._pusht("flow_bc", updates=PUSHT_LONG)
+
+    def pusht_ibc_long(self) -> None:
+        self._pusht("ibc", updates=PUSHT_LONG)
+
+    def pusht_latency_long(self) -> None:
+        self._latency(updates=PUSHT_LONG)
+
+    def _latency(self, **settings: Any) -> None:
+        """A plain flow on time and late, and then one that is trained to be late."""
+        plain = self._pusht("flow_bc", **settings)
+        print(f"the same, {LATENCY} steps late: ", end="")
+        report(pusht.score(plain, latency=LATENCY))
+        self._pusht("flow_bc", offline=pusht.CHUNKS | {"latency": LATENCY}, **settings)
+
+    def _pusht(self, method: str, **settings: Any) -> tfwm.Agent:
+        settings = pusht.SETTINGS[method] | settings
+        latency = settings["offline"].get("latency", 0)
+        data = pusht.demonstrations(self.data / "pusht/pusht.zarr")
+        name = f"pusht-{method}-{settings['updates']}-latency{latency}"
+        agent = self._train(name, method, data, data, **settings)
+        report(pusht.score(agent, latency=latency))
+        return agent
 
     def _pendulum(self, method: str, file: str, **settings: Any) -> None:
         name = f"{method}-{Path(file).stem}"
         agent = self._train(name, method, PENDULUM, self.data / file, **settings)
         report(agent.evaluate(episodes=50)["returns"])
 
-    def _particle(self, dimensions: int, optimizer: str, **ibc: Any) -> None:
+    def _particle(self, dimensions: int, optimizer: str, updates: int = 0, **ibc: Any) -> None:
         data = tfwm.Dataset.from_arrays(**particle.demonstrations(dimensions))
         agent = self._train(
             f"particle-{dimensions}-{optimizer}",
@@ -100,11 +157,11 @@ class Benchmarks:
             data,
             task_args={"dimensions": dimensions},
             ibc={"optimizer": optimizer, **ibc},
-            updates=PARTICLE_UPDATES[optimizer],
+            updates=updates or PARTICLE_UPDATES[optimizer],
         )
         report(agent.evaluate(episodes=100)["returns"])
 
-    def _train(self, name: str, method: str, task: str, data: Any, **settings: Any) -> tfwm.Agent:
+    def _train(self, name: str, method: str, task: Any, data: Any, **settings: Any) -> tfwm.Agent:
         with timed(name):
             agent = tfwm.Agent(task, method, seed=self.seed, eval_eps=0, holdout=0, **settings)
             agent.fit(data, verbose=0, logdir=self.logdir / name)
@@ -128,7 +185,7 @@ def main() -> None:
     parser.add_argument("names", nargs="+", choices=[n for n in vars(Benchmarks) if n[0] != "_"])
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--logdir", type=Path, help="keeps the runs; give an empty folder")
-    parser.add_argument("--seed", type=int, default=1, help="the defaults were tuned with 0")
+    parser.add_argument("--seed", type=int, default=1, help="tuning used 0 and those from 100")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks = Benchmarks(args.data, args.logdir or Path(scratch), args.seed)

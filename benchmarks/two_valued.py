@@ -21,7 +21,7 @@ POLICIES: dict[str, dict[str, Any]] = {
     },
     **{
         name: {"configs": "ibc", "updates": 3000, "ibc": {"optimizer": name}}
-        for name in ("derivative_free", "autoregressive", "langevin")
+        for name in ("ranking", "derivative_free", "autoregressive", "langevin")
     },
 }
 

@@ -1,6 +1,6 @@
 """Clones human demonstrations of Push-T, scores the policy and films it.
 
-    pip install ".[pusht]"
+    pip install ".[datasets,pusht]"
     python examples/pusht.py pusht_cchi_v7_replay.zarr
 
 The file is Diffusion Policy's, with 206 demonstrations. The policy sees the pusher and the T's

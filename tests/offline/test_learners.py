@@ -14,6 +14,7 @@ from tfwm.nn.layers import drop
 from tfwm.nn.scope import Scope
 from tfwm.offline import search
 from tfwm.offline.energy_optimizers import Autoregressive, Langevin, energy_optimizer
+from tfwm.offline.proposal import Mixture
 from tfwm.offline.residual import SpectralDense
 from tfwm.ops.noise import Noise
 
@@ -283,6 +284,18 @@ def test_q_chunking_backs_up_the_executed_rewards_and_the_mean_target_of_the_bes
 @pytest.mark.parametrize("mode", ["evaluate", "sample"])
 def test_q_chunking_takes_the_sample_that_the_target_critics_favour(mode):
     np.testing.assert_allclose(act(scripted_q_chunking()[0], {}, noise(), mode), 0.2)
+
+
+@pytest.mark.parametrize(("mode", "spread"), [("evaluate", 0), ("sample", 0.05)])
+def test_the_energy_reweighs_the_proposal_and_evaluation_drops_its_noise(mode, spread):
+    learner, rows = build("ranking", SCALAR, ibc={"samples": 64})[0], 2000
+    parts = tf.math.log([0.5, 0.5]), [[-0.5], [0.5]], [[0.05], [0.05]]
+    learner.proposal.ema = lambda _: Mixture(*(tf.repeat([x], rows, 0) for x in parts))
+    learner.energy.ema = lambda context, x: np.log(3) * tf.cast(x > 0, tf.float32)
+    learner.energy.ema.context = lambda _: None
+    actions = act(learner, {}, noise(rows), mode).numpy()
+    np.testing.assert_allclose(np.mean(actions > 0), 0.25, atol=0.03)
+    np.testing.assert_allclose(np.std(abs(actions)), spread, atol=0.005)
 
 
 def test_the_proposal_learns_nothing_from_the_energy():

@@ -125,13 +125,22 @@ def test_the_bellman_loss_trains_the_estimates_and_not_the_target():
     assert to_value is None
 
 
-def test_flow_matching_regresses_the_straight_lines_velocity():
+@pytest.mark.parametrize(
+    ("predict", "gaps"), [("velocity", (2.65, 2.55)), ("action", (1.65, 1.55))]
+)
+def test_flow_matching_regresses_on_the_straight_line(predict, gaps):
     gain, start, end = tf.Variable(2.0), tf.constant([1.0, -1]), tf.constant([0.2, 0.6])
     with tf.GradientTape() as tape:
-        errors = flow.flow_errors(lambda x, time: gain * x + time, start, end, 0.25)
-    # The point is (0.8, -0.6), so the velocity is (1.85, -0.95) and should be (-0.8, 1.6).
-    close(errors, [2.65**2, 2.55**2])
-    close(tape.gradient(errors, gain), 2 * (2.65 * 0.8 + 2.55 * 0.6))
+        errors = flow.flow_errors(lambda x, time: gain * x + time, start, end, 0.25, predict)
+    # The point is (0.8, -0.6), the output (1.85, -0.95), and the line's velocity (-0.8, 1.6).
+    close(errors, np.square(gaps))
+    close(tape.gradient(errors, gain), 2 * np.dot(gaps, [0.8, 0.6]))
+
+
+def test_heading_for_a_predicted_end_arrives_there():
+    velocity = flow.heading(lambda x, time: 0.5)
+    close(velocity(0.2, 0.25), 0.4)
+    close(flow.integrate(velocity, tf.constant([-3.0, 2]), 4), 0.5)
 
 
 def test_euler_steps_start_at_time_zero_and_end_at_one():
@@ -145,7 +154,7 @@ def test_a_mixtures_density_and_samples():
     mixture = Mixture(*(tf.constant([x], tf.float32) for x in (np.log(3 * weights), means, stds)))
     density = stats.norm.pdf(points[:, None], means, stds).prod(-1) @ weights
     close(mixture.log_density(tf.constant([points], tf.float32))[0], np.log(density), atol=1e-4)
-    samples = mixture.sample(20000, noise(1))[0].numpy()
+    samples = mixture.sample(20000, noise(1))[0][0].numpy()
     for part, side in enumerate([samples[samples[:, 0] < 0], samples[samples[:, 0] > 0]]):
         close(len(side) / 20000, weights[part], atol=0.01)
         close([side.mean(0), side.std(0)], [means[part], stds[part]], atol=0.05)

@@ -55,7 +55,7 @@ def folder(tmp_path_factory):
 def test_a_policy_follows_each_camera_and_the_task_through_a_frozen_encoder(method, folder):
     quick = {"lr": 0.01, "units": 32}
     own = {
-        "ibc": {"ibc": {"optimizer": "ranking"}, "proposal": quick},
+        "ibc": {"proposal": quick},
         "flow_bc": {"flow": quick},
         "q_chunking": {"flow": quick},
     }.get(method, {"diffusion": quick})

@@ -161,6 +161,6 @@ def energy_optimizer(config: Config, shapes: Shapes) -> EnergyOptimizer:
     if shapes.choices:
         raise UsageError(
             f"ibc.optimizer is {name}, which needs continuous actions, but these include a "
-            "discrete choice. Set it to derivative_free, or use diffusion_bc or idql."
+            "discrete choice. Set it to ranking or derivative_free, or use diffusion_bc or idql."
         )
     return Langevin(config, shapes) if name == "langevin" else Autoregressive(config, shapes)

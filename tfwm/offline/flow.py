@@ -22,9 +22,21 @@ Velocity: TypeAlias = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 _RATES = np.geomspace(np.pi / 2, 20, TIME_FEATURES // 2, dtype=np.float32)
 
 
-def flow_errors(velocity: Velocity, start: tf.Tensor, end: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
-    """The squared errors of `velocity` at `time`, on the straight line from `start` to `end`."""
-    return tf.square(velocity((1 - time) * start + time * end, time) - (end - start))
+def flow_errors(
+    network: Velocity, start: tf.Tensor, end: tf.Tensor, time: tf.Tensor, predict: str
+) -> tf.Tensor:
+    """The squared errors of `network` at `time`, on the straight line from `start` to `end`.
+
+    Args:
+        predict: Whether it should give the line's `velocity`, or the `action` at its end.
+    """
+    target = end - start if predict == "velocity" else end
+    return tf.square(network((1 - time) * start + time * end, time) - target)
+
+
+def heading(network: Velocity) -> Velocity:
+    """The velocity that arrives at time 1 where `network` says that the line ends."""
+    return lambda x, time: (network(x, time) - x) / (1 - time)
 
 
 def integrate(velocity: Velocity, start: tf.Tensor, steps: int) -> tf.Tensor:
@@ -39,18 +51,20 @@ def integrate(velocity: Velocity, start: tf.Tensor, steps: int) -> tf.Tensor:
 class FlowActor(Actor):
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__(scope, config, shapes, config.flow)
-        self.steps = config.flow.steps
+        self.config = config.flow
 
     def squared_errors(self, field: Field, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
         start, time = noise.split("error").normal(1, self.size), noise.split("time").uniform(1, 1)
-        return flow_errors(_velocity(field), start, chunk, time)
+        return flow_errors(_in_time(field), start, chunk, time, self.config.predict)
 
     def generate(self, field: Field, start: tf.Tensor, noise: Noise) -> tf.Tensor:
-        return tf.clip_by_value(integrate(_velocity(field), start, self.steps), -1, 1)
+        network = _in_time(field)
+        velocity = network if self.config.predict == "velocity" else heading(network)
+        return tf.clip_by_value(integrate(velocity, start, self.config.steps), -1, 1)
 
 
-def _velocity(field: Field) -> Velocity:
-    def velocity(x: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
+def _in_time(field: Field) -> Velocity:
+    def network(x: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
         return field(x, tf.concat([tf.sin(time * _RATES), tf.cos(time * _RATES)], -1))
 
-    return velocity
+    return network

@@ -31,12 +31,13 @@ class Mixture(NamedTuple):
         parts = heights[:, None] - 0.5 * tf.reduce_sum(tf.square(errors), -1)
         return tf.reduce_logsumexp(parts, -1) - 0.5 * x.shape[-1] * math.log(2 * math.pi)
 
-    def sample(self, count: int, noise: Noise) -> tf.Tensor:
-        """[B, count, D]."""
+    def sample(self, count: int, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        """Draws [B, count, D], and the means of the normals that they come from."""
         weights = tf.tile(tf.nn.softmax(self.logits)[:, None], [1, count, 1])
         index = noise.split("component").choice(weights)
         errors = noise.split("error").normal(count, self.means.shape[-1])
-        return pick(self.means, index) + pick(self.stds, index) * errors
+        means = pick(self.means, index)
+        return means + pick(self.stds, index) * errors, means
 
 
 class Proposal(tf.Module):

@@ -66,23 +66,27 @@ class RankingIBC(Learner):
         return _likelihood_loss(mixture, data) + ranking
 
     def controller(self, mode: Mode) -> Controller:
+        """Resamples the proposal's draws by exp(-f), which makes them draws from exp(-E).
+
+        Evaluation leaves out the chosen draw's noise. It does not take the least energy: the
+        narrowest peak of people's actions is to keep still, and a policy would stay there.
+        """
+
         def predict(observation: Observation, noise: Noise) -> tf.Tensor:
-            mixture = self.proposal.ema(observation)
-            drawn = mixture.sample(self.samples, noise)
-            if mode == "evaluate":  # In many dimensions, no draw falls near a peak.
-                drawn = tf.concat([mixture.means, drawn], 1)
+            drawn, means = self.proposal.ema(observation).sample(self.samples, noise)
             chunks = nearest_valid_chunks(self.shapes, drawn)
-            logits = -_correction(self.energy.ema, observation, chunks)
-            if mode == "evaluate":
-                return pick(chunks, tf.argmax(logits + mixture.log_density(drawn), 1, tf.int32))
-            return pick(chunks, noise.split("choice").choice(tf.nn.softmax(logits)))
+            weights = tf.nn.softmax(-_correction(self.energy.ema, observation, chunks))
+            return pick(
+                means if mode == "evaluate" else chunks, noise.split("choice").choice(weights)
+            )
 
         return chunk_controller(predict, self.shapes, self.execute)
 
     def _ranking_loss(
         self, network: ResidualMLP, mixture: Mixture, data: Decisions, noise: Noise
     ) -> tf.Tensor:
-        wrong = nearest_valid_chunks(self.shapes, mixture.sample(self.counter_examples, noise))
+        drawn, _ = mixture.sample(self.counter_examples, noise)
+        wrong = nearest_valid_chunks(self.shapes, drawn)
         chunks = tf.concat([data.chunk[:, None], tf.stop_gradient(wrong)], 1)
         return masked_mean(info_nce(_correction(network, data.observation, chunks)), data.valid)
 

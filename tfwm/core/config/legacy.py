@@ -25,6 +25,7 @@ ADDED: Settings = {
     "idql.resample_weight": "auto",
     "ibc.acting_noise": "auto",
     "ibc.polish_noise": 0,
+    "flow.predict": "velocity",
     "flow.steps": 10,
     "flow.units": 128,
     "flow.blocks": 2,
@@ -73,6 +74,7 @@ ADDED: Settings = {
 RETUNED: dict[str, dict[str, tuple[Any, ...]]] = {
     "defaults": {
         "normalize_reward": ("scale",),
+        "ibc.optimizer": ("auto",),
         "world_model.reward_head": ("twohot",),
         "actor_critic.critic_head": ("twohot",),
         "actor_critic.slow_critic": ("none",),

@@ -275,6 +275,7 @@ class DiffusionConfig:
 
 @dataclass(frozen=True)
 class FlowConfig:
+    predict: Literal["velocity", "action"]
     steps: Length
     units: Width
     blocks: Depth
