@@ -1,8 +1,8 @@
 # Every default and every preset. `tfwm configs NAME...` shows what a combination resolves to.
 #
-# A section called `a+b` applies when both are chosen, right after the later one. Three names are
-# chosen for you: `pixels` when the observation has an image, `recipe` when no method is named, and
-# `objective`, which yields to all others, when `mppi.objective` is set.
+# A section called `a+b` applies when both are chosen, right after the later one. Some names are
+# chosen for you: `pixels` when the observation has an image, and `recipe` when no method is named.
+# `constraint` and `objective` follow the `mppi` keys of those names, and yield to all others.
 
 defaults:
   task: []                  # dmc_walker_walk, gym_Pendulum-v1, atari_pong, crafter_reward, path.py:Name
@@ -330,8 +330,11 @@ model_loss: {expl_behavior: model_loss}
 random: {expl_behavior: random}
 mppi: {behavior: mppi}
 
+constraint:  # Few of the guide's plans may be feasible.
+  mppi: {iterations: 3, samples: 48, elites: 6, correlation: 0.8}
+
 objective:  # No critic values the end of a plan, and no actor proposes one.
-  mppi: {horizon: 30, samples: 64, guided: 0, elites: 6, start_from_guide: false, max_std: 1, correlation: 0.9}
+  mppi: {horizon: 20, samples: 64, guided: 0, elites: 6, start_from_guide: false, max_std: 1, correlation: 0.9}
 
 # Methods. The RSSM recipes set their own networks and losses, so tuning ours never moves them.
 

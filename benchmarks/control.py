@@ -223,7 +223,6 @@ def onnx(trial: Trial) -> dict[str, Any]:
     stage = trial.trained("stage", train_stage)
     makers: dict[str, Callable[[], tfwm.Agent]] = {
         "default": lambda: tfwm.load(stage, precision="float32"),
-        "mppi": lambda: tfwm.load(stage, precision="float32", behavior="mppi"),
     }
     for presets in map(str.split, trial.args.methods):
         makers[presets[0]] = lambda presets=presets: untrained(env, presets, trial.seed)
@@ -258,7 +257,7 @@ def untrained(env: gym.Env, presets: list[str], seed: int) -> tfwm.Agent:
 
 MEASURES = {measure.__name__: measure for measure in (calm, limit, pendulum, oven, onnx)}
 METHODS = [
-    *("dreamer_v1", "dreamer_v2", "dreamer_v3 size1m", "r2dreamer size1m"),
+    *("mppi", "dreamer_v1", "dreamer_v2", "dreamer_v3 size1m", "r2dreamer size1m"),
     *("tdmpc2 size1m laptop", "diffusion_bc", "idql", "ibc", "flow_bc", "q_chunking"),
 ]
 

@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 
 import tfwm
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, tiny_agent
 
 EXAMPLES = ROOT / "examples"
 
@@ -21,6 +21,12 @@ def last_number(output):
 )
 def test_an_example_ends_with_a_score(name, tmp_path):
     assert math.isfinite(last_number(python(EXAMPLES / f"{name}.py", "debug", cwd=tmp_path)))
+
+
+@pytest.mark.slow
+def test_aims_are_given_to_a_saved_agent(tmp_path):
+    tiny_agent("gym_Pendulum-v1").save(tmp_path)
+    assert python(EXAMPLES / "aims.py", tmp_path).count("reached") == 2
 
 
 def test_the_deployment_loop_scores_what_predict_scores(tmp_path):

@@ -72,6 +72,7 @@ def assert_pendulum_trains_and_exports(venv, folder):
     run(tfwm, "plot", "run", "--out", "curve.png", cwd=folder)
     run(tfwm, "export", "run", "serving", cwd=folder)
     run(tfwm, "export", "run", "policy.tflite", "--format", "litert", cwd=folder)
+    run(tfwm, "export", "run", "policy.onnx", "--format", "onnx", cwd=folder)
     for name in (
         "run/checkpoints/best.npz",
         "curve.png",

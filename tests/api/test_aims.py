@@ -69,6 +69,7 @@ def test_the_functions_get_the_environments_own_structure_and_units():
     assert seen["context"].shape == (len(seen["action"]["gear"]), 0)
 
 
+@pytest.mark.slow
 def test_a_model_from_data_without_rewards_needs_an_objective_and_no_more(tmp_path, capsys):
     tiny_agent(toy_dataset(rewards=False)).save(tmp_path)
     words = ["eval", tmp_path, "--task", TOY, "--episodes", 1, "--json"]

@@ -22,6 +22,7 @@ def test_the_defaults_set_every_key_and_no_other():
 
 def test_every_section_of_configs_yaml_resolves():
     titles = set(read_mapping(defaults_path())) - {"defaults", "recipe+pixels"}
+    titles -= {"constraint", "objective"}
     for title in titles:
         names = [name for name in title.split("+") if name not in ("recipe", "pixels")]
         assert set(names) <= set(preset_names())

@@ -28,7 +28,11 @@ def track(observation, action, context):
 CHUNKS = {"offline": {"history": 2, "chunk": 4, "execute": 3}}
 CASES = {
     "actor": ([], Toy(), {}),
-    "pixels": (["plan2explore"], Toy("image", "discrete"), {"jit": "auto"}),
+    "pixels": (
+        ["plan2explore"],
+        Toy("image", "discrete"),
+        {"jit": "auto", "rssm.act_on": "sample"},
+    ),
     "tdmpc2": (["tdmpc2"], Toy(), {"jit": "auto", "tdmpc2.critics": 5}),
     "diffusion": (["diffusion_bc"], Toy(), CHUNKS),
     "model_loss": (["model_loss"], Toy(), {"jit": "auto"}),
@@ -153,7 +157,8 @@ def runner(path, format, signature="serving_default"):
     return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
 
-@pytest.mark.parametrize("name", quick_first(1, list(CASES)))
+# One for each kind of graph. benchmarks/control.py tries every method.
+@pytest.mark.parametrize("name", quick_first(1, ["actor", "pixels", "flow", "langevin"]))
 def test_onnx_reproduces_predict(name, tmp_path):
     agent, env = build(name)
     agent.export(tmp_path / "policy.onnx", "onnx")
@@ -166,7 +171,8 @@ def test_onnx_reproduces_predict(name, tmp_path):
         assert not outputs["fault"].any()
 
 
-@pytest.mark.parametrize("format", quick_first(1, ["savedmodel", "litert", "onnx"]))
+@pytest.mark.parametrize("format", ["savedmodel", "litert", "onnx"])
+@pytest.mark.slow
 def test_a_context_is_an_input_and_bad_inputs_are_flagged(format, tmp_path):
     agent = build("actor", mppi={"objective": track, "samples": 64})[0]
     agent.export(tmp_path / "policy", format)

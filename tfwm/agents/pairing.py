@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from tfwm.core.config.keys import Settings, to_settings
-from tfwm.core.config.loading import defaults, objective_defaults
+from tfwm.core.config.loading import defaults, suited_search
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, squash
 from tfwm.core.registry import (
@@ -44,9 +44,9 @@ def with_implied(stored: Config, changes: Settings) -> Settings:
         implied = {"behavior": "mppi"}
         if stored.behavior not in ("actor_critic", "mppi"):  # The agent has no actor's weights.
             implied["mppi.guide"] = stored.behavior
-    if changes.get("mppi.objective") and not stored.mppi.objective:
-        own, usual = to_settings(stored), defaults()
-        implied |= {key: x for key, x in objective_defaults().items() if own[key] == usual[key]}
+    own = to_settings(stored)
+    usual, suited = defaults() | suited_search(own), suited_search(own | changes)
+    implied |= {key: value for key, value in suited.items() if own[key] == usual[key] != value}
     return implied | changes
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfwm.behaviors.aims import Limit, Measure, Move, read_limits, read_objective
@@ -31,6 +32,7 @@ from tfwm.ops.planning import (
 )
 
 _LARGE_ACTION, _EXTRA_ITERATIONS = 20, 2
+_FINEST, _GOLDEN = 0.1, 0.618  # The golden ratio's multiples fill [0, 1) evenly.
 
 
 class Search(NamedTuple):
@@ -114,8 +116,9 @@ class MPPI(Behavior):
         mask = tf.ones_like(carry) * (1.0 if shapes.masked else allowed[:, None])
         # All plans meet the same luck in every iteration, so none becomes an elite by chance.
         luck = noise.split("luck")
+        last = mask * nearest_valid(self.model.shapes, carry)
         if self.objective and not (config.guided or config.start_from_guide):
-            proposals = mask[:, None] * nearest_valid(self.model.shapes, carry)[:, None]
+            proposals = last[:, None]
         else:
             proposals = mask[:, None] * self._propose(state, luck, noise.split("guide"))
 
@@ -139,13 +142,13 @@ class MPPI(Behavior):
             plan = elites[:, 0]
             if not self.keeps_best:
                 plan = tf.gather(elites, own.split("elite").choice(weights), batch_dims=1)
-            # If no score is finite the search stays where it was: at first, on the guide's action.
+            # If no score is finite the search stays where it was: at first, on the guide's plan.
             scored = weights[:, 0] > 0
             return select(scored, Search(mean, mask * self._bound(std), plan), search)
 
         favourite = proposals[:, 0]
         mean = favourite if config.start_from_guide else mask * carry
-        start = Search(mean, mask * config.max_std, favourite)
+        start = Search(mean, mask * config.max_std, last if self.keeps_best else favourite)
         mean, std, plan = repeat(refine, start, config.iterations)
         action = plan[:, 0]
         if sample:
@@ -238,11 +241,16 @@ class MPPI(Behavior):
         config, mean, std = self.config, search.mean[:, None], search.std[:, None]
         if self.exhaustive:
             return tf.zeros_like(mean) + every_plan(self.model.shapes.choices, config.horizon)
-        plans = [proposals] if config.guided else []
+        plans, count = [proposals] if config.guided else [], config.samples - config.guided
         if self.keeps_best:
             plans.append(nearest_valid(self.model.shapes, tf.stack([search.plan, search.mean], 1)))
-        noise = noise.expand(config.samples - config.guided)
-        return tf.concat([*plans, self._draw(mean, std, noise, config.correlation)], 1)
+            # Near a limit only small changes stay feasible. So draws come in all sizes, around
+            # points from the mean to the best plan, which at first is what is left of the last.
+            places = np.arange(count, dtype=np.float32)[:, None, None]
+            mean += places * _GOLDEN % 1 * (search.plan[:, None] - mean)
+            std *= _FINEST ** (places / max(count, 1))
+        drawn = self._draw(mean, std, noise.expand(count), config.correlation)
+        return tf.concat([*plans, drawn], 1)
 
     def _draw(
         self, mean: tf.Tensor, std: tf.Tensor, noise: Noise, correlation: float = 0.0

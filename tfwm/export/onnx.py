@@ -19,6 +19,8 @@ from tfwm.export.lowering import lowering
 
 OPSET = 18  # The first with the bitwise operators that the random streams need.
 NEXT_STATE = "next_state"  # In ONNX an output cannot have the name of an input.
+# The functions of each operator, and how many of its first inputs they do not get.
+_CONTROL_FLOW = {"If": (("then_branch", "else_branch"), 1), "While": (("cond", "body"), 0)}
 _FLOAT32 = 1  # In ONNX's numbering of types.
 
 
@@ -66,7 +68,7 @@ def _convert(policy: Served, signature: str) -> bytes:
     # Without the converter's own optimiser, which takes a minute over a planner. Runtimes have one.
     with _quiet(), tf.device("/cpu:0"):
         frozen = tf_loader.from_function(traced, list(inputs), list(outputs))
-        _restore_branch_shapes(frozen)
+        _restore_shapes(frozen)
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(frozen, name="")
             model = tfonnx.process_tf_graph(
@@ -98,17 +100,25 @@ def _keep_selections(graph: Any, nodes: list[Any]) -> list[Any]:
     return nodes
 
 
-def _restore_branch_shapes(frozen: Any) -> None:
-    """Freezing forgets the shapes that go into a `cond`'s branches, which the converter needs."""
+def _restore_shapes(frozen: Any) -> None:
+    """Freezing forgets the shapes that go into branches and loops, which the converter needs."""
+    from tf2onnx.tf_loader import function_def_to_graph
+
     functions = {function.signature.name: function for function in frozen.library.function}
+
+    def visit(graph: tf.Graph) -> None:
+        for op in graph.get_operations():
+            parts, skipped = _CONTROL_FLOW.get(op.type.removeprefix("Stateless"), ((), 0))
+            for function in (functions[op.get_attr(part).name] for part in parts):
+                for index, x in enumerate(op.inputs[skipped:]):
+                    shapes = function.arg_attr[index].attr["_output_shapes"]
+                    shapes.Clear()
+                    shapes.list.shape.append(x.shape.as_proto())
+                visit(function_def_to_graph(function))
+
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
-    for op in graph.get_operations():
-        for branch in ("then_branch", "else_branch") if op.type.endswith("If") else ():
-            arguments = functions[op.get_attr(branch).name].arg_attr
-            for index, x in enumerate(op.inputs[1:]):
-                arguments[index].attr["_output_shapes"].Clear()
-                arguments[index].attr["_output_shapes"].list.shape.append(x.shape.as_proto())
+        visit(graph)
 
 
 def _operators(graph: Any) -> Iterator[str]:

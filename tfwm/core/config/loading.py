@@ -14,7 +14,8 @@ from tfwm.core.config.yaml_files import plain, read_mapping
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.files import check_version
 
-_IMPLICIT = ("defaults", "recipe", "pixels", "objective")
+_AIMS = ("constraint", "objective")
+_IMPLICIT = ("defaults", "recipe", "pixels", *_AIMS)
 
 
 def load_config(
@@ -61,13 +62,15 @@ def requested(
             own = _read_file(name)
             merge(settings, {key: own[key] for key in own if winners.get(key, -1) < place})
     merge(settings, flatten(overrides))
-    has_objective = settings.get("mppi.objective") and not only_own
-    return objective_defaults() | settings if has_objective else settings
+    return settings if only_own else suited_search(settings) | settings
 
 
-def objective_defaults() -> Settings:
-    """The planner's settings that suit `mppi.objective`."""
-    return flatten(_sections()["objective"])
+def suited_search(settings: Mapping[str, Any]) -> Settings:
+    """The planner's settings that suit whichever of a constraint and an objective are set."""
+    suited: Settings = {}
+    for name in _AIMS:
+        suited |= flatten(_sections()[name]) if settings.get(f"mppi.{name}") else {}
+    return suited
 
 
 def departures(presets: Sequence[str], overrides: Mapping[str, Any]) -> list[str]:
