@@ -22,7 +22,8 @@ Observation: TypeAlias = dict[str, tf.Tensor]
 """Whichever exist of `vector` [..., D], `image` [..., S, S, C] and, int32, `task` [...].
 
 Where `Shapes.masked`, also `action_mask` [..., K]: one for each value that a choice may take next,
-or all zeros if that is unknown.
+or all zeros if that is unknown. In a batch where `Shapes.penalized`, also `penalty` [...]: what
+`cost_limit` has taken off the reward.
 """
 
 Mode = Literal["evaluate", "sample", "explore"]
@@ -92,11 +93,7 @@ class Window(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Windows [B, T, ...] of consecutive rows. They may run across episodes.
-
-    Attributes:
-        penalty: What `cost_limit` has taken off `reward`.
-    """
+    """Windows [B, T, ...] of consecutive rows. They may run across episodes."""
 
     observation: Observation
     action: tf.Tensor
@@ -104,7 +101,6 @@ class Batch(NamedTuple):
     is_first: tf.Tensor
     is_terminal: tf.Tensor
     is_padding: tf.Tensor
-    penalty: tf.Tensor | tuple[()] = ()
 
 
 class Views(NamedTuple):

@@ -12,7 +12,7 @@ from benchmarks.problems import Jobs
 from tests.helpers import ROOT, cli, quick_first, tiny_agent
 from tests.toy_envs import Base, unit_box
 from tfwm.envs.group import open_group
-from tfwm.envs.masks import ActionMask
+from tfwm.envs.masks import ActionMask, flatten_mask
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.spaces import describe_spaces
 from tfwm.ops.noise import Noise
@@ -67,6 +67,8 @@ def test_masks_come_flat_or_by_choice_and_a_misfit_is_named():
     ):
         mask.read(None, {"action_mask": given})
         np.testing.assert_array_equal(mask.legal(np.float32([0, 2, 0.5]), [0]), [1, 0, 0.5])
+    batch = flatten_mask(({"a": [[1, 0, 0]] * 2, "b": [[0, 1]] * 2}, None), rows=2)
+    np.testing.assert_array_equal(batch, [[1, 0, 0, 0, 1]] * 2)
     mask.read({"action_mask": [0, 0, 0, 1, 0]}, {})
     assert mask.allowed.tolist() == [1, 1, 0, 1, 0]
     with pytest.warns(UserWarning, match="has 2 entries.*needs 5"):

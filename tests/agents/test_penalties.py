@@ -43,8 +43,17 @@ def test_the_multiplier_follows_the_excess_in_any_units():
 def test_a_limit_needs_costs_and_collection():
     with pytest.raises(tfwm.UsageError, match="no finite number under 'cost'"):
         tiny_agent(Toy(), cost_limit=1).fit(Toy(), steps=5, verbose=0)
-    with pytest.raises(tfwm.UsageError, match="a dataset alone"):
+    with pytest.raises(tfwm.UsageError, match="a dataset has none"):
         tiny_agent(toy_dataset(), cost_limit=1).fit(toy_dataset(), updates=1, verbose=0)
+    for other in ({"expl_behavior": "random"}, {"mppi": {"objective": "a.py:f"}}):
+        with pytest.raises(tfwm.UsageError, match="would ignore it"):
+            tiny_agent(Throttle, cost_limit=1, **other)
+
+
+def test_a_limited_run_serves_as_data_and_loads_without_its_limit(tmp_path):
+    tiny_agent(Throttle, cost_limit=1).fit(Throttle, steps=30, logdir=tmp_path, verbose=0)
+    for agent in (tiny_agent(tfwm.load_dataset(tmp_path)), tfwm.load(tmp_path, cost_limit="none")):
+        assert agent._assembly.codecs[0].penalty is None
 
 
 @pytest.mark.slow

@@ -67,3 +67,5 @@ def test_lengths_are_counted_across_calls():
     for part in (slice(6), slice(6, None)):
         lengths.extend(first[part], terminal[part])
     assert (lengths.longest, lengths.shortest_terminated) == (7, 3)
+    lengths.extend(first[:2], ~first[:2], is_cut=first[:2])  # As after an eviction.
+    assert lengths.shortest_terminated == 3

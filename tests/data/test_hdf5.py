@@ -85,7 +85,7 @@ def test_damaged_weights_are_never_read_as_other_weights(tmp_path):
     for place in range(0, len(whole), 3):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
         try:
-            np.testing.assert_equal(read_weights(path), WEIGHTS)
+            np.testing.assert_equal(read_weights(path)[0], WEIGHTS)
         except UsageError:
             refused += 1
     assert refused >= WEIGHTS["actor/kernel"].nbytes / 3
@@ -94,4 +94,4 @@ def test_damaged_weights_are_never_read_as_other_weights(tmp_path):
 def test_weights_without_a_checksum_are_read(tmp_path):
     with h5py.File(path := weights(tmp_path), "r+") as file:
         del file.attrs["checksum"]
-    np.testing.assert_equal(read_weights(path), WEIGHTS)
+    np.testing.assert_equal(read_weights(path)[0], WEIGHTS)

@@ -9,33 +9,29 @@ from tfwm.envs.options import EnvOptions
 
 
 def one_at_a_time(achieved, desired, info):
-    return -float(np.linalg.norm(achieved - desired))
+    return info.get("bonus", 0) - float(np.linalg.norm(achieved - desired))
 
 
-@pytest.mark.parametrize("reward", [Stage().compute_reward, one_at_a_time])
+def batches_only(achieved, desired, info):
+    return -np.linalg.norm(achieved - desired, axis=1)
+
+
+@pytest.mark.parametrize("reward", [batches_only, one_at_a_time])
 def test_each_episode_gets_one_goal_that_it_achieved_and_the_reward_for_it(reward):
     replay = random_replay(Stage(), 400)
     rows = replay.sample(40, 60, np.random.default_rng(0))
-    result = Hindsight(reward, 0.5, replay.spaces)(rows, 30, np.random.default_rng(0))
+    result = Hindsight.if_possible(reward, 0.5, replay.spaces)(rows, 30, np.random.default_rng(0))
     expected = Stage().compute_reward(result[ACHIEVED], result[DESIRED], {}) * ~result["is_first"]
     assert result["is_terminal"].any()  # A crash, whose penalty no goal changes.
     np.testing.assert_allclose(result["reward"], expected - 50 * result["is_terminal"], atol=0.03)
 
     changed = (result[DESIRED] != rows[DESIRED][:, :30]).any(-1)
-    assert 0.3 < changed.mean() < 0.7
+    assert not changed[result["is_terminal"]].any() and 0.3 < changed.mean() < 0.7
     assert not np.diff(result[DESIRED], axis=1)[~result["is_first"][:, 1:]].any()
     episode = np.cumsum(rows["is_first"], 1)
     for window, step in np.argwhere(changed):
         visited = rows[ACHIEVED][window, episode[window] == episode[window, step]]
         assert (visited == result[DESIRED][window, step]).all(-1).any()
-
-
-def test_only_an_ending_by_success_is_undone():
-    replay, reward = random_replay(SparseStage(), 40), SparseStage().compute_reward
-    rows = replay.sample(2, 4, np.random.default_rng(0))
-    rows["is_terminal"][:, -1], rows[DESIRED][0], rows[DESIRED][1] = True, rows[ACHIEVED][0, -1], 1
-    result = Hindsight(reward, 1, replay.spaces)(rows, 4, np.random.default_rng(0))
-    assert result["is_terminal"][:, -1].tolist() == [False, True]
 
 
 def test_a_reward_that_needs_info_turns_hindsight_off(caplog):

@@ -69,6 +69,9 @@ def test_a_run_resumes_with_its_episodes_and_weight_file(version, tmp_path):
     agent.set_weights([np.zeros_like(weight) for weight in agent.get_weights()])
     agent.load_weights(STORED / f"v{version}" / "run.weights.h5")
     assert actions_of(agent) == expected
+    fresh = tfwm.Agent(TASK, "debug", **TINY)  # As the program that wrote them makes it.
+    fresh.load_weights(STORED / f"v{version}" / "run.weights.h5")
+    assert actions_of(fresh) == expected
     assert cli("train", "--logdir", run, "--steps", 100) == 0
     assert [record["updates"] for record in metrics_of(run)] == [4, 6]
     assert tfwm.load_dataset(run).steps == 100

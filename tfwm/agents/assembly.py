@@ -39,6 +39,8 @@ class Assembly:
     def __init__(
         self, config: Config, tasks: Sequence[Task], execution: Execution | None = None
     ) -> None:
+        signals = {"masks": config.action_masks, "costs": config.cost_limit != "none"}
+        tasks = [Task(name, spaces.recording(**signals)) for name, spaces in tasks]
         self.config, self.tasks = check_behaviors(config), tuple(tasks)
         check_tasks(self.config, tasks)
         has_images = tasks[0].spaces.has_images

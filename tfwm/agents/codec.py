@@ -82,16 +82,16 @@ class Codec(tf.Module):
         reward, is_first, is_terminal, is_padding = (
             rows[key][:, past:] for key in ("reward", "is_first", "is_terminal", "is_padding")
         )
-        batch = Batch(
-            split_axis(observation, size, -1),
-            self.encode_action(rows["action"][:, past:]),
+        reward, observation = (
             self.rewards.encode(reward, is_first, is_terminal),
-            *(is_first, is_terminal, is_padding),
+            split_axis(observation, size, -1),
         )
-        if not self.penalty:
-            return batch
-        penalty = self.penalty(rows["cost"][:, past:])
-        return batch._replace(reward=batch.reward - penalty, penalty=penalty)
+        if self.penalty:
+            penalty = self.penalty(rows["cost"])
+            reward -= penalty[:, past:]
+            observation["penalty"] = tf.gather(penalty, now, batch_dims=1)
+        action = self.encode_action(rows["action"][:, past:])
+        return Batch(observation, action, reward, is_first, is_terminal, is_padding)
 
     def action_mask(self, columns: Columns) -> tf.Tensor:
         """[N, K]: the column of that name, or where it is unknown the observation's own mask."""

@@ -12,7 +12,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.imports import value_of
 from tfwm.core.spaces import Leaf, Spaces, nest
 
-WIDEST = 32
+WIDEST = 32  # Or one more than the widest field, with which a context may be compared.
 _ROWS = 101  # Unlike any width, so that an axis is never taken for another.
 
 
@@ -20,8 +20,9 @@ def context_size(config: Config, spaces: Spaces) -> int:
     """The entries of `mppi.context`, or else as many as the functions appear to read."""
     if config.mppi.context or not (functions := _functions(config)):
         return len(config.mppi.context)
-    graphs = {}
-    for width in range(1, WIDEST + 1):
+    fields = {leaf.size for leaf in (*spaces.observation, *spaces.action) if leaf.kind != "image"}
+    graphs, widest = {}, max(WIDEST, *(size + 1 for size in fields))
+    for width in sorted({*range(1, WIDEST + 1), *fields, widest}):
         with contextlib.suppress(UsageError):
             graphs[width] = _trace(functions, spaces, width)
             if not graphs[width].inputs[0].consumers() and width == 1:
@@ -29,11 +30,11 @@ def context_size(config: Config, spaces: Spaces) -> int:
     if not graphs:
         _trace(functions, spaces, 0)  # Says what is wrong, unless they want none.
         return 0
-    if WIDEST not in graphs:  # It is matched with a vector, to which one entry also broadcasts.
+    if widest not in graphs:  # It is matched with a vector, to which one entry also broadcasts.
         return max(graphs)
     # Entries beyond those that are sliced out of it change no shape.
-    settled = next(width for width in graphs if _shapes(graphs[width]) == _shapes(graphs[WIDEST]))
-    return settled if settled < WIDEST else min(graphs)
+    settled = next(width for width in graphs if _shapes(graphs[width]) == _shapes(graphs[widest]))
+    return settled if settled < widest else min(graphs)
 
 
 def require_context(config: Config, spaces: Spaces, *, collects: bool, evaluates: bool) -> None:

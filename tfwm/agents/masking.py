@@ -10,6 +10,7 @@ from tfwm.nn.actions import allowed_entries, restrict
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.ops.nests import select
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
@@ -79,8 +80,10 @@ class MaskedModel(WorldModel):
         self, state: Masked, action: tf.Tensor, noise: Noise
     ) -> tuple[Masked, tf.Tensor, tf.Tensor]:
         """A forbidden choice is replaced first, since the model has never seen what it does."""
-        action = restrict(self.shapes, action, state.allowed, noise.split("restrict"))
-        return super().step(state, action, noise)
+        legal = restrict(self.shapes, action, state.allowed, noise.split("restrict"))
+        # Only rows that break the mask change, so that soft choices and their gradients survive.
+        breaks = tf.reduce_max(action * (1 - state.allowed), -1) > 0
+        return super().step(state, select(breaks, legal, action), noise)
 
     def outcome(
         self, state: Masked, action: tf.Tensor, reached: Masked

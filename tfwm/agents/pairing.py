@@ -60,6 +60,12 @@ def check_behaviors(config: Config) -> Config:
         if behavior not in ("actor_critic", "mppi"):
             raise UsageError(_needs_planner(_first_aim(config), behavior))
         behavior = "mppi"
+    if config.cost_limit != "none" and (config.mppi.objective or explorer != "greedy"):
+        other = "mppi.objective" if config.mppi.objective else f"expl_behavior {explorer}"
+        raise UsageError(
+            f"cost_limit works through the task's reward, so {other} would ignore it. Drop that, "
+            "or set cost_limit to none and give the planner an mppi.constraint."
+        )
     method = spell_method(config.method)
     config = dataclasses.replace(config, method=method, behavior=behavior, expl_behavior=explorer)
     if ":" not in method:

@@ -7,8 +7,12 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
+from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
+from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
+
+_OF_THE_TASK = ("/reward", "/episodes", "/cost")
 
 log = logging.getLogger("tfwm")
 
@@ -20,9 +24,17 @@ def module_of(name: str) -> str | None:
 
 
 def transfer(
-    assembly: Assembly, weights: Mapping[str, Array], source: str, *, same_reward: bool
+    assembly: Assembly, weights: Mapping[str, Array], config: Config, *, same_reward: bool
 ) -> None:
-    """Copies each module that `weights` has in the same shapes, and says which those are."""
+    """Copies each module that `weights` has in the same shapes, and says which those are.
+
+    Args:
+        config: That of the agent which `weights` come from.
+    """
+    source = assembly.config.init_from
+    # Equal shapes, but the outputs mean something else.
+    other_head = config.world_model.reward_head != assembly.config.world_model.reward_head
+    misread = ["model/reward"] * (other_head and method_of(assembly.config).reads("world_model"))
     modules: dict[str, dict[str, tf.Variable]] = collections.defaultdict(dict)
     for name, variable in assembly.scope.variables.items():
         if module := module_of(name):
@@ -32,7 +44,8 @@ def transfer(
         for module, variables in modules.items()
         if all(name in weights and weights[name].shape == v.shape for name, v in variables.items())
         # The old reward's running size would take as long to forget as it took to learn.
-        and (same_reward or not (module.startswith("inputs") and module.endswith("/reward")))
+        and (same_reward or not (module.startswith("inputs") and module.endswith(_OF_THE_TASK)))
+        and module not in misread
     ]
     if all(module.startswith("inputs") for module in copied):
         raise UsageError(

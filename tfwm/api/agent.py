@@ -333,7 +333,16 @@ class Agent:
         write_weights(_target(path, overwrite), self._assembly.get_weights())
 
     def load_weights(self, path: PathLike) -> None:
-        self._assembly.set_weights(read_weights(Path(path).expanduser()), os.fspath(path))
+        """Weights from release 0.1.0 also bring back the defaults that they were trained under."""
+        weights, version = read_weights(Path(path).expanduser())
+        trainer = self._trainer
+        if version == 1 and self._request:
+            config = override(self.config, self._request.released_defaults())
+            if learning_changes(to_settings(self.config), to_settings(config)):
+                log.warning("%s is from tfwm 0.1.0, so the agent takes that one's defaults.", path)
+                trainer = Trainer(override(config, {"init_from": ""}), self._assembly.tasks, None)
+        trainer.assembly.set_weights(weights, os.fspath(path))
+        self._trainer = trainer
 
     def _take_settings(self, path: Path, *, trust: bool) -> StoredRun | None:
         """A new agent takes on the settings of the run that it is about to resume."""

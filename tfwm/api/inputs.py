@@ -83,13 +83,14 @@ def read_masks(policy: Policy, masks: Any, rows: int) -> Array:
             "This agent takes no masks. That needs choices among its actions, and an agent that "
             "was made for an environment with action_masks on."
         )
-    flat, size = flatten_mask(masks), sum(policy.codec.spaces.choices)
-    if flat.size != rows * size:
-        raise UsageError(
-            f"action_masks has {flat.size} entries; expected {size} for each of {rows} "
-            "observation(s), one for each value of each choice."
-        )
-    return flat.reshape(rows, size)
+    size = sum(policy.codec.spaces.choices)
+    with contextlib.suppress(ValueError):
+        if (flat := flatten_mask(masks, rows)).shape == (rows, size):
+            return flat
+    raise UsageError(
+        f"action_masks does not fit; expected {size} for each of {rows} observation(s), one flag "
+        "for each value of each choice."
+    )
 
 
 def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:

@@ -1,5 +1,6 @@
 """`Agent.predict` and `Agent.imagine`: native observations and actions in, the same out."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ def predict(
     if previous_action is not None:
         executed = read_action(spaces, previous_action, "previous_action", leading)
         state = policy.with_previous(state, executed.reshape(size, -1)).numpy()
+    if action_masks is None and policy.codec.needs_mask and isinstance(observation, Mapping):
+        action_masks = observation.get("action_mask")  # The networks may not be shown it.
     if action_masks is not None:
         rows["action_mask"] = read_masks(policy, action_masks, size)
     if context is not None:

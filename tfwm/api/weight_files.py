@@ -24,7 +24,8 @@ def write_weights(path: Path, weights: dict[str, Array]) -> None:
         file.update(arrays)
 
 
-def read_weights(path: Path) -> dict[str, Array]:
+def read_weights(path: Path) -> tuple[dict[str, Array], int]:
+    """With the file's format version."""
     foreign = "a file from save_weights"
     if not path.is_symlink() and not path.is_file():
         raise UsageError(f"{path} is not {foreign}: there is no such file.")
@@ -33,7 +34,7 @@ def read_weights(path: Path) -> dict[str, Array]:
     with open_self_contained(path) as file, reading(path):
         if "format_version" not in file.attrs:
             raise UsageError(f"{path} is not {foreign}: it has no format_version.")
-        check_version(int(file.attrs["format_version"]), path)
+        check_version(version := int(file.attrs["format_version"]), path)
         arrays = {name: file[name][()] for name in file}
         # Earlier releases wrote no checksum.
         if "checksum" in file.attrs and file.attrs["checksum"] != _checksum(arrays):
@@ -41,7 +42,7 @@ def read_weights(path: Path) -> dict[str, Array]:
                 f"{path} is damaged: its weights do not match their checksum. Copy or save it "
                 "again. If you edited them on purpose, delete the file's 'checksum' attribute."
             )
-    return {name.replace(".", "/"): value for name, value in arrays.items()}
+    return {name.replace(".", "/"): value for name, value in arrays.items()}, version
 
 
 def _checksum(arrays: dict[str, Array]) -> int:

@@ -105,7 +105,8 @@ class ActorCritic(Guide):
         features, returns, weights, metrics = improve(*starts)
         replay = None
         if self.learns_from_replay:
-            imagined = tf.reshape(returns[0], [size, -1]) if stride == 1 else None
+            from_each_step = stride == 1 and not self.config.lead
+            imagined = tf.reshape(returns[0], [size, -1]) if from_each_step else None
             replay = self.critic.replay_targets(
                 experience, imagined, self.model.shapes.discounts[0]
             )

@@ -33,6 +33,7 @@ from tfwm.ops.planning import (
 
 _LARGE_ACTION, _EXTRA_ITERATIONS = 20, 2
 _FINEST, _GOLDEN = 0.1, 0.618  # The golden ratio's multiples fill [0, 1) evenly.
+_PROBABLY_ENDED = 0.05  # Below this chance of going on, a predicted excess is not believed.
 
 
 class Search(NamedTuple):
@@ -151,7 +152,7 @@ class MPPI(Behavior):
         start = Search(mean, mask * config.max_std, last if self.keeps_best else favourite)
         mean, std, plan = repeat(refine, start, config.iterations)
         action = plan[:, 0]
-        if sample:
+        if sample and not self.limits:  # Noise would undo what the search has checked.
             action = mask[:, 0] * self._draw(action, std[:, 0], noise.split("explore"))
         if self.keeps_best:
             return action, tf.concat([plan[:, 1:], plan[:, -1:]], 1)
@@ -183,6 +184,9 @@ class MPPI(Behavior):
         def advance(time: tf.Tensor, progress: Progress) -> Progress:
             state, total, weight, alive, held, costs = progress
             action = tf.gather(actions, time, axis=1)
+            if model.shapes.masked:
+                own = luck.split(time).split("allowed")
+                action = restrict(model.shapes, action, model.action_mask(state), own)
             reached, reward, discount = model.step(state, action, luck.split(time))
             move, gamma = Move(state, action, reached, context), model.discount(state)
             if self.objective:
@@ -190,7 +194,8 @@ class MPPI(Behavior):
                 total, held = total + held, gamma * held + earn(weight, (gamma - discount) * reward)
             if self.limits:
                 pairs = zip(costs, self.limits, strict=True)
-                costs = tuple(cost + earn(alive, limit.cost(move)) for cost, limit in pairs)
+                likely = tf.where(alive > _PROBABLY_ENDED, alive, 0.0)
+                costs = tuple(cost + earn(likely, limit.cost(move)) for cost, limit in pairs)
                 alive *= discount / tf.maximum(gamma, 1e-6)
             total += earn(weight, reward)
             return Progress(reached, total, weight * discount, alive, held, costs)

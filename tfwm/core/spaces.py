@@ -108,7 +108,7 @@ class Spaces:
     episode_length: int | None = None
     action_repeat: int | None = None
     rewarded: bool = True
-    signals: tuple[str, ...] = ()
+    signals: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         for name, prefix in (("observation", "obs"), ("action", "action")):
@@ -149,6 +149,11 @@ class Spaces:
         """Those that environments and replays have besides, and datasets do not."""
         layouts = {"action_mask": ((sum(self.choices),), "bool"), "cost": ((), "float32")}
         return {name: layouts[name] for name in self.signals}
+
+    def recording(self, *, masks: bool, costs: bool) -> "Spaces":
+        """These spaces with just those signals. Only choices can be masked."""
+        wanted = {"action_mask": masks and self.choices, "cost": costs}
+        return dataclasses.replace(self, signals=tuple(name for name in wanted if wanted[name]))
 
     def with_signals(self, rows: Rows) -> Rows:
         """`rows`, with zeros for each signal that it lacks. A mask of zeros is unknown."""

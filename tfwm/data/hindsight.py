@@ -10,6 +10,7 @@ from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
 
 ACHIEVED, DESIRED = "obs_achieved_goal", "obs_desired_goal"
+_PROBES = 101  # Unlike any size of a goal, so that no axis is taken for another.
 
 GoalReward = Callable[[Array, Array, Any], Any]
 
@@ -28,24 +29,26 @@ class Hindsight:
     learn that goals jump.
     """
 
-    def __init__(self, compute_reward: GoalReward, share: float, spaces: Spaces) -> None:
-        self.compute_reward, self.share = compute_reward, share
-        self.frames = spaces.action_repeat or 1
-        goals = np.zeros([7, *spaces.observations[DESIRED].shape], np.float32)
-        self._takes_batches = False
-        self._reward(goals, goals)
-        try:
-            self._takes_batches = np.shape(compute_reward(goals, goals, _infos(7))) == (7,)
-        except (TypeError, ValueError, IndexError):
-            log.info("compute_reward takes one goal at a time, which slows hindsight down.")
+    def __init__(
+        self, compute_reward: GoalReward, share: float, frames: int, batched: bool
+    ) -> None:
+        self.compute_reward, self.share, self.frames = compute_reward, share, frames
+        self._takes_batches = batched
 
     @classmethod
     def if_possible(cls, compute_reward: GoalReward, share: float, spaces: Spaces) -> Self | None:
-        try:
-            return cls(compute_reward, share, spaces)
-        except KeyError as error:
-            log.warning("There is no hindsight, since compute_reward needs %s from info.", error)
-            return None
+        """Tries `compute_reward` on a batch of goals, and then on one at a time."""
+        shape, problem = spaces.observations[DESIRED].shape, "it gives no single number"
+        goals = np.zeros([_PROBES, *shape], np.float32)
+        for batched in (True, False):
+            hindsight = cls(compute_reward, share, spaces.action_repeat or 1, batched)
+            try:
+                if hindsight._reward(goals, goals).shape == (_PROBES,):
+                    return hindsight
+            except Exception as error:  # The user's code may raise anything.
+                problem = repr(error)
+        log.warning("There is no hindsight, as compute_reward fails on goals alone: %s.", problem)
+        return None
 
     def __call__(self, rows: Rows, length: int, rng: np.random.Generator) -> Rows:
         """The first `length` rows of windows [B, T, ...]. The later ones only supply goals."""
@@ -57,17 +60,16 @@ class Hindsight:
         goals, chosen = achieved[first + rng.integers(counts)], rng.random(len(first)) < self.share
 
         rows = {key: column[:, :length].copy() for key, column in rows.items()}
-        where = chosen[episode[:, :length]]
-        if not where.any():
+        episode = episode[:, :length]
+        # Nothing says whether an episode would also have ended under another goal.
+        chosen[episode[rows["is_terminal"]]] = False
+        if not (where := chosen[episode]).any():
             return rows
-        reached, goal = rows[ACHIEVED][where], goals[episode[:, :length][where]]
-        old, new = self._reward(reached, rows[DESIRED][where]), self._reward(reached, goal)
-        rows[DESIRED][where] = goal
-        # Only the goal's part changes, so a penalty for crashing or for effort stays.
-        rows["reward"][where] += self.frames * (new - old) * ~rows["is_first"][where]
-        if (ended := rows["is_terminal"][where]).any():
-            # An episode that ended because it reached the old goal would not have ended.
-            rows["is_terminal"][where] = ended & (old < self._reward(reached, reached))
+        reached, goal = rows[ACHIEVED][where], goals[episode[where]]
+        reward = self.frames * self._reward(reached, goal)
+        if self.frames == 1:  # What is not for the goal stays, such as a penalty for effort.
+            reward += rows["reward"][where] - self._reward(reached, rows[DESIRED][where])
+        rows[DESIRED][where], rows["reward"][where] = goal, reward * ~rows["is_first"][where]
         return rows
 
     def _reward(self, achieved: Array, desired: Array) -> Array:

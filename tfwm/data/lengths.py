@@ -17,18 +17,24 @@ class Lengths:
 
     def __init__(self, streams: int) -> None:
         self.longest, self.shortest_terminated = 0.0, np.inf
-        self._age = np.full(streams, -1)
+        self._age, self._is_cut = np.full(streams, -1), np.ones(streams, int)
 
-    def extend(self, is_first: Array, is_terminal: Array) -> None:
-        """Takes in the flags of consecutive steps, [T, streams]."""
+    def extend(self, is_first: Array, is_terminal: Array, is_cut: Array | bool = False) -> None:
+        """Takes in the flags of consecutive steps, [T, streams].
+
+        `is_cut` marks the first rows of episodes whose real start was lost.
+        """
         if not len(is_first):
             return
         time = np.arange(len(is_first))[:, None]
         age = time - np.maximum.accumulate(np.where(is_first, time, -1 - self._age))
         self._age = age[-1]
         self.longest = max(self.longest, float(age.max()))
-        if is_terminal.any():
-            self.shortest_terminated = min(self.shortest_terminated, float(age[is_terminal].min()))
+        starts = np.where(is_first, 2 * time + is_cut, self._is_cut - 2)
+        lost = np.maximum.accumulate(starts) % 2  # The flag of each row's latest start.
+        self._is_cut = lost[-1]
+        if (whole := is_terminal & (lost == 0)).any():
+            self.shortest_terminated = min(self.shortest_terminated, float(age[whole].min()))
 
 
 class Costs:

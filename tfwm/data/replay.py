@@ -60,7 +60,8 @@ class Replay:
         for key, column in self._columns().items():
             column[places] = rows[key][steps - kept :]
         self.added = stop
-        self._lengths.extend(rows["is_first"], rows["is_terminal"])
+        is_cut = (rows["reward"] != 0) | rows["action"].any(-1)  # A reset delivers nothing.
+        self._lengths.extend(rows["is_first"], rows["is_terminal"], is_cut)
         if "cost" in self.spaces.signals:
             self._costs.extend(rows["is_first"], rows["is_last"], rows["cost"])
 

@@ -32,7 +32,7 @@ class ActionMask:
         given = [x.get("action_mask") for x in (observation, info) if isinstance(x, Mapping)]
         if not (given := [mask for mask in given if mask is not None]):
             return
-        flat = flatten_mask(given[0])
+        flat = flatten_mask(given[0])[0]
         if flat.shape != self.allowed.shape:
             warnings.warn(
                 f"The action_mask is ignored: it has {flat.size} entries, and the space needs "
@@ -57,10 +57,12 @@ class ActionMask:
         return action
 
 
-def flatten_mask(mask: Any) -> Array:
-    """One array, as Stable-Baselines3 takes it, or one for each choice, as Gymnasium does."""
+def flatten_mask(mask: Any, rows: int = 1) -> Array:
+    """[rows, K], from one array as Stable-Baselines3 takes it, or one a choice as Gymnasium does."""
     if isinstance(mask, Mapping):
-        mask = [mask[key] for key in sorted(mask) if mask[key] is not None]
-    if isinstance(mask, tuple | list) or getattr(mask, "dtype", None) == np.dtype(object):
-        return np.concatenate([np.zeros(0, bool), *map(flatten_mask, mask)])
-    return np.ravel(mask) > 0
+        mask = tuple(mask[key] for key in sorted(mask))
+    is_nested = isinstance(mask, list) or getattr(mask, "dtype", None) == np.dtype(object)
+    if isinstance(mask, tuple) or (is_nested and rows == 1):
+        parts = [flatten_mask(part, rows) for part in mask if part is not None]
+        return np.concatenate([np.zeros([rows, 0], bool), *parts], -1)
+    return np.reshape(mask, [rows, -1]) > 0

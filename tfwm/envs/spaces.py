@@ -34,8 +34,7 @@ def describe_spaces(
     """What the agent sees of an environment, the rendered frame included, and what it may do."""
     observation = observation_leaves(observation_space, options)
     spaces = Spaces(observation, action_leaves(action_space), episode_length, options.action_repeat)
-    wanted = {"action_mask": options.action_masks and spaces.choices, "cost": options.costs}
-    return dataclasses.replace(spaces, signals=tuple(name for name in wanted if wanted[name]))
+    return spaces.recording(masks=options.action_masks, costs=options.costs)
 
 
 def observation_leaves(space: gymnasium.Space, options: EnvOptions) -> tuple[Leaf, ...]:

@@ -153,7 +153,8 @@ class DreamerModel(WorldModel):
         rewarded = tf.cast(~batch.is_first, tf.float32)
         losses = {"reward": -self.reward(features).log_prob(reward) * rewarded}
         if self.penalties is not None:
-            losses["reward"] -= self.penalties(features).log_prob(batch.penalty) * rewarded
+            penalty = batch.observation["penalty"]
+            losses["reward"] -= self.penalties(features).log_prob(penalty) * rewarded
         if self.continues is not None:
             losses["continue"] = -self.continues(features).log_prob(1 - ended)
         return losses

@@ -46,9 +46,11 @@ def exponential_loss(advantage: tf.Tensor, sharpness: float) -> tf.Tensor:
 
 
 def exponential_weights(advantage: tf.Tensor, sharpness: float) -> tf.Tensor:
+    """Up to a factor for each set of candidates [..., N], which keeps them from overflowing."""
     size = _size(advantage)
     scaled = sharpness * tf.where(advantage > 0, size, -size)
-    return tf.abs(tf.exp(tf.minimum(scaled, _LARGEST_EXPONENT)) - 1) / size
+    shift = tf.nn.relu(tf.reduce_max(scaled, -1, keepdims=True) - _LARGEST_EXPONENT)
+    return tf.abs(tf.exp(scaled - shift) - tf.exp(-shift)) / size
 
 
 def bellman_target(reward: tf.Tensor, discount: tf.Tensor, next_value: tf.Tensor) -> tf.Tensor:

@@ -119,6 +119,9 @@ class EpisodicLoop(LiveLoop):
             steps = self._step(self.progress.frames)
             self._store(steps)
             final = self.progress.frames >= frames
+            if final and self.sources.evaluation is not self.sources.collection:
+                with environment_call():  # Or it would keep its last action through the updates.
+                    self.sources.close_plants(lent_too=False)
             if final or any(step.episodes for step in steps):
                 self._catch_up()
                 self._report(final=final)

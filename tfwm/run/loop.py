@@ -64,7 +64,8 @@ class Loop:
         self._started = time.perf_counter() - progress.seconds
         self._saved_at = time.perf_counter()
         self._saved: tuple[int, ...] = ()
-        self._in_period = self._failing = self._is_offline = self._is_traced = False
+        self._in_period = self._is_offline = self._is_traced = False
+        self._failing = 0.0  # The latest updates in a row that were skipped.
         self._horizon = 0.0
 
     def train(self, offline_updates: int, frames: int) -> None:
@@ -95,7 +96,7 @@ class Loop:
             if not (self.run and self._has_something_to_lose) or self.worker.count > 1:
                 return
             weights = self.assembly.get_weights().values()
-            if not self._failing and all(np.isfinite(weight).all() for weight in weights):
+            if self._failing < MOST_FAILURES and all(np.isfinite(x).all() for x in weights):
                 self._save()
                 log.warning("Saved at step %s.", f"{self.progress.step:,}")
 
@@ -204,7 +205,7 @@ class Loop:
         for metrics in self._queue.take():
             streaks = {x: metrics.pop(x) for x in list(metrics) if x.endswith("/failing")}
             worst = max(streaks, key=streaks.__getitem__)
-            self._failing = streaks[worst] > 0
+            self._failing = streaks[worst]
             self.reporter.add(metrics)
             if streaks[worst] >= MOST_FAILURES:
                 self._log({})  # So that the run's report can say why it stopped.

@@ -49,6 +49,15 @@ class Request:
         """What a new run would have."""
         return to_settings(check_behaviors(load_config(self.presets, self.chosen, pixels=pixels)))
 
+    def released_defaults(self) -> Settings:
+        """The settings that release 0.1.0 gave to the same request, where today's may differ."""
+        by_presets = requested(self.presets, {})
+        earlier = {k: v[0] for k, v in RETUNED["defaults"].items() if k not in by_presets}
+        for name in self.presets:
+            earlier |= {k: v[0] for k, v in RETUNED.get(name, {}).items() if len(v) == 1}
+        own = {*self.chosen, *MAY_CHANGE}
+        return {key: value for key, value in (ADDED | earlier).items() if key not in own}
+
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:

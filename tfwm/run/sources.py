@@ -171,10 +171,10 @@ def open_configured(config: Config) -> Sources:
 def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None:
     if method_of(config).needs_dataset and not has_data:
         raise UsageError(f"{config.method} learns from recorded data. Give it a dataset.")
-    if config.cost_limit != "none" and not collects:
+    if config.cost_limit != "none" and (has_data or not collects):
         raise UsageError(
-            "cost_limit is kept by watching what new episodes cost, and a dataset alone has none. "
-            "Collect in a task, or give the planner an mppi.constraint."
+            "cost_limit needs the cost of every step, and a dataset has none. Learn from the task "
+            "alone, or give the planner an mppi.constraint."
         )
     if collects and not method_of(config).collects:
         raise UsageError(

@@ -41,7 +41,7 @@ class TrainingState:
         if config.init_from:
             other = read_agent(config.init_from)
             same_reward = (other.config.reward, other.tasks) == (config.reward, tuple(tasks))
-            transfer(self.assembly, other.weights, config.init_from, same_reward=same_reward)
+            transfer(self.assembly, other.weights, other.config, same_reward=same_reward)
         self.provenance.code = describe_code(config)
 
     @classmethod
