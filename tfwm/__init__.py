@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from tfwm.nn.scope import Scope
     from tfwm.ops.noise import Noise
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MLP",
     "ActionHead",

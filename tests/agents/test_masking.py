@@ -12,9 +12,9 @@ from benchmarks.problems import Jobs
 from tests.helpers import ROOT, cli, quick_first, tiny_agent
 from tests.toy_envs import Base, unit_box
 from tfwm.envs.group import open_group
+from tfwm.envs.gym_spaces import describe_spaces
 from tfwm.envs.masks import ActionMask, flatten_mask
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.spaces import describe_spaces
 from tfwm.ops.noise import Noise
 
 

@@ -10,7 +10,7 @@ from tests.toy_envs import Base, Toy
 from tfwm.agents.cost_penalty import CostPenalty
 from tfwm.core.config.loading import load_config
 from tfwm.nn.scope import Scope
-from tfwm.ops.dreamer import squared_change
+from tfwm.ops.dreamer_losses import squared_change
 from tfwm.ops.planning import roughness
 
 
@@ -35,7 +35,7 @@ def multipliers(costs, unit=1.0):
 def test_the_multiplier_follows_the_excess_in_any_units():
     costs = [np.nan] * 2 + [6] * 9 + [2] * 2 + [0] * 9
     values = np.array(list(multipliers(costs)))
-    assert values[0] == values[1] == pytest.approx(np.exp(-1)) and values[11] == values[12]
+    assert values[0] == values[1] == pytest.approx(0.05) and values[11] == values[12]
     assert (np.diff(values[1:11]) > 0).all() and (np.diff(values[12:]) < 0).all()
     np.testing.assert_allclose(list(multipliers(costs, unit=1e3)), values, rtol=1e-4)
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tfwm.core.errors import UsageError
 from tfwm.data import columns
 from tfwm.data.dataset import Dataset, conform, merge, relabel, select, split
+from tfwm.envs.gym_spaces import describe_spaces
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.spaces import describe_spaces
 
 STEPS = np.arange(6.0)
 

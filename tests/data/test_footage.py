@@ -9,7 +9,7 @@ from tests.data.test_lerobot import H264, TOP, write, write_video
 from tests.helpers import tiny_agent
 from tfwm.core.images import resample
 from tfwm.data.dataset import cache_frames, merge, relabel, split
-from tfwm.data.readers import parquet, videos
+from tfwm.data.readers import parquet, video_files
 
 SHAPE = (90, 120)
 WRIST = "observation.images.wrist"
@@ -35,13 +35,13 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def decodings(monkeypatch):
     """The number of frames and the side of each call of the video decoder."""
-    calls, decode = [], videos._decode
+    calls, decode = [], video_files._decode
 
     def counted(video, places, pixels, side, size):
         calls.append((len(places), side))
         return decode(video, places, pixels, side, size)
 
-    monkeypatch.setattr(videos, "_decode", counted)
+    monkeypatch.setattr(video_files, "_decode", counted)
     return calls
 
 

@@ -16,8 +16,8 @@ from tfwm.core.errors import UsageError
 from tfwm.data.dataset import conform, merge
 from tfwm.data.load import load_dataset
 from tfwm.data.readers import parquet
+from tfwm.envs.gym_spaces import describe_spaces
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.spaces import describe_spaces
 
 TOP = "observation.images.top"
 H264 = ("-c:v", "libx264", "-pix_fmt", "yuv420p", "-g", "7")

@@ -11,8 +11,8 @@ from tests.data.test_readers import hdf5, npz
 from tfwm.data import columns
 from tfwm.data.dataset import Dataset, conform
 from tfwm.data.load import load_dataset
+from tfwm.envs.gym_spaces import describe_spaces
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.spaces import describe_spaces
 
 STEPS, WIDTH = 20_000, 200
 OBS = np.arange(STEPS, dtype=np.float32)[:, None]

@@ -9,9 +9,9 @@ import pytest
 
 from tests.toy_envs import Base
 from tfwm.envs.booleans import read_booleans
+from tfwm.envs.factory import construct, make_task
 from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.tasks import construct, make_task
 
 
 def test_every_copy_gets_the_same_arguments_here_and_in_workers():

@@ -12,7 +12,7 @@ from tfwm.core.config.loading import load_config
 from tfwm.envs.audit import audit
 from tfwm.envs.environment import Environment
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.summary import replay_footprint, summarize
+from tfwm.envs.overview import replay_footprint, summarize
 
 
 def config_for(*names, **task_args):

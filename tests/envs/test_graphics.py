@@ -98,7 +98,7 @@ def test_a_chosen_backend_is_kept_and_its_failure_explained(run):
 def test_other_environments_leave_mujoco_alone(run):
     result = run(
         "import os, sys\n"
-        "from tfwm.envs.tasks import EnvOptions, make_task\n"
+        "from tfwm.envs.factory import EnvOptions, make_task\n"
         "make_task('gym_CartPole-v1', EnvOptions())\n"
         "print('mujoco' in sys.modules, 'MUJOCO_GL' in os.environ)"
     )

@@ -5,14 +5,14 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text, Tuple
 from tests.toy_envs import MixedObservations, Stacked, UnusualImage, unit_box, unusual_action_spaces
 from tfwm.core.errors import UsageError
 from tfwm.envs.frames import observed_frame
-from tfwm.envs.options import EnvOptions
-from tfwm.envs.spaces import (
+from tfwm.envs.gym_spaces import (
     action_leaves,
     describe_spaces,
     observation_leaf,
     select_leaves,
     to_gymnasium,
 )
+from tfwm.envs.options import EnvOptions
 
 
 def describe(env, **options):

@@ -8,9 +8,9 @@ import pytest
 
 from tfwm.core.errors import UsageError
 from tfwm.envs.environment import Environment
+from tfwm.envs.factory import make_task
 from tfwm.envs.frames import resize
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.tasks import make_task
 
 CONTROL = pytest.mark.skipif(not importlib.util.find_spec("dm_control"), reason="needs dm_control")
 

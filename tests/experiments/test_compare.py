@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import cli
 from tests.made_up_runs import lines, write_run
-from tfwm.experiments.atari import RANDOM_AND_HUMAN, reference_scores
+from tfwm.experiments.atari_scores import RANDOM_AND_HUMAN, reference_scores
 from tfwm.experiments.groups import group_runs
 from tfwm.experiments.runs import align, find_runs
 

@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 import tfwm
 from tests.helpers import cli, python, quick_first, random_replay, tiny_agent
 from tests.toy_envs import Toy
-from tfwm.export import check
+from tfwm.export import verification
 
 
 def heading(observation, action, context):
@@ -332,7 +332,7 @@ def test_the_check_fails_a_signature_that_ignores_an_input(signature, ignored, a
         return serve(name, inputs | blank)
 
     with pytest.raises(tfwm.RunError, match=f"{signature} does not reproduce"):
-        check.verify(agent._assembly.policy("evaluate"), faulty, rows=2)
+        verification.verify(agent._assembly.policy("evaluate"), faulty, rows=2)
     assert tf.config.experimental.tensor_float_32_execution_enabled()
     assert not tf.config.functions_run_eagerly()
 
@@ -342,7 +342,7 @@ def test_the_check_fails_an_export_that_misses_a_nan(agent, serve):
         return serve(name, inputs | {"obs": np.nan_to_num(inputs["obs"])})
 
     with pytest.raises(tfwm.RunError, match="does not catch"):
-        check.verify(agent._assembly.policy("evaluate"), unguarded, rows=2)
+        verification.verify(agent._assembly.policy("evaluate"), unguarded, rows=2)
 
 
 def test_the_check_forgives_a_tipped_sample_and_runs_without_tf32(agent, serve):
@@ -353,8 +353,8 @@ def test_the_check_forgives_a_tipped_sample_and_runs_without_tf32(agent, serve):
         outputs = serve(name, inputs)
         return outputs | {"state": 1 - outputs["state"]} if len(tf32) == 3 else outputs
 
-    check.verify(agent._assembly.policy("evaluate"), tipping, rows=2)
-    assert tf32 == [False] * (check.CHECKED_STEPS + 2)
+    verification.verify(agent._assembly.policy("evaluate"), tipping, rows=2)
+    assert tf32 == [False] * (verification.CHECKED_STEPS + 2)
     assert tf.config.experimental.tensor_float_32_execution_enabled()
 
 

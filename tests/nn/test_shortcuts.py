@@ -16,7 +16,7 @@ from tfwm.nn.execution import Execution, few_rows
 from tfwm.nn.layers import ACTIVATIONS, MLP, Style
 from tfwm.nn.loops import rate_rows
 from tfwm.nn.scope import Scope
-from tfwm.ops.losses import disagreement
+from tfwm.ops.dreamer_losses import disagreement
 from tfwm.ops.nests import clear
 from tfwm.ops.noise import Noise
 from tfwm.ops.products import product

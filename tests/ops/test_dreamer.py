@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.scope import Scope
-from tfwm.ops.dreamer import actor_loss, precision, prediction_errors
+from tfwm.ops.dreamer_losses import actor_loss, precision, prediction_errors
 from tfwm.ops.noise import held
 from tfwm.ops.returns import lambda_returns
 

@@ -12,9 +12,9 @@ from tfwm.nn.distributions import TwoHot
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.scope import Scope
 from tfwm.ops import planning
-from tfwm.ops.episodes import same_episode
 from tfwm.ops.noise import Noise
-from tfwm.ops.tdmpc2 import fading_mean
+from tfwm.ops.returns import same_episode
+from tfwm.ops.tdmpc2_losses import fading_mean
 from tfwm.ops.transforms import mish
 
 

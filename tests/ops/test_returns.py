@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfwm.ops.losses import barlow_twins, disagreement
+from tfwm.ops.dreamer_losses import barlow_twins, disagreement
 from tfwm.ops.returns import lambda_returns, survival
 from tfwm.ops.transforms import mish, percentiles, symexp, symlog
 

@@ -24,7 +24,10 @@ TINY = {
     "network.units": 4,
     "rssm": {"deter": 8, "hidden": 4, "stoch": 2},
     "tdmpc2": {"units": 4, "latent": 8, "encoder_units": 4},
-    **{f"{section}.units": 4 for section in ("diffusion", "idql", "ibc")},
+    **{
+        f"{section}.units": 4
+        for section in ("diffusion", "idql", "ibc", "flow", "q_chunking", "proposal")
+    },
     "precision": "float32",
 }
 AGENTS = {
@@ -37,7 +40,10 @@ AGENTS = {
     "idql": {},
     "ibc": {},
     "diffusion_bc": {},
+    "flow_bc": {},
+    "q_chunking": {},
 }
+SAMPLES = [(1, name) for name in list(AGENTS)[:9]] + [(2, name) for name in AGENTS]
 
 
 def actions_of(agent):
@@ -52,8 +58,7 @@ def actions_of(agent):
     return actions
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize(("version", "name"), SAMPLES)
 def test_a_saved_agent_acts_as_it_did(version, name):
     folder = STORED / f"v{version}"
     expected = json.loads((folder / "actions.json").read_text())[name]

@@ -19,8 +19,7 @@ from tfwm.agents.sampler import Sampler
 from tfwm.agents.snapshot import Snapshot
 from tfwm.contracts import Batch, Learner, Mode
 from tfwm.core.config.schema import Config
-from tfwm.core.errors import UsageError
-from tfwm.core.memory import require_memory
+from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.program_cache import caching_programs
 from tfwm.core.registry import find_learner, method_of
 from tfwm.core.rows import Array, Rows

@@ -9,7 +9,8 @@ from tfwm.core.config.schema import Config
 from tfwm.nn.normalizers import RewardScale
 from tfwm.nn.scope import Scope
 
-_RANGE = math.log(0.01), math.log(100)  # Of what a usual cost weighs, in normalised rewards.
+_RANGE = math.log(0.01), math.log(20)  # Of what a usual cost weighs, in normalised rewards.
+_FIRST = 0.05  # Small, or ending the episode would be the first way that the actor finds to save.
 _GAIN_PER_EPISODE, _MOST_GAIN = 0.15, 0.01
 _PROPORTIONAL_GAIN = 0.5  # Damps the swing of a purely integral multiplier (Stooke et al., 2020).
 
@@ -24,8 +25,8 @@ class CostPenalty(tf.Module):
         super().__init__()
         self.limit, self.train_every = float(config.cost_limit), config.train_every
         self.execution, self.size = scope.execution, RewardScale(scope / "size")
-        self.integral = scope.variable("integral", -1.0, trainable=False)
-        self.multiplier = scope.variable("multiplier", math.exp(-1), trainable=False)
+        self.integral = scope.variable("integral", math.log(_FIRST), trainable=False)
+        self.multiplier = scope.variable("multiplier", _FIRST, trainable=False)
 
     def update(self, rows: Columns) -> None:
         """Takes in windows [B, T], with their source's `longest` and `recent_cost` [B]."""

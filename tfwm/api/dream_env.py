@@ -11,7 +11,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.images import resample
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.envs.frames import observed_frame
-from tfwm.envs.spaces import to_gymnasium
+from tfwm.envs.gym_spaces import to_gymnasium
 
 
 class DreamEnv(gymnasium.Env):

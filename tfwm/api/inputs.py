@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfwm.agents.policy import Policy
-from tfwm.core.config.fields import Natural, coerce
+from tfwm.core.config.values import Natural, coerce
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces

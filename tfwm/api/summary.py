@@ -5,7 +5,7 @@ import collections
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import module_of
 from tfwm.core.registry import method_of
-from tfwm.envs.summary import summarize
+from tfwm.envs.overview import summarize
 from tfwm.nn.hardware import describe
 
 

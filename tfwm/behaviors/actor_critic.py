@@ -20,7 +20,7 @@ from tfwm.nn.loops import repeat, scan
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.dreamer import actor_loss, squared_change
+from tfwm.ops.dreamer_losses import actor_loss, squared_change
 from tfwm.ops.nests import by_rows, each, merge_axes, prepend, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import lambda_returns, survival

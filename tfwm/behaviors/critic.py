@@ -11,9 +11,8 @@ from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.episodes import same_episode
 from tfwm.ops.nests import merge_axes, swap_axes
-from tfwm.ops.returns import lambda_returns
+from tfwm.ops.returns import lambda_returns, same_episode
 
 
 class ReplayTargets(NamedTuple):

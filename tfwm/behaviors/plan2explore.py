@@ -10,9 +10,9 @@ from tfwm.core.errors import UsageError
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.loops import rate_rows
 from tfwm.nn.scope import Scope
-from tfwm.ops.episodes import same_episode
-from tfwm.ops.losses import disagreement
+from tfwm.ops.dreamer_losses import disagreement
 from tfwm.ops.nests import merge_axes
+from tfwm.ops.returns import same_episode
 from tfwm.ops.transforms import masked_mean
 
 

@@ -9,12 +9,12 @@ import tensorflow_probability as tfp
 from tfwm.contracts import Shapes
 from tfwm.core.config.schema import TDMPC2Config
 from tfwm.nn.distributions import Head, Joined, TanhNormal, TwoHot, draw, one_hot, tfd
-from tfwm.nn.layers import MLP, Hidden, drop
+from tfwm.nn.layers import MLP, TDMPC2_STYLE, Hidden, drop
 from tfwm.nn.scope import Scope
-from tfwm.nn.tdmpc2_layers import BINS, LIMIT, STYLE
 from tfwm.ops.nests import detach, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.planning import random_pair
+from tfwm.ops.tdmpc2_losses import BINS, LIMIT
 
 _MIN_LOG_STD, _MAX_LOG_STD = -10.0, 2.0
 
@@ -26,8 +26,8 @@ class QEnsemble(tf.Module):
         super().__init__()
         self.config = config
         units, members = config.units, config.critics
-        self.first = Hidden(scope / "first", inputs, units, STYLE, members=members)
-        self.rest = MLP(scope, units, [units], BINS, STYLE, gain=0.0, members=members)
+        self.first = Hidden(scope / "first", inputs, units, TDMPC2_STYLE, members=members)
+        self.rest = MLP(scope, units, [units], BINS, TDMPC2_STYLE, gain=0.0, members=members)
 
     def __call__(
         self,

@@ -12,15 +12,14 @@ from tfwm.contracts import Batch, Experience, Feedback, Guide, Metrics, Shapes, 
 from tfwm.core.config.schema import Config
 from tfwm.nn.actions import perturb
 from tfwm.nn.ema import EMA
-from tfwm.nn.layers import MLP
+from tfwm.nn.layers import MLP, TDMPC2_STYLE
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.nn.tdmpc2_layers import STYLE
-from tfwm.ops.episodes import same_episode
 from tfwm.ops.nests import detach, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
-from tfwm.ops.tdmpc2 import prior_loss, td_targets, value_loss
+from tfwm.ops.returns import same_episode
+from tfwm.ops.tdmpc2_losses import prior_loss, td_targets, value_loss
 
 _PRIOR_EPSILON = 1e-5
 
@@ -36,7 +35,9 @@ class QPrior(Guide):
         self.q = QEnsemble(scope / "q", own, inputs)
         self.target = EMA(scope, QEnsemble(scope / "target", own, inputs), self.q)
         outputs = model.shapes.action + model.shapes.continuous
-        self.prior = MLP(scope / "prior", model.feature_size, [own.units] * 2, outputs, STYLE)
+        self.prior = MLP(
+            scope / "prior", model.feature_size, [own.units] * 2, outputs, TDMPC2_STYLE
+        )
         self.spread = Spread(scope / "value_spread", floor_first=True)
         self.q_optimizer = Optimizer(scope / "q", [self.q], own.lr, config.optimizer)
         gentler = dataclasses.replace(config.optimizer, epsilon=_PRIOR_EPSILON)

@@ -9,11 +9,11 @@ from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.spaces import bounds
 from tfwm.envs.audit import Finding, audit
+from tfwm.envs.contract import close_env
 from tfwm.envs.environment import Environment
-from tfwm.envs.exits import close_env
+from tfwm.envs.factory import make_task
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.summary import replay_footprint, summarize
-from tfwm.envs.tasks import make_task
+from tfwm.envs.overview import replay_footprint, summarize
 
 TIMED_DECISIONS = 200
 TIMED_SECONDS = 2.0

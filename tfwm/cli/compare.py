@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Sequence
 
-from tfwm.core.config.fields import Natural, coerce
+from tfwm.core.config.values import Natural, coerce
 from tfwm.experiments.comparison import Comparison, Result, compare
 from tfwm.experiments.intervals import Interval
 from tfwm.experiments.runs import find_runs

@@ -8,7 +8,7 @@ from tfwm.cli.flags import parse_flags
 from tfwm.core.config.loading import load_config
 from tfwm.core.errors import UsageError, suggest
 from tfwm.core.spaces import Leaf
-from tfwm.data.actions import outline
+from tfwm.data.action_fitting import outline
 from tfwm.data.dataset import Dataset
 from tfwm.data.load import load_tasks
 from tfwm.data.readers.logs.names import ROLES

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tfwm.core.config.fields import Arguments, Names, Numbers
 from tfwm.core.config.keys import key_types
+from tfwm.core.config.values import Arguments, Names, Numbers
 from tfwm.core.config.yaml_files import parse, plain
 from tfwm.core.errors import UsageError
 

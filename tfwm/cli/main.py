@@ -126,7 +126,7 @@ def _unknown(rest: list[str], *, takes_task_args: bool) -> str | None:
 
 def _run_configured(command: str, words: list[str]) -> int:
     from tfwm.cli.flags import parse_flags
-    from tfwm.core.config.fields import coerce
+    from tfwm.core.config.values import coerce
 
     presets, overrides = parse_flags(words)
     trust = coerce("trust", overrides.pop("trust", False), bool)

@@ -13,9 +13,9 @@ import filelock
 from tfwm.agents.pairing import check_behaviors
 from tfwm.cli.flags import parse_flags
 from tfwm.cli.grid import combinations, read_grid
-from tfwm.core.config.fields import Count, Length, coerce
 from tfwm.core.config.keys import flatten
 from tfwm.core.config.loading import load_config
+from tfwm.core.config.values import Count, Length, coerce
 from tfwm.core.errors import UsageError
 from tfwm.core.files import writing
 from tfwm.experiments.runs import Run

@@ -14,7 +14,7 @@ from tfwm.core.config.keys import flatten
 from tfwm.core.config.loading import departures, load_config
 from tfwm.core.config.schema import Config
 from tfwm.core.registry import method_of
-from tfwm.envs.summary import replay_footprint, summarize
+from tfwm.envs.overview import replay_footprint, summarize
 from tfwm.run.checkpoints import read_agent
 from tfwm.run.directory import find_worker, require_usable
 from tfwm.run.provenance import require_same_data

@@ -1,9 +1,11 @@
-"""The two errors that users see without a traceback."""
+"""Errors that name their cause, and the checks that many parts raise them from."""
 
 import difflib
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+
+import psutil
 
 
 class UsageError(ValueError):
@@ -47,3 +49,13 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the '{extra}' extra ({error}). "
             f'In the tfwm checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+def require_memory(needed: float, what: str, fix: str) -> None:
+    """`needed` is a lower bound in bytes, so nothing that could have worked is refused."""
+    total = psutil.virtual_memory().total
+    if needed > total:
+        raise UsageError(
+            f"{what} would take at least {needed / 2**30:,.1f} GiB, and this machine has "
+            f"{total / 2**30:,.1f} GiB. {fix}"
+        )

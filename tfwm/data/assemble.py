@@ -11,15 +11,15 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.data.action_bounds import extremes, plausible_extremes
-from tfwm.data.actions import fit_actions, mark_normalized, with_bounds
+from tfwm.data.action_fitting import fit_actions, mark_normalized, with_bounds
 from tfwm.data.boundaries import time_limit
 from tfwm.data.columns import ColumnWriter, slabs, writers_for
 from tfwm.data.episodes import Episodes, first_field
 from tfwm.data.fields import Field, FieldPath, Fields
 from tfwm.data.footage import FrameWriter, is_large
 from tfwm.data.table import Table
+from tfwm.envs.gym_spaces import observation_leaf
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.spaces import observation_leaf
 
 
 def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: bool = True) -> Table:

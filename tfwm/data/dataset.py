@@ -14,7 +14,7 @@ from tqdm import tqdm
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces, bounds
-from tfwm.data.actions import action_mismatch, fit_actions, with_bounds
+from tfwm.data.action_fitting import action_mismatch, fit_actions, with_bounds
 from tfwm.data.assemble import assemble, column_writers
 from tfwm.data.columns import slabs
 from tfwm.data.footage import FrameColumn
@@ -24,9 +24,9 @@ from tfwm.data.observations import fit_observations
 from tfwm.data.readers import arrays
 from tfwm.data.table import Table
 from tfwm.data.windows import sample_windows
+from tfwm.envs.gym_spaces import label, observation_leaf, select_leaves
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import load_reward
-from tfwm.envs.spaces import label, observation_leaf, select_leaves
 
 TAIL_ROWS, FEWEST_TAIL_ROWS = 120, 20
 CHECKED_ROWS, CHECKED_BYTES = 4096, 2**24

@@ -43,14 +43,18 @@ class Costs:
     def __init__(self, streams: int) -> None:
         self._running = np.zeros(streams)
         self._totals: collections.deque[float] = collections.deque(maxlen=max(5, streams))
+        self._counts = False
 
-    @property
     def recent(self) -> float:
-        """The mean over the last few episodes, or NaN while none has ended."""
+        """The mean over the last few episodes, or NaN while none has ended.
+
+        Those from before the first call do not count: no learned policy made them.
+        """
+        self._counts = True
         return float(np.mean(self._totals)) if self._totals else np.nan
 
     def extend(self, is_first: Array, is_last: Array, cost: Array) -> None:
         """Takes in consecutive steps, [T, streams]."""
         for first, last, amount in zip(is_first, is_last, cost, strict=True):
             self._running = np.where(first, 0.0, self._running + amount)
-            self._totals.extend(self._running[last])
+            self._totals.extend(self._running[last & self._counts])

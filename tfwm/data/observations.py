@@ -8,7 +8,7 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf
-from tfwm.data.actions import outline
+from tfwm.data.action_fitting import outline
 from tfwm.data.columns import map_column
 from tfwm.data.table import Table
 

@@ -17,12 +17,8 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.envs.exits import exit_as_failure
-from tfwm.envs.info import read_cost
-from tfwm.envs.masks import ActionMask
-from tfwm.envs.options import EnvOptions
-from tfwm.envs.reward import is_storable, read_reward
-from tfwm.envs.spaces import (
+from tfwm.envs.contract import exit_as_failure
+from tfwm.envs.gym_spaces import (
     NUMERIC,
     action_leaves,
     bounds,
@@ -31,6 +27,10 @@ from tfwm.envs.spaces import (
     observation_leaves,
     walk,
 )
+from tfwm.envs.info import read_cost
+from tfwm.envs.masks import ActionMask
+from tfwm.envs.options import EnvOptions
+from tfwm.envs.reward import is_storable, read_reward
 from tfwm.envs.suites.graphics import explaining_opengl
 
 MOST_STEPS = 1100  # Past the end of a typical episode.

@@ -1,11 +1,13 @@
-"""Calls an environment, and explains when it does not speak Gymnasium's protocol."""
+"""Calls an environment, and explains when it exits or does not speak Gymnasium's protocol."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import RunError, UsageError
 
 _RESET = "Expected reset(seed=..., options=...) to return (observation, info)"
 _STEP = "Expected step() to return 5 values (observation, reward, terminated, truncated, info)"
@@ -75,3 +77,22 @@ def _outline(result: object) -> str:
     if isinstance(result, tuple):
         return f"{len(result)} values ({', '.join(type(item).__name__ for item in result)})"
     return f"one {type(result).__name__}"
+
+
+@contextlib.contextmanager
+def exit_as_failure() -> Iterator[None]:
+    """Turns a `sys.exit` into a RunError. Also a decorator."""
+    try:
+        yield
+    except SystemExit as stop:
+        place = traceback.extract_tb(stop.__traceback__)[-1]
+        raise RunError(
+            f"The environment called sys.exit({stop.code!r}) in {place.name}(), at line "
+            f"{place.lineno} of {place.filename}. Have it end the episode, or raise an error."
+        ) from stop
+
+
+def close_env(env: gymnasium.Env) -> None:
+    """An exit while closing is no failure, and must not hide one that is being raised."""
+    with contextlib.suppress(SystemExit):
+        env.close()

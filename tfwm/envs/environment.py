@@ -9,13 +9,12 @@ import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows
-from tfwm.envs.contract import checked_reset, checked_step, require_env
-from tfwm.envs.exits import close_env, exit_as_failure
+from tfwm.envs.contract import checked_reset, checked_step, close_env, exit_as_failure, require_env
 from tfwm.envs.frames import as_rgb, observed_frame, resize
+from tfwm.envs.gym_spaces import add_frame, describe_spaces, needs_frame
 from tfwm.envs.info import Info, read_info
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
-from tfwm.envs.spaces import add_frame, describe_spaces, needs_frame
 from tfwm.envs.suites.graphics import explaining_opengl
 
 CANNOT_RENDER = (

@@ -58,7 +58,7 @@ class ActionMask:
 
 
 def flatten_mask(mask: Any, rows: int = 1) -> Array:
-    """[rows, K], from one array as Stable-Baselines3 takes it, or one a choice as Gymnasium does."""
+    """[rows, K], from one array, or from one for each choice as Gymnasium has them."""
     if isinstance(mask, Mapping):
         mask = tuple(mask[key] for key in sorted(mask))
     is_nested = isinstance(mask, list) or getattr(mask, "dtype", None) == np.dtype(object)

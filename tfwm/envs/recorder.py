@@ -7,11 +7,11 @@ import numpy as np
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
+from tfwm.envs.gym_spaces import label
 from tfwm.envs.info import Info, intervention, read_cost
 from tfwm.envs.masks import ActionMask
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import is_storable, load_reward, read_reward
-from tfwm.envs.spaces import label
 
 
 class Recorder:

@@ -16,11 +16,11 @@ from tfwm.core.errors import RunError, UsageError
 from tfwm.core.literals import decode
 from tfwm.core.rows import Rows
 from tfwm.envs import channel
+from tfwm.envs.contract import close_env
 from tfwm.envs.environment import Environment
-from tfwm.envs.exits import close_env
+from tfwm.envs.factory import make_task
 from tfwm.envs.lifetime import end_with
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.tasks import make_task
 
 
 class Server:

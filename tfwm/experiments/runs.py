@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tfwm.core.config.fields import Names, coerce
 from tfwm.core.config.keys import Settings, text_keys
 from tfwm.core.config.legacy import ADDED
 from tfwm.core.config.loading import defaults
+from tfwm.core.config.values import Names, coerce
 from tfwm.core.config.yaml_files import plain, read_mapping
 from tfwm.core.errors import UsageError, suggest
 from tfwm.core.files import check_version
 from tfwm.core.rows import Array
-from tfwm.experiments.atari import reference_scores
+from tfwm.experiments.atari_scores import reference_scores
 from tfwm.run.metrics import read_metrics, series
 
 SCORES = ("eval_return", "train_return", "held_out_error")

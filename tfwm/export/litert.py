@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
 from tfwm.core.errors import UsageError, import_extra
-from tfwm.export.check import verify
 from tfwm.export.destination import require_free_files, write_together
 from tfwm.export.graph import save_signatures, served
 from tfwm.export.lowering import lowering
+from tfwm.export.verification import verify
 
 
 def export_litert(assembly: Assembly, path: Path, task: int) -> None:

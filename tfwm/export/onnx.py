@@ -12,10 +12,10 @@ import tensorflow as tf
 from tfwm.agents.assembly import Assembly
 from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.rows import Rows
-from tfwm.export.check import verify
 from tfwm.export.destination import require_free_files, write_together
 from tfwm.export.graph import Served, served, signatures
 from tfwm.export.lowering import lowering
+from tfwm.export.verification import verify
 
 OPSET = 18  # The first with the bitwise operators that the random streams need.
 NEXT_STATE = "next_state"  # In ONNX an output cannot have the name of an input.

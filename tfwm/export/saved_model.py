@@ -7,9 +7,9 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfwm.agents.assembly import Assembly
 from tfwm.core.rows import Rows
-from tfwm.export.check import verify
 from tfwm.export.destination import METADATA, drafting, require_free_folder
 from tfwm.export.graph import save_signatures, served
+from tfwm.export.verification import verify
 
 _XLA_DEMAND = "_XlaMustCompile"
 

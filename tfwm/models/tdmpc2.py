@@ -15,13 +15,12 @@ from tfwm.models.tdmpc2_networks import LatentEncoder, LatentMLP
 from tfwm.nn.convolutions import random_shift
 from tfwm.nn.distributions import TwoHot
 from tfwm.nn.heads import ScalarHead
-from tfwm.nn.layers import MLP
+from tfwm.nn.layers import MLP, TDMPC2_STYLE
 from tfwm.nn.scope import Scope
-from tfwm.nn.tdmpc2_layers import BINS, LIMIT, STYLE
-from tfwm.ops.episodes import same_episode
 from tfwm.ops.nests import detach, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
-from tfwm.ops.tdmpc2 import consistency, model_loss
+from tfwm.ops.returns import same_episode
+from tfwm.ops.tdmpc2_losses import BINS, LIMIT, consistency, model_loss
 from tfwm.ops.transforms import masked_mean
 
 
@@ -44,10 +43,12 @@ class LatentModel(WorldModel):
         widths, inputs = [own.units] * 2, size + shapes.action
         self.encoder = LatentEncoder(scope / "encoder", config, shapes, task_units)
         self.dynamics = LatentMLP(scope / "dynamics", inputs, widths, own.latent)
-        self.reward = MLP(scope / "reward", inputs, widths, BINS, STYLE, gain=0.0)
+        self.reward = MLP(scope / "reward", inputs, widths, BINS, TDMPC2_STYLE, gain=0.0)
         self.termination = self.embeddings = None
         if own.termination_scale:
-            self.termination = ScalarHead(scope / "termination", size, widths, "bernoulli", STYLE)
+            self.termination = ScalarHead(
+                scope / "termination", size, widths, "bernoulli", TDMPC2_STYLE
+            )
         if task_units:
             values = (scope / "embeddings").rng().uniform(-0.02, 0.02, (self.tasks, task_units))
             self.embeddings = scope.variable("embeddings", values)

@@ -10,9 +10,8 @@ from tfwm.contracts import Observation, Shapes
 from tfwm.core.config.schema import Config, TDMPC2Config
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.encoders import make_encoder
-from tfwm.nn.layers import MLP, Normalization, Style
+from tfwm.nn.layers import MLP, TDMPC2_STYLE, Normalization, Style
 from tfwm.nn.scope import Scope
-from tfwm.nn.tdmpc2_layers import STYLE
 from tfwm.ops.planning import simnorm
 
 _KERNELS_AND_STRIDES = ((7, 2), (5, 2), (3, 2), (3, 1))
@@ -24,8 +23,10 @@ class LatentMLP(tf.Module):
 
     def __init__(self, scope: Scope, inputs: int, widths: Sequence[int], latent: int) -> None:
         super().__init__()
-        self.network = MLP(scope, inputs, widths, latent, STYLE)
-        self.norm = Normalization(scope / "out", latent, STYLE.norm, STYLE.norm_epsilon)
+        self.network = MLP(scope, inputs, widths, latent, TDMPC2_STYLE)
+        self.norm = Normalization(
+            scope / "out", latent, TDMPC2_STYLE.norm, TDMPC2_STYLE.norm_epsilon
+        )
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return simnorm(self.norm(self.network(x)))
@@ -77,7 +78,7 @@ class PublishedEncoder(tf.Module):
             self.size += image.size
         if shapes.vector:
             widths = [config.encoder_units] * (config.encoder_layers - 1)
-            self.parts["vector"] = MLP(scope / "vector", shapes.vector, widths, 0, STYLE)
+            self.parts["vector"] = MLP(scope / "vector", shapes.vector, widths, 0, TDMPC2_STYLE)
             self.size += config.encoder_units
 
     def __call__(self, observation: Observation) -> tf.Tensor:

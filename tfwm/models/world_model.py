@@ -22,11 +22,16 @@ from tfwm.nn.encoders import make_encoder
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import MLP, Dense, Style
 from tfwm.nn.scope import Scope
-from tfwm.ops.dreamer import balanced_kl, precision, prediction_errors
-from tfwm.ops.episodes import same_episode
-from tfwm.ops.losses import barlow_twins, squared_error
+from tfwm.ops.dreamer_losses import (
+    balanced_kl,
+    barlow_twins,
+    precision,
+    prediction_errors,
+    squared_error,
+)
 from tfwm.ops.nests import by_rows, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
+from tfwm.ops.returns import same_episode
 
 
 class DreamerModel(WorldModel):

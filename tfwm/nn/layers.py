@@ -41,6 +41,9 @@ class Style:
         return cls(network.activation, network.norm, network.init, epsilon)
 
 
+TDMPC2_STYLE = Style("mish", "layer", "small", norm_epsilon=1e-5)
+
+
 class Dense(tf.Module):
     """[..., inputs] to [..., outputs].
 

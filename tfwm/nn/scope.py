@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import Init
-from tfwm.core.errors import UsageError
-from tfwm.core.memory import require_memory
+from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.rows import Array
 from tfwm.nn.execution import Execution
 from tfwm.nn.holdings import holdings

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfwm.contracts import Batch, Observation
 from tfwm.nn.convolutions import random_shift
-from tfwm.ops.episodes import same_episode
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
+from tfwm.ops.returns import same_episode
 
 
 class Decisions(NamedTuple):

@@ -1,4 +1,4 @@
-"""Discounted returns. Time is the first axis, and step t describes the move from t to t + 1."""
+"""Returns over time, and which rows of a window belong to one episode."""
 
 import tensorflow as tf
 
@@ -37,3 +37,15 @@ def survival(discount: tf.Tensor) -> tf.Tensor:
     for step in tf.unstack(discount):
         weights.append(weights[-1] * step)
     return tf.stack(weights)
+
+
+def same_episode(breaks: tf.Tensor, lag: int | None = None) -> tf.Tensor:
+    """Whether moves lead from one row to another, given the rows [B, T] that no move leads to.
+
+    Returns:
+        [B, T], from row 0 to each row; or with a `lag` [B, T - lag], from row t to row t + lag.
+    """
+    episode = tf.cumsum(tf.cast(breaks, tf.int32), 1)
+    if lag is None:
+        return tf.equal(episode, episode[:, :1])
+    return tf.equal(episode[:, lag:], episode[:, : breaks.shape[1] - lag])

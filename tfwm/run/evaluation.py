@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfwm.agents.policy import Policy
-from tfwm.core.config.fields import Episodes, coerce
+from tfwm.core.config.values import Episodes, coerce
 from tfwm.core.errors import UsageError
 from tfwm.envs.group import EnvGroup
 from tfwm.envs.group.clocked import ClockedGroup

@@ -10,9 +10,8 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.data.arx import ARX
 from tfwm.data.dataset import Dataset
-from tfwm.data.stretches import find_stretches, longest_stretch, read_stretches
+from tfwm.data.stretches import ARX, find_stretches, longest_stretch, read_stretches
 
 PREDICTORS = ("model", "last_reading", "linear")
 CONTEXT = 10  # Readings that are seen before predicting.

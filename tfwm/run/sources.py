@@ -13,8 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from tfwm.agents.pairing import acts_on_rewards, can_decode
 from tfwm.core.config.schema import Config
-from tfwm.core.errors import UsageError
-from tfwm.core.memory import require_memory
+from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.registry import method_of, methods_that
 from tfwm.core.tasks import Task
 from tfwm.data.dataset import (
@@ -29,7 +28,7 @@ from tfwm.data.dataset import (
 )
 from tfwm.data.load import load_tasks
 from tfwm.data.readers import logs
-from tfwm.envs.exits import close_env
+from tfwm.envs.contract import close_env
 from tfwm.envs.group import EnvGroup, open_group
 from tfwm.envs.group.clocked import ClockedGroup
 from tfwm.envs.options import EnvOptions

@@ -7,8 +7,8 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from tfwm.core.config.fields import Arguments, Names, coerce
 from tfwm.core.config.schema import Config
+from tfwm.core.config.values import Arguments, Names, coerce
 from tfwm.core.config.yaml_files import plain
 from tfwm.core.errors import UsageError, suggest
 from tfwm.core.imports import CODE_KEYS, name_code, value_of

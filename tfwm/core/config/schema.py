@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from tfwm.core.config.fields import (
+from tfwm.core.config.values import (
     Arguments,
     Auto,
     Count,

@@ -9,7 +9,7 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.data.episodes import Episodes, from_transitions
 from tfwm.data.fields import Field, FieldPath, Fields
-from tfwm.envs.spaces import action_leaves
+from tfwm.envs.gym_spaces import action_leaves
 
 SOURCE = "the arrays"
 

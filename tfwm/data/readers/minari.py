@@ -16,9 +16,9 @@ from tfwm.data.diagnosis import require_content
 from tfwm.data.episodes import Episodes, first_field, one_episode
 from tfwm.data.fields import Fields, reading
 from tfwm.data.readers.containers import Container, numbered, open_hdf5
-from tfwm.data.readers.frames import still_frames
+from tfwm.data.readers.image_files import still_frames
+from tfwm.envs.gym_spaces import action_leaves, describe_spaces, walk
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.spaces import action_leaves, describe_spaces, walk
 
 
 def read(path: Path) -> Iterator[Episodes]:

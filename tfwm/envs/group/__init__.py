@@ -11,13 +11,13 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from tfwm.core.errors import UsageError
 from tfwm.envs.contract import refuse_old_gym
+from tfwm.envs.factory import construct, make_task
 from tfwm.envs.group.base import EnvGroup
 from tfwm.envs.group.local import LocalGroup
 from tfwm.envs.group.processes import ProcessGroup, can_start_workers
 from tfwm.envs.group.vector import VectorGroup
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.suites.graphics import prepare_mujoco
-from tfwm.envs.tasks import construct, make_task
 
 __all__ = ["EnvGroup", "EnvSource", "open_group"]
 

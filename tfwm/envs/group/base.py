@@ -8,7 +8,7 @@ import gymnasium
 
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
-from tfwm.envs.exits import close_env
+from tfwm.envs.contract import close_env
 from tfwm.envs.info import Info
 
 

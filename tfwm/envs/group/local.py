@@ -8,8 +8,8 @@ import gymnasium
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, stack_rows
+from tfwm.envs.contract import close_env
 from tfwm.envs.environment import Environment
-from tfwm.envs.exits import close_env
 from tfwm.envs.group.base import EnvGroup, common_spaces, find_goal_reward
 from tfwm.envs.info import Info
 from tfwm.envs.options import EnvOptions

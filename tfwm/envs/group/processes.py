@@ -17,11 +17,11 @@ from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.core.spaces import Spaces
 from tfwm.envs import channel
 from tfwm.envs.arguments import is_literal
+from tfwm.envs.factory import make_task
 from tfwm.envs.group.base import EnvGroup, common_spaces
 from tfwm.envs.info import Info
 from tfwm.envs.lifetime import descendants, kill_all, kill_group
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.tasks import make_task
 
 GRACE_SECONDS = 3.0  # How long workers get to close their environments before they are killed.
 

@@ -10,15 +10,15 @@ from gymnasium.vector.utils import iterate
 
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array, Rows, stack_rows
+from tfwm.envs.contract import exit_as_failure
 from tfwm.envs.environment import CANNOT_RENDER, episode_length
-from tfwm.envs.exits import exit_as_failure
 from tfwm.envs.frames import as_rgb, observed_frame, resize
 from tfwm.envs.group.base import EnvGroup, find_goal_reward
 from tfwm.envs.group.partial_reset import reset_members
+from tfwm.envs.gym_spaces import add_frame, describe_spaces, needs_frame
 from tfwm.envs.info import Info, final_step, member_info, read_info
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
-from tfwm.envs.spaces import add_frame, describe_spaces, needs_frame
 
 _ALTERNATIVE = "Pass a function that makes one environment instead, and set envs."
 

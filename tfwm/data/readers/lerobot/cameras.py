@@ -12,7 +12,7 @@ from tfwm.core.rows import Array
 from tfwm.data.fields import Field
 from tfwm.data.footage import Footage
 from tfwm.data.readers.lerobot.metadata import Clip, Metadata
-from tfwm.data.readers.videos import Video, probe, video_footage
+from tfwm.data.readers.video_files import Video, probe, video_footage
 
 # Distances from a row's time to its frame, in frames.
 CLOSE, TOLERABLE = 0.55, 1.55

@@ -15,7 +15,7 @@ from tfwm.data.episodes import Episodes, first_field, one_episode
 from tfwm.data.fields import Field, Fields, reading
 from tfwm.data.footage import Footage
 from tfwm.data.paths import inside
-from tfwm.data.readers.frames import decode_image
+from tfwm.data.readers.image_files import decode_image
 from tfwm.data.readers.lerobot.cameras import Camera
 from tfwm.data.readers.lerobot.features import ENDINGS, TASK, Roles, assign_roles
 from tfwm.data.readers.lerobot.metadata import Entry, read_metadata

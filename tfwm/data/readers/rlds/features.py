@@ -15,7 +15,7 @@ from tfwm.core.rows import Array
 from tfwm.data.diagnosis import require_content
 from tfwm.data.fields import Field, reading
 from tfwm.data.footage import Footage
-from tfwm.data.readers.frames import decode_image
+from tfwm.data.readers.image_files import decode_image
 from tfwm.data.readers.rlds.records import Record
 
 NUMERIC = ("bool", "int", "uint", "float")

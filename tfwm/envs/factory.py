@@ -11,8 +11,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.imports import import_callable
 from tfwm.envs.arguments import blaming_arguments, check_arguments, own_copy, rendering_arguments
 from tfwm.envs.booleans import read_booleans
-from tfwm.envs.contract import require_env
-from tfwm.envs.exits import exit_as_failure
+from tfwm.envs.contract import exit_as_failure, require_env
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.suites.atari import make_atari
 from tfwm.envs.suites.control import make_control

@@ -12,6 +12,8 @@ import tensorflow as tf
 from tfwm.core.config.schema import TDMPC2Config
 from tfwm.ops.transforms import masked_mean
 
+BINS, LIMIT = 101, 10.0  # Of rewards and values, in symlog units.
+
 
 def consistency(predicted: tf.Tensor, encoded: tf.Tensor) -> tf.Tensor:
     """Latents [B, H, Z] to [B, H]. The encoding of what really followed is a constant."""

@@ -4,7 +4,7 @@ import psutil
 
 from tfwm.core.config.schema import Config
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.envs.spaces import label
+from tfwm.envs.gym_spaces import label
 
 _MOST_RANGES = 6  # More distinct ranges than this are summarised by their extremes.
 
