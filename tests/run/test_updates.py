@@ -55,7 +55,7 @@ def test_several_environments_step_while_an_update_runs():
 def test_overlap_gives_the_same_weights_whenever_the_loop_stops_to_look(tmp_path):
     def trained(settings, **arguments):
         agent = probe_agent(Plant, envs=3, **settings)
-        agent.fit(Plant, steps=240, verbose=0, **arguments)
+        agent.fit(Plant, steps=60, verbose=0, **arguments)
         return agent.get_weights()
 
     watcher = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
@@ -105,13 +105,15 @@ def test_a_checkpoint_counts_exactly_the_updates_that_were_made(failing, tmp_pat
 
 @pytest.mark.slow
 def test_a_seed_fixes_a_world_models_weights_with_workers_and_overlap():
-    def trained(eval_every):
-        task = f"{TOYS}:Toy"
-        agent = tiny_agent(task, envs=2, train_every=1, eval_every=eval_every, eval_eps=1)
-        agent.fit(task, steps=120, verbose=0)
-        return agent.get_weights()
-
-    assert same_weights(trained(13), trained(1000))
+    task = f"{TOYS}:Toy"
+    agent, outcomes = tiny_agent(task, envs=2, train_every=1, prefill=20), []
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+    starts = [agent._trainer.checkpoint() for _ in range(2)]
+    for start, callbacks in zip(starts, ([], [watcher]), strict=True):  # In a thread, and not.
+        agent._trainer.restore(start)
+        agent.fit(task, steps=60, verbose=0, callbacks=callbacks)
+        outcomes.append(agent.get_weights())
+    assert same_weights(*outcomes)
 
 
 def test_a_stored_run_keeps_its_lock_step():

@@ -74,7 +74,7 @@ class KerasCallbacks(Listener):
     @property
     def watches_updates(self) -> bool:
         return any(
-            getattr(getattr(callback, hook), "__func__", None)
+            getattr(getattr(callback, hook, None), "__func__", None)
             is not getattr(keras.callbacks.Callback, hook)
             for callback in self.callbacks.callbacks
             for hook in _BATCH_HOOKS
