@@ -84,8 +84,14 @@ def test_a_patched_constant_or_method_changes_its_modules_digest(monkeypatch):
 def test_no_algorithm_reads_a_key_that_entries_ignore():
     pattern = re.compile(rf"config\.({'|'.join(graph_cache.OUTSIDE_GRAPHS)})\b")
     files = [x for name in graph_cache._TRACED for x in (ROOT / "tfwm" / name).rglob("*.py")]
-    readers = {path.name for path in files if pattern.search(path.read_text())}
-    assert readers <= {"hardware.py", "relevance.py", "sampler.py"}  # None of them is in a graph.
+    reads = {(x.stem, key) for x in files for key in pattern.findall(x.read_text())}
+    assert {read for read in reads if read[0] != "relevance"} <= {
+        ("hardware", "strategy"),
+        ("sampler", "dataset_share"),
+        ("transfer", "init_from"),
+        ("context", "eval_eps"),
+        ("flow", "steps"),  # Its own section's.
+    }
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ from tfwm.nn.scope import Scope
 
 OUTSIDE_GRAPHS = (
     *("task", "task_args", "reward", "dataset", "dataset_args", "init_from", "logdir"),
-    *("steps", "prefill", "pretrain", "train_every", "train_at", "control_hz", "overlap", "envs"),
+    *("steps", "prefill", "pretrain", "train_at", "control_hz", "overlap", "envs"),
     *("replay_capacity", "dataset_share", "holdout", "strategy"),
     *("eval_every", "eval_eps", "save_every", "video", "callbacks", "callback_args"),
 )
