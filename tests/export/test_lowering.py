@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from scipy import special
 
-from tfwm.export.lowering import lowering
+from tfwm.export.lowering import GRADIENTS, lowering
 
 EDGE = 1 - np.geomspace(1e-6, 1, 200)
 
@@ -50,3 +50,23 @@ def test_only_slices_that_take_everything_are_replaced(index, slices):
     with lowering("StridedSlice"), tf.Graph().as_default():
         result = tf.constant(x)[index]
     assert (result.op.type == "StridedSlice") == slices and result.shape == x[index].shape
+
+
+def test_lowered_gradients_equal_tensorflows_own():
+    def slopes(x, bias):
+        with tf.GradientTape() as tape:
+            tape.watch([x, bias])
+            y = (x + bias) * x[:, :1]
+            parts = [f(y) for f in (tf.nn.elu, tf.nn.relu, tf.sigmoid, tf.tanh)]
+            total = tf.add_n([*parts, tf.sqrt(1 + y * y), tf.math.rsqrt(2 + y * y)])
+        return tape.gradient(total, [x, bias])
+
+    x, bias = tf.constant([[0.5, -1.0, 2.0], [-0.3, 0.2, 1.0]]), tf.constant([0.1, 0.2, -0.4])
+    with lowering(*GRADIENTS):
+        function = tf.function(slopes, autograph=False)
+        lowered = function.get_concrete_function(tf.TensorSpec([None, 3]), tf.TensorSpec([3]))
+    replaced = [op for op in lowered.graph.get_operations() if op.type in GRADIENTS]
+    assert {op.type for op in replaced} >= set(GRADIENTS) - {"EluGrad"}  # Only in some releases.
+    assert not any(output.consumers() for op in replaced for output in op.outputs)
+    for actual, expected in zip(lowered(x, bias), slopes(x, bias), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)

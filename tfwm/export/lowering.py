@@ -32,6 +32,8 @@ def lowering(*operators: str) -> Iterator[None]:
             return None
         if kind == "StridedSlice":
             return [_with_new_axes(outputs[0].op)]
+        if kind == "BroadcastGradientArgs":
+            return _broadcast_axes(*inputs)
         return [_FORMULAS[kind](*inputs)]
 
     op_callbacks.add_op_callback(replace)
@@ -60,6 +62,20 @@ def _broadcast_shapes(*shapes: tf.Tensor) -> tf.Tensor:
     return tf.shape(tf.add(*map(tf.zeros, shapes)), shapes[0].dtype)
 
 
+def _broadcast_axes(*shapes: tf.Tensor) -> list[tf.Tensor] | None:
+    """The axes that each operand's gradient is summed over. A batch is never broadcast."""
+    known = [
+        x.op.inputs[0].shape if x.op.type == "Shape" else tf.TensorShape(tf.get_static_value(x))
+        for x in shapes
+    ]
+    if any(shape.rank is None for shape in known):
+        return None
+    rank = max(shape.rank for shape in known)
+    padded = [[1] * (rank - shape.rank) + shape.as_list() for shape in known]
+    axes = [[axis for axis, size in enumerate(sizes) if size == 1] for sizes in padded]
+    return [tf.constant(own, shapes[0].dtype) for own in axes]
+
+
 def _with_new_axes(op: tf.Operation) -> tf.Tensor:
     """A slice such as `x[..., None]` without slicing. Any other stays as it is."""
     x, strides = op.inputs[0], tf.get_static_value(op.inputs[3])
@@ -76,10 +92,26 @@ def _with_new_axes(op: tf.Operation) -> tf.Tensor:
     return x
 
 
+def _product(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """With a power for the square, this is the form in which ONNX Runtime knows a layer norm."""
+    return x / tf.sqrt(y.op.inputs[0]) if y.op.type == "Rsqrt" else x * y
+
+
 _FORMULAS: dict[str, Any] = {
     "BroadcastArgs": _broadcast_shapes,
     "Erf": _erf,
     "Erfinv": _erfinv,
     "Expm1": lambda x: tf.exp(x) - 1,
     "Log1p": lambda x: tf.math.log(1 + x),
+    "Mul": _product,
+    "Square": lambda x: x**2,
+    # Their arguments are in TensorFlow's order: y is the forward result, and dy the gradient at it.
+    "EluGrad": lambda dy, y: tf.where(y < 0, dy * (y + 1), dy),
+    "ReluGrad": lambda dy, x: tf.where(x > 0, dy, 0.0),
+    "RsqrtGrad": lambda y, dy: -0.5 * dy * y * y * y,
+    "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
+    "SqrtGrad": lambda y, dy: 0.5 * dy / y,
+    "TanhGrad": lambda y, dy: dy * (1 - y * y),
 }
+GRADIENTS = ("BroadcastGradientArgs", *(name for name in _FORMULAS if name.endswith("Grad")))
+"""What a policy that follows a gradient, such as Langevin's sampler, is made of."""

@@ -14,11 +14,12 @@ from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.rows import Rows
 from tfwm.export.destination import require_free_files, write_together
 from tfwm.export.graph import Served, served, signatures
-from tfwm.export.lowering import lowering
+from tfwm.export.lowering import GRADIENTS, lowering
 from tfwm.export.verification import verify
 
 OPSET = 18  # The first with the bitwise operators that the random streams need.
 NEXT_STATE = "next_state"  # In ONNX an output cannot have the name of an input.
+_LACKING = ("BroadcastArgs", "Erfinv", "Expm1", "Log1p", "StridedSlice", *GRADIENTS)
 # The functions of each operator, and how many of its first inputs they do not get.
 _CONTROL_FLOW = {"If": (("then_branch", "else_branch"), 1), "While": (("cond", "body"), 0)}
 _FLOAT32 = 1  # In ONNX's numbering of types.
@@ -59,7 +60,7 @@ def _convert(policy: Served, signature: str) -> bytes:
 
     specs = policy.input_specs(signature)
     function = tf.function(lambda *x: policy(**dict(zip(specs, x, strict=True))), autograph=False)
-    with lowering("BroadcastArgs", "Erfinv", "Expm1", "Log1p", "StridedSlice"):
+    with lowering(*_LACKING, "Mul", "Square"):
         traced = function.get_concrete_function(*specs.values())
     inputs = {x.name: name for x, name in zip(traced.inputs, specs, strict=False)}
     names = [NEXT_STATE if x == "state" else x for x in sorted(traced.structured_outputs)]
