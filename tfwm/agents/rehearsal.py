@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.context import context_size
+from tfwm.agents.pairing import acts_on_rewards
 from tfwm.core.errors import UsageError
-from tfwm.ops.nests import each
 
 if TYPE_CHECKING:
     from tfwm.agents.assembly import Assembly
@@ -16,15 +16,14 @@ if TYPE_CHECKING:
 
 def rehearse(assembly: "Assembly") -> None:
     """Lets Keras make its variables, adopts them, and refuses any that no part holds."""
-    execution, policy = assembly.execution, assembly.policy("sample")
-    inputs = each(
-        lambda spec: np.zeros([2, *spec.shape[1:]], spec.dtype.as_numpy_dtype),
-        [policy.observation_specs, tf.TensorSpec([None], tf.bool)],
-    )
-    modes = [assembly.policy(mode) for mode in ("evaluate", "sample", "explore")]
+    execution, spaces = assembly.execution, assembly.tasks[0].spaces
+    columns = {k: np.zeros([2, *x.shape], x.stored_dtype) for k, x in spaces.observations.items()}
+    inputs, modes = (columns, np.zeros(2, bool)), []
+    if spaces.rewarded or not acts_on_rewards(assembly.config):  # Else it has only a model.
+        modes = [assembly.policy(mode) for mode in ("evaluate", "sample", "explore")]
 
     def act(columns: Any, is_first: tf.Tensor) -> Any:
-        context = tf.zeros([2, context_size(assembly.config, assembly.tasks[0].spaces)])
+        context = tf.zeros([2, context_size(assembly.config, spaces)])
         return [x.step(columns, tf.zeros([2, x.state_size]), is_first, 0, context) for x in modes]
 
     try:
