@@ -57,7 +57,8 @@ def test_every_callback_of_keras_has_been_considered():
 def test_the_reporting_callbacks_report(agent, tmp_path, monkeypatch, capsys):
     posted = []
     monkeypatch.setattr("requests.post", lambda url, json, headers: posted.append(json))
-    options = {"write_images": True, "write_steps_per_second": True, "update_freq": 5}
+    # Keras also drops an epoch's summaries unless update_freq divides the updates so far, here 6.
+    options = {"write_images": True, "write_steps_per_second": True, "update_freq": 3}
     callbacks = [
         kc.TensorBoard(tmp_path / "board", histogram_freq=1, **options),
         kc.ModelCheckpoint(tmp_path / "{epoch}.keras"),  # It never reads its `val_loss`.
