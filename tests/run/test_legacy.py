@@ -49,7 +49,7 @@ def test_a_released_run_takes_legacy_values_wherever_it_is_read(tmp_path):
     run = shutil.copytree(STORED / "v1" / "run", tmp_path / "run")
     configs = [tfwm.load(run).config, loading.load_config([str(run / "config.yaml")])]
     assert cli("train", "--logdir", run, "--steps", 80) == 0
-    merge(legacy := loading.defaults(), ADDED)
+    legacy = loading.defaults() | flatten(ADDED)
     for config in (*configs, tfwm.load(run).config):
         assert {key: to_settings(config)[key] for key in ADDED} == {
             key: to_settings(to_config(legacy))[key] for key in ADDED
