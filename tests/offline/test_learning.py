@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tfwm
-from benchmarks import particle, two_valued
+from benchmarks import maze, particle, two_valued
+from tests.helpers import quick_first
 
 
 @pytest.mark.slow
@@ -22,7 +23,8 @@ def test_regression_finds_neither_branch():
     assert score.rarer < 0.01
 
 
-def test_idql_finds_a_delayed_reward_in_random_choices():
+@pytest.mark.parametrize("method", quick_first(1, ["idql", "q_chunking"]))
+def test_critics_find_a_delayed_reward_in_random_choices(method):
     # Choice 1 costs 1 now, and leads to a second step that pays 3. Choice 0 leads to nothing.
     choices = np.random.default_rng(0).integers(2, size=(200, 2))
     first = choices[:, 0]
@@ -32,8 +34,8 @@ def test_idql_finds_a_delayed_reward_in_random_choices():
         rewards=np.stack([-first, 3 * first], 1).ravel(),
         terminals=np.tile([False, True], 200),
     )
-    settings = {"batch_size": 64, "idql": {"samples": 16, "lr": 0.01, "target_rate": 0.1}}
-    agent = tfwm.Agent(data, ["idql", "debug"], updates=200, **settings)
+    settings = {"batch_size": 64, method: {"samples": 16, "lr": 0.01, "target_rate": 0.1}}
+    agent = tfwm.Agent(data, [method, "debug"], updates=200, offline={"execute": 1}, **settings)
     agent.fit(data, verbose=0)
     assert agent.predict(np.eye(3)[0])[0] == 1
 
@@ -44,3 +46,13 @@ def test_the_particle_moves_as_published_and_its_demonstrator_succeeds():
     env.position = np.zeros(1)
     np.testing.assert_allclose(env.step(np.ones(1))[0][:2], [0.010519, 0.445967], atol=1e-5)
     assert tfwm.Dataset.from_arrays(**particle.demonstrations(8, episodes=20)).mean_return == 1
+
+
+def test_the_maze_can_be_crossed_but_not_within_an_episode_of_its_data():
+    env, onward, done = maze.Maze(), maze.routes(maze.GOAL), False
+    position, _ = env.reset(seed=0)
+    while not done and env.steps < maze.STEPS:
+        heading = np.add(onward[maze.cell_at(position)], 0.5) - position
+        position, reward, done, _, _ = env.step(4 * heading)
+    assert reward == 1 and env.steps > maze.PIECE
+    assert 0 < tfwm.Dataset.from_arrays(**maze.mixed_data(100)).mean_return < 0.2
