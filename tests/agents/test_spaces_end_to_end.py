@@ -136,7 +136,7 @@ def test_frame_stacks_train_film_imagine_and_export(shape, dtype, tmp_path):
         env, steps=70, validation_data=Stacked(shape, dtype), logdir=tmp_path / "run", verbose=0
     )
     assert np.isfinite(history.history["loss"]).all()
-    assert len(list((tmp_path / "run" / "videos").iterdir())) == 2
+    assert len(list(tmp_path.glob("run/videos/*70.gif"))) == 2
     observation = env.reset(seed=0)[0]
     future = agent.imagine(observation[None], None, np.zeros((2, 1)))["observations"]
     assert (future.shape, future.dtype) == ((2, *shape), dtype)

@@ -181,7 +181,7 @@ def test_the_model_is_a_valid_gymnasium_environment(agent, tmp_path):
         (lambda a: a.evaluate(), "no named task"),
         (lambda a: a.imagine(OBSERVATIONS, np.zeros((5, 2)), np.zeros((3, 2))), r"expected \[4\]"),
         (lambda a: a.set_weights(a.get_weights()[1:]), "were given"),
-        (lambda a: a.export("out", format="onnx"), "savedmodel"),
+        (lambda a: a.export("out", format="torch"), "savedmodel"),
         (lambda a: tfwm.load("nowhere"), "does not exist"),
         (lambda a: tfwm.Agent(Toy(), rssm={"detr": 3}), "rssm.deter"),
         (lambda a: tiny_agent(Toy(), "tdmpc2").as_env(), "no decoder"),

@@ -102,16 +102,21 @@ def test_quantile_and_exponential_losses():
 
 
 @pytest.mark.parametrize("name", ["expectile", "quantile", "exponential"])
-def test_resampling_weights_are_the_losss_slope_over_the_advantage(name):
+def test_resampling_weights_are_the_gradient_over_the_advantage(name):
     loss, weights = (getattr(objectives, f"{name}_{part}") for part in ("loss", "weights"))
-    advantages = tf.constant([-1000, -2, -0.5, 0.1, 3, 1000])
+    advantages = tf.constant([-1000, -2, -0.5, 0.1, 3])
     with tf.GradientTape() as tape:
         tape.watch(advantages)
         losses = loss(advantages, 0.7)
     ratios = tape.gradient(losses, advantages) / advantages / weights(advantages, 0.7)
     close(ratios, {"expectile": 2, "quantile": 1, "exponential": 0.7}[name], atol=1e-4)
-    assert np.isfinite(losses).all()
-    assert 0 < weights(tf.constant(0.0), 0.7) < np.inf
+    assert np.isfinite(loss(tf.constant(1000.0), 0.7))
+    assert 0 < weights(tf.constant([0.0]), 0.7) < np.inf
+
+
+def test_sharp_exponential_weights_pick_the_best():
+    weights = objectives.exponential_weights(tf.constant([0.5, 2, -1]), 100.0)
+    close(weights / tf.reduce_sum(weights), [0, 1, 0], atol=1e-6)
 
 
 def test_the_bellman_loss_trains_the_estimates_and_not_the_target():

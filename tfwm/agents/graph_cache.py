@@ -19,10 +19,11 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDefLibrary
 from tensorflow.python.eager import context
 
+from tfwm.core.archives import read_archive
 from tfwm.core.config.keys import to_settings
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError
-from tfwm.core.files import atomic_write, read_archive
+from tfwm.core.files import atomic_write
 from tfwm.core.imports import named_code
 from tfwm.core.program_cache import graph_folder
 from tfwm.core.rows import Rows

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tfwm.core.archives import read_archive
 from tfwm.core.errors import UsageError
-from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version, read_archive
+from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
 from tfwm.core.rows import Rows
 from tfwm.core.spaces import Spaces
 

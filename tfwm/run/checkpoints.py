@@ -9,12 +9,13 @@ from typing import Literal
 
 import numpy as np
 
+from tfwm.core.archives import read_archive
 from tfwm.core.config.keys import merge, to_config
 from tfwm.core.config.legacy import storable, stored_settings
 from tfwm.core.config.loading import defaults
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version, read_archive
+from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import Task
