@@ -13,13 +13,13 @@ os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = CACHE.name
 import tfwm  # noqa: E402, F401  Before TensorFlow, as in a user's program.
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quicker_tracing():
+@pytest.fixture(scope="module", autouse=True)
+def quicker_tracing(request):
     """The tests' graphs are tiny and short-lived, so building them is most of their time.
 
-    Commands that run in a new process still use Grappler.
+    Exports, and commands that run in a new process, still meet Grappler's rewrites.
     """
     if tensorflow := sys.modules.get("tensorflow"):
-        tensorflow.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    gc.freeze()
+        skips = request.path.parent.name != "export"
+        tensorflow.config.optimizer.set_experimental_options({"disable_meta_optimizer": skips})
     gc.set_threshold(50_000, 10, 10)

@@ -62,7 +62,8 @@ def _is_finite(x: tf.Tensor) -> tf.Tensor:
 def _any_bad(*tensors: tf.Tensor) -> tf.Tensor:
     """[B], from tensors [B, ...]."""
     flat = [tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in tensors]
-    return tf.reduce_any(~_is_finite(tf.concat(flat, -1)), -1)
+    # Not with a logical not: optimisers make `not x < inf` into `x >= inf`, which misses NaN.
+    return tf.reduce_min(tf.cast(_is_finite(tf.concat(flat, -1)), tf.float32), -1) < 0.5
 
 
 def _repair(x: tf.Tensor, replacement: tf.Tensor | float = 0.0) -> tf.Tensor:
