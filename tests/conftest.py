@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 import tempfile
 
@@ -7,6 +8,7 @@ import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 CACHE = tempfile.TemporaryDirectory()  # Nothing is written to the home folder.
 os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = CACHE.name
 

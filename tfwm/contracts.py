@@ -279,10 +279,6 @@ class WorldModel(tf.Module, abc.ABC):
         """`outcome` from the features reached, so that a rollout need keep no state."""
         raise NotImplementedError
 
-    def penalty(self, state: State) -> tf.Tensor | float:
-        """[N]: what `cost_limit` takes off the reward of arriving at `state`, if it is known."""
-        return 0.0
-
     def decode(self, state: State) -> Observation:
         """The expected observation; empty for a model without a decoder."""
         return self.decode_features(self.features(state))

@@ -54,8 +54,8 @@ def test_every_callback_of_keras_has_been_considered():
     assert {name for name in dir(keras.callbacks) if name[0].isupper()} <= working | refused
 
 
-def test_the_reporting_callbacks_report(agent, tmp_path, monkeypatch, capsys):
-    posted = []
+def test_the_reporting_callbacks_report(tmp_path, monkeypatch, capsys):
+    agent, posted = tiny_agent(Toy(), eval_every=50, eval_eps=1), []
     monkeypatch.setattr("requests.post", lambda url, json, headers: posted.append(json))
     # Keras also drops an epoch's summaries unless update_freq divides the updates so far, here 6.
     options = {"write_images": True, "write_steps_per_second": True, "update_freq": 3}

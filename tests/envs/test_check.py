@@ -1,5 +1,3 @@
-import types
-
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
@@ -16,19 +14,9 @@ from tfwm.envs.overview import replay_footprint, summarize
 
 
 def config_for(*names, **task_args):
-    """The keys that `check` reads."""
-    return types.SimpleNamespace(
-        task=tuple(f"tests/toy_envs.py:{name}" for name in names),
-        task_args=task_args,
-        action_repeat=1,
-        time_limit=0,
-        reward="",
-        steps=10**6,
-        replay_capacity=2**16,
-        observation=types.SimpleNamespace(
-            image_size=32, inputs="auto", exclude=(), layouts={}, frame_stacks=True
-        ),
-    )
+    task = [f"tests/toy_envs.py:{name}" for name in names]
+    sizes = {"steps": 10**6, "replay_capacity": 2**16, "observation.image_size": 32}
+    return load_config([], {"task": task, "task_args": task_args, **sizes})
 
 
 class Sloppy(toys.Base):

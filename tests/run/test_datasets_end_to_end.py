@@ -57,7 +57,7 @@ def test_a_new_reward_relabels_the_data_and_scores_evaluations(explored, tmp_pat
         cli(*train_words(tmp_path, *words, "--world_model.lr", 0, "--actor_critic.actor_layers", 2))
         == 0
     )
-    assert "New: inputs/0/reward, task/actor\n" in capsys.readouterr().err
+    assert "New: inputs/0/episodes, inputs/0/reward, task/actor\n" in capsys.readouterr().err
     old, new = read_agent(explored), read_agent(tmp_path)
     name = "model/rssm/cell/gates/kernel"
     np.testing.assert_array_equal(old.weights[name], new.weights[name])

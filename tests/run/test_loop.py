@@ -71,7 +71,7 @@ def test_the_explorer_hands_over_at_expl_until_and_noise_is_added():
 
     tfwm.register_behavior("constant", Constant)
     env = UnusualAction("matrix")
-    settings = {"behavior_args": {"explore": -0.5, "task": 0.5}, "expl_noise": 0.05}
+    settings = {"behavior_args": {"explore": -0.5, "task": 0.5}, "expl_noise": 0.05, "expl_hold": 1}
     agent = tiny_agent(
         env, behavior="constant", expl_behavior="constant", expl_until=100, **settings
     )

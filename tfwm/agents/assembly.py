@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfwm.agents.codec import build_codecs
 from tfwm.agents.dreams import Dreams
 from tfwm.agents.graph_cache import GraphCache
+from tfwm.agents.model_based import ModelBased
 from tfwm.agents.observation_codec import Columns
 from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks, require_purpose
 from tfwm.agents.policy import Policy
@@ -145,7 +146,8 @@ class Assembly:
         """The world model as a simulator, if there is one that decodes its states."""
         if not can_decode(self.config):
             return None
-        return Dreams(self.learner.model, self.codecs[0], self.execution)
+        penalty = self.learner.penalty if isinstance(self.learner, ModelBased) else None
+        return Dreams(self.learner.model, self.codecs[0], self.execution, penalty)
 
     def get_weights(self) -> dict[str, Array]:
         """Every variable by name, in order: weights, targets, optimisers and normalisers."""

@@ -5,12 +5,18 @@ import math
 import tensorflow as tf
 
 from tfwm.agents.observation_codec import Columns
+from tfwm.contracts import Experience, Metrics
 from tfwm.core.config.schema import Config
+from tfwm.nn.heads import ScalarHead
+from tfwm.nn.layers import Style
 from tfwm.nn.normalizers import RewardScale
+from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.ops.transforms import masked_mean
 
 _RANGE = math.log(0.01), math.log(20)  # Of what a usual cost weighs, in normalised rewards.
 _FIRST = 0.05  # Small, or ending the episode would be the first way that the actor finds to save.
+_HEAD_RATE = 3e-3
 _GAIN_PER_EPISODE, _MOST_GAIN = 0.15, 0.01
 _PROPORTIONAL_GAIN = 0.5  # Damps the swing of a purely integral multiplier (Stooke et al., 2020).
 
@@ -43,3 +49,23 @@ class CostPenalty(tf.Module):
 
     def __call__(self, cost: tf.Tensor) -> tf.Tensor:
         return self.multiplier * cost / self.size.value
+
+
+class PenaltyHead(tf.Module):
+    """Predicts the penalty from a model's features, so that `imagine` can report true rewards."""
+
+    def __init__(self, scope: Scope, config: Config, features: int) -> None:
+        super().__init__()
+        widths, style = [config.network.units], Style.of(config.network)
+        self.head = ScalarHead(scope, features, widths, "mean_twohot", style)
+        self.optimizer = Optimizer(scope, [self.head], _HEAD_RATE, config.optimizer)
+
+    def __call__(self, features: tf.Tensor) -> tf.Tensor:
+        return self.head(features).mean()
+
+    def update(self, experience: Experience) -> Metrics:
+        batch = experience.batch
+        with tf.GradientTape() as tape:
+            errors = -self.head(experience.features).log_prob(batch.observation["penalty"])
+            loss = masked_mean(errors, ~batch.is_first)
+        return self.optimizer.step(tape, loss)

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.codec import Codec
+from tfwm.agents.cost_penalty import PenaltyHead
 from tfwm.agents.observation_codec import Columns
 from tfwm.contracts import State, WorldModel
 from tfwm.core.images import sized_like
@@ -21,7 +22,14 @@ class Dreams:
     `continuation`, the chance that the task goes on.
     """
 
-    def __init__(self, model: WorldModel, codec: Codec, execution: Execution) -> None:
+    def __init__(
+        self,
+        model: WorldModel,
+        codec: Codec,
+        execution: Execution,
+        penalty: PenaltyHead | None = None,
+    ) -> None:
+        self._penalty = penalty
         self.model, self.codec = model, codec
         self._compiled = execution.compile(self._step, acting=True)
 
@@ -76,8 +84,10 @@ class Dreams:
             reached = model.observe(state, action, codec.observations.encode(columns), Noise(keys))
         reward, discount = model.outcome(state, action, reached)
         row = codec.observations.decode(model.decode(reached))
+        if self._penalty:
+            reward += self._penalty(model.features(reached))
         row["continuation"] = tf.math.divide_no_nan(discount, model.discount(state))
-        row["reward"] = codec.rewards.decode(reward + model.penalty(reached), row["continuation"])
+        row["reward"] = codec.rewards.decode(reward, row["continuation"])
         return reached, row
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.agents.cost_penalty import PenaltyHead
 from tfwm.agents.masking import MaskedModel
 from tfwm.behaviors.mppi import MPPI
 from tfwm.contracts import (
@@ -64,6 +65,9 @@ class ModelBased(Learner):
         super().__init__()
         self.window, self.model, self.optimizer = Window(config.batch_length), model, optimizer
         self.masking = MaskedModel(scope / "masks", config, model) if model.shapes.masked else None
+        self.penalty = None
+        if model.shapes.penalized and isinstance(model, DreamerModel):
+            self.penalty = PenaltyHead(scope / "penalty", config, model.feature_size)
         roles = {"task": config.behavior, "explore": config.expl_behavior}
         self.behaviors: dict[str, Behavior] = {
             role: (scope / role).make(find_behavior(config, name), config, self.masking or model)
@@ -82,10 +86,12 @@ class ModelBased(Learner):
             if self._idle:
                 metrics.pop("model/reward_loss")
             seen = detach(experience)
-            if self.masking:
-                with tape.stop_recording():
+            with tape.stop_recording():
+                if self.penalty:
+                    metrics |= self.penalty.update(seen)
+                if self.masking:
                     seen, mask_metrics = self.masking.update(seen)
-                metrics |= mask_metrics
+                    metrics |= mask_metrics
             for role, behavior in self.behaviors.items():
                 if role in self._idle:
                     continue

@@ -51,9 +51,6 @@ class DreamerModel(WorldModel):
         widths = [network.units] * own.reward_layers
         self.reward = ScalarHead(scope / "reward", size, widths, own.reward_head, style)
         self.continues = self.projection = self.image_decoder = self.vector_decoder = None
-        self.penalties = None
-        if shapes.penalized:
-            self.penalties = ScalarHead(scope / "penalty", size, widths, "mean_twohot", style)
         if own.continue_scale:
             widths = [network.units] * own.continue_layers
             self.continues = ScalarHead(scope / "continue", size, widths, "bernoulli", style)
@@ -95,9 +92,6 @@ class DreamerModel(WorldModel):
         reward = self.reward(features).mean()
         alive = tf.ones_like(reward) if self.continues is None else self.continues(features).mean()
         return reward + self.shapes.ending * (1 - alive), self.discount(features) * alive
-
-    def penalty(self, state: State) -> tf.Tensor | float:
-        return 0.0 if self.penalties is None else self.penalties(self.features(state)).mean()
 
     def features(self, state: State) -> tf.Tensor:
         return self.dynamics.features(state)
@@ -157,9 +151,6 @@ class DreamerModel(WorldModel):
         # A reset delivers no reward, and its zero would contradict states that look the same.
         rewarded = tf.cast(~batch.is_first, tf.float32)
         losses = {"reward": -self.reward(features).log_prob(reward) * rewarded}
-        if self.penalties is not None:
-            penalty = batch.observation["penalty"]
-            losses["reward"] -= self.penalties(features).log_prob(penalty) * rewarded
         if self.continues is not None:
             losses["continue"] = -self.continues(features).log_prob(1 - ended)
         return losses
@@ -173,7 +164,8 @@ class DreamerModel(WorldModel):
             predicted = by_rows(self.vector_decoder, tf.stop_gradient(seen.predicted))
         # A state needs two observations before it can know a velocity.
         known = same_episode(batch.is_first | batch.is_padding, lag=2)
-        return precision(*self.execution.mean(prediction_errors(vector, predicted, known)))
+        sums = self.execution.mean(prediction_errors(vector, predicted, known))
+        return precision(*(self.execution.replicas * part for part in sums))
 
     def _scale(self, loss: str) -> float:
         scale = getattr(self.config, f"{loss}_scale")
