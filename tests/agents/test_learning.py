@@ -87,7 +87,7 @@ def test_the_actor_critic_learns_to_centre_the_point(action, gradient):
 
 
 @pytest.mark.parametrize(
-    ("terminate", "repeat"), quick_first(2, [(True, 1), (False, 1), (True, 3), (False, 3)])
+    ("terminate", "repeat"), quick_first(1, [(True, 1), (False, 1), (True, 3), (False, 3)])
 )
 def test_only_a_time_limit_is_bootstrapped_through(terminate, repeat):
     env = FiveSteps(terminate)
@@ -104,6 +104,7 @@ def test_only_a_time_limit_is_bootstrapped_through(terminate, repeat):
         assert at_start > {1: 4.3, 3: 8}[repeat]
 
 
+@pytest.mark.slow
 def test_the_last_reward_of_very_short_episodes_is_learned():
     env = ShortEpisodes()
     agent = tiny_agent(

@@ -51,7 +51,7 @@ def assert_matches_one_device(results):
 @pytest.mark.parametrize(
     "words",
     [
-        ["false", "plan2explore"],
+        ["false", "random"],
         pytest.param(["auto", "plan2explore"], marks=SLOW),
         pytest.param(["false", *OTHERS], marks=SLOW),
     ],

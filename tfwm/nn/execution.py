@@ -87,13 +87,17 @@ class Execution:
             return self.compile(function)
         devices = len(strategy.extended.worker_devices)
 
+        def on_replica(rows: Any) -> Any:
+            # A copy has a device, which a reduction over workers needs and an input lacks.
+            return self.mean(function(tf.nest.map_structure(tf.identity, rows)))
+
         def replicated(rows: Any) -> Any:
             def share(context: tf.distribute.experimental.ValueContext) -> Any:
                 index = context.replica_id_in_sync_group % devices
                 return tf.nest.map_structure(lambda x: tf.split(x, devices)[index], rows)
 
             shares = strategy.experimental_distribute_values_from_function(share)
-            results = strategy.run(lambda part: self.mean(function(part)), args=(shares,))
+            results = strategy.run(on_replica, args=(shares,))
             return strategy.experimental_local_results(results)[0]
 
         return self.compile(replicated)
