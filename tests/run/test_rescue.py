@@ -51,7 +51,11 @@ def late(tmp_path):
 
 @pytest.mark.parametrize("fault", quick_first(1, ["exit", "raise", "nan"]))
 def test_a_failing_environment_leaves_the_last_good_state(fault, late, tmp_path):
-    assert cli(*late(fault)) == 1
+    if fault == "raise":  # The user's own error keeps its traceback, and Python exits with 1.
+        with pytest.raises(OSError):
+            cli(*late(fault))
+    else:
+        assert cli(*late(fault)) == 1
     saved = read_agent(tmp_path / "run")
     assert saved.progress.step == tfwm.load_dataset(tmp_path / "run").steps == 89
     assert saved.progress.updates == 4
