@@ -1,14 +1,14 @@
 """The figures of docs/planning.md and docs/deployment.md on controlling a plant.
 
-    python -m benchmarks.control calm limit pendulum oven onnx --problems problems.py --seeds 0 1 2
+    python -m benchmarks.control calm limit budget pendulum oven onnx --seeds 0 1 2
 
 calm      an exported controller's jitter at rest on Stage, and its recovery from a NaN reading
 limit     a speed limit that is given to a trained Stage agent
+budget    learning Stage within a cost_limit of one step an episode above that speed
 pendulum  two objectives for one model of Pendulum, which never saw a reward
 oven      an objective for a model that is learned from a CSV log of Oven
 onnx      every method in ONNX Runtime, in a process without TensorFlow, and the time of a step
 
-`--problems` is a file with the environments Stage and Oven, each with a `reference` controller.
 Agents are kept under --logdir, so `--mppi '{"horizon": 8}'` tries another planner on the same ones.
 """
 
@@ -30,7 +30,8 @@ import numpy as np
 import tfwm  # isort: skip
 import tensorflow as tf
 
-from tfwm.core.imports import import_callable
+from benchmarks.problems import Oven, Stage
+from benchmarks.solve import train_agent
 
 SPEED_LIMIT, SPEEDING = 0.4, 0.44
 REST = slice(35, None)  # Of Stage's 50 steps.
@@ -51,11 +52,6 @@ class Step(NamedTuple):
 class Trial:
     seed: int
     args: argparse.Namespace
-
-    def problem(self, name: str) -> Any:
-        if not self.args.problems:
-            sys.exit(f"{name} needs --problems.")
-        return import_callable(f"{self.args.problems}:{name}", "task")()
 
     def trained(self, name: str, train: Callable[["Trial"], tfwm.Agent]) -> Path:
         path = self.args.logdir / f"{name}-{self.seed}"
@@ -103,13 +99,11 @@ def acting(agent: tfwm.Agent) -> Act:
 
 
 def train_stage(trial: Trial) -> tfwm.Agent:
-    agent = tfwm.Agent(trial.problem("Stage"), seed=trial.seed, eval_eps=0)
-    agent.fit(trial.problem("Stage"), steps=6000, verbose=0)
-    return agent
+    return train_agent(Stage, trial.seed)
 
 
 def calm(trial: Trial) -> dict[str, Any]:
-    path, env = trial.trained("stage", train_stage), trial.problem("Stage")
+    path, env = trial.trained("stage", train_stage), Stage()
     with tempfile.TemporaryDirectory() as folder:
         tfwm.load(path).export(folder)
         model = tf.saved_model.load(folder)
@@ -144,7 +138,7 @@ def over_the_limit(observation: Any, action: tf.Tensor, context: tf.Tensor) -> t
 
 
 def limit(trial: Trial) -> dict[str, Any]:
-    path, env = trial.trained("stage", train_stage), trial.problem("Stage")
+    path, env = trial.trained("stage", train_stage), Stage()
     agents = {"free": tfwm.load(path), "limited": trial.planner(path, constraint=over_the_limit)}
     figures = {}
     for name, agent in agents.items():
@@ -154,6 +148,13 @@ def limit(trial: Trial) -> dict[str, Any]:
         figures[f"{name}_success"] = success(episodes)
         figures[f"{name}_score"] = trial.score(env, episodes)
     return figures | {"cut": 1 - figures["limited_fast_steps"] / figures["free_fast_steps"]}
+
+
+def budget(trial: Trial) -> dict[str, Any]:
+    path = trial.trained("budget", lambda trial: train_agent(Stage, trial.seed, cost_limit=1))
+    episodes = trial.play(Stage(), acting(tfwm.load(path)), episodes=200)
+    cost = np.mean([sum(step.info["cost"] for step in steps) for steps in episodes])
+    return {"cost": cost, "score": trial.score(Stage(), episodes)}
 
 
 def train_pendulum(trial: Trial) -> tfwm.Agent:
@@ -188,7 +189,7 @@ def pendulum(trial: Trial) -> dict[str, Any]:
 
 
 def train_oven(trial: Trial) -> tfwm.Agent:
-    env, rng = trial.problem("Oven"), np.random.default_rng(trial.seed)
+    env, rng = Oven(), np.random.default_rng(trial.seed)
     log = trial.args.logdir / f"oven-{trial.seed}.csv"
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w", newline="") as file:
@@ -212,14 +213,14 @@ def on_target(observation: tf.Tensor, action: tf.Tensor, context: tf.Tensor) -> 
 
 
 def oven(trial: Trial) -> dict[str, Any]:
-    env = trial.problem("Oven")
+    env = Oven()
     agent = trial.planner(trial.trained("oven", train_oven), objective=on_target)
     return {"score": trial.score(env, trial.play(env, acting(agent)))}
 
 
 def onnx(trial: Trial) -> dict[str, Any]:
     """Stage's trained agent, and each other method at its default size with untrained weights."""
-    env, figures = trial.problem("Stage"), {}
+    env, figures = Stage(), {}
     stage = trial.trained("stage", train_stage)
     makers: dict[str, Callable[[], tfwm.Agent]] = {
         "default": lambda: tfwm.load(stage, precision="float32"),
@@ -255,7 +256,7 @@ def untrained(env: gym.Env, presets: list[str], seed: int) -> tfwm.Agent:
     return agent
 
 
-MEASURES = {measure.__name__: measure for measure in (calm, limit, pendulum, oven, onnx)}
+MEASURES = {f.__name__: f for f in (calm, limit, budget, pendulum, oven, onnx)}
 METHODS = [
     *("mppi", "dreamer_v1", "dreamer_v2", "dreamer_v3 size1m", "r2dreamer size1m"),
     *("tdmpc2 size1m laptop", "diffusion_bc", "idql", "ibc", "flow_bc", "q_chunking"),
@@ -267,7 +268,6 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("measures", nargs="+", choices=MEASURES)
-    parser.add_argument("--problems", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--logdir", type=Path, default=Path("logdir/control"))

@@ -21,12 +21,16 @@ EPISODES, FIRST_SEED = 200, 20_000
 Predict = Callable[..., tuple[Any, Any]]
 
 
-def train_tfwm(problem: type[problems.Problem], seed: int) -> Predict:
+def train_agent(problem: type[problems.Problem], seed: int, **settings: Any) -> Any:
     import tfwm
 
-    agent = tfwm.Agent(problem, seed=seed, eval_eps=0)
+    agent = tfwm.Agent(problem, seed=seed, eval_eps=0, **settings)
     agent.fit(problem, steps=problem.steps, verbose=0)
-    return agent.predict
+    return agent
+
+
+def train_tfwm(problem: type[problems.Problem], seed: int) -> Predict:
+    return train_agent(problem, seed).predict
 
 
 def train_sb3(problem: type[problems.Problem], seed: int) -> Predict:

@@ -19,7 +19,7 @@ from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import disagreement
 from tfwm.ops.nests import clear
 from tfwm.ops.noise import Noise
-from tfwm.ops.products import product
+from tfwm.ops.products import product, thin_product
 
 STYLE = Style("silu", "rms", "lecun", 1e-4)
 SIZES = load_config(["debug"]).rssm
@@ -139,6 +139,11 @@ def test_a_bfloat16_product_has_the_gradients_of_a_plain_one(rows, weights):
     plain = value_and_gradients(lambda: x @ kernel, [x, kernel])
     for ours, expected in zip(value_and_gradients(fast, [x, kernel]), plain, strict=True):
         np.testing.assert_allclose(ours, expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_a_thin_product_has_the_gradients_of_a_plain_one():
+    x, kernel = normal(4, 5), normal(5, 3)
+    assert_equivalent(lambda: thin_product(x, kernel), lambda: x @ kernel, [x, kernel])
 
 
 def test_rating_rows_step_by_step_equals_rating_them_at_once():

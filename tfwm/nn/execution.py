@@ -14,28 +14,33 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FEW_ROWS = contextvars.ContextVar("few_rows", default=False)
 _TRAINING = contextvars.ContextVar("training", default=False)
+_STEPPING_BACK = contextvars.ContextVar("stepping_back", default=False)
 
-is_training = _TRAINING.get
+is_training, is_stepping_back = _TRAINING.get, _STEPPING_BACK.get
 
 
-@contextlib.contextmanager
-def training(active: bool = True) -> Iterator[None]:
+def training(active: bool = True) -> contextlib.AbstractContextManager[None]:
     """Says whether what is called inside is part of an update, as dropout needs to know."""
-    token = _TRAINING.set(active)
-    try:
-        yield
-    finally:
-        _TRAINING.reset(token)
+    return _setting(_TRAINING, active)
+
+
+def few_rows() -> contextlib.AbstractContextManager[None]:
+    """Layers called inside stay in float32: narrowing a weight costs more than using it once."""
+    return _setting(_FEW_ROWS, True)
+
+
+def stepping_back() -> contextlib.AbstractContextManager[None]:
+    """Layers called inside are one step of a backward loop, and may pick a product to suit."""
+    return _setting(_STEPPING_BACK, True)
 
 
 @contextlib.contextmanager
-def few_rows() -> Iterator[None]:
-    """Layers called inside stay in float32: narrowing a weight costs more than using it once."""
-    token = _FEW_ROWS.set(True)
+def _setting(flag: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+    token = flag.set(value)
     try:
         yield
     finally:
-        _FEW_ROWS.reset(token)
+        flag.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)

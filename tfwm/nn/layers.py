@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import Activation, Init, NetworkConfig, Norm
+from tfwm.nn.execution import is_stepping_back
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import leading_shape
 from tfwm.ops.noise import Noise
-from tfwm.ops.products import product
+from tfwm.ops.products import FEW_ROWS, product, thin_product
 from tfwm.ops.transforms import mish
 
 _NARROW = 255  # Outputs, as of the widest two-hot head. More are latents or observations.
@@ -83,6 +84,8 @@ class Dense(tf.Module):
         if kernel.shape.rank == 2 and x.shape.rank != 2:
             rows = product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
             y = tf.reshape(rows, [*leading_shape(x, -1), kernel.shape[-1]])
+        elif is_stepping_back() and kernel.shape.rank == 2 and x.shape[0] <= FEW_ROWS:
+            y = thin_product(x, kernel)
         else:
             y = product(x, kernel)
         return y if bias is None else y + tf.cast(bias, y.dtype)

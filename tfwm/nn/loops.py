@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.record import stop_recording  # No public call pauses every tape.
 
-from tfwm.nn.execution import Execution
+from tfwm.nn.execution import Execution, stepping_back
 from tfwm.ops.gradients import custom_gradient
 from tfwm.ops.nests import detach, each, merge_axes, prepend, split_axis
 
@@ -96,7 +96,7 @@ def recur(step: Step, initial: Any, inputs: Any, execution: Execution) -> tuple[
     def backward_step(owed: Any, arguments: Any) -> tuple[Any, Any]:
         state, x, (state_gradient, output_gradient) = arguments
         total = each(tf.add, state_gradient, owed)
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        with tf.GradientTape(watch_accessed_variables=False) as tape, stepping_back():
             tape.watch(state)
             results = tf.nest.flatten(step(state, x))
         upstream = tf.nest.flatten((total, output_gradient))

@@ -1,7 +1,8 @@
-"""Matrix products that stay in bfloat16 in both directions.
+"""Matrix products whose gradients take XLA's fast kernels on a CPU.
 
-On a CPU, XLA folds a transposition into the product that follows it. If that moves the left
-operand's rows, as in every weight's gradient, it falls back on a slower float32 kernel.
+XLA folds a transposition into the product beside it. If that moves the left operand's rows, as in
+every weight's gradient, a bfloat16 product falls back on a slower float32 kernel. If it moves the
+right operand, that one is rearranged first, which for a few rows costs more than the product.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from tfwm.ops.gradients import custom_gradient
 
-MANY_ROWS = 128
+FEW_ROWS, MANY_ROWS = 32, 128
 
 
 def product(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
@@ -19,6 +20,18 @@ def product(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     if x.dtype != tf.bfloat16 or (x.shape[-2] or 0) < MANY_ROWS:
         return x @ kernel
     return _product(x, kernel)
+
+
+@custom_gradient
+def thin_product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+    """`x` [N, I] of few rows times `kernel` [I, O]. Its gradient leaves the kernel as it lies."""
+
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # The two signs cancel, and keep XLA from swapping the operands back.
+        to_x = tf.transpose(-tf.matmul(kernel, -upstream, transpose_b=True))
+        return to_x, tf.matmul(x, upstream, transpose_a=True)
+
+    return x @ kernel, gradient
 
 
 def transposed(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
