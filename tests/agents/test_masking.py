@@ -114,12 +114,15 @@ def test_a_mask_in_info_is_learned_for_imagination_and_exported(tmp_path):
     assert not (chosen[0] == 0).any() and np.mean(chosen[1] == 1) < 0.1
 
     agent.export(tmp_path / "export")
-    serve = tf.saved_model.load(tmp_path / "export").signatures["with_action_mask"]
-    state = tf.zeros([30, serve.structured_outputs["state"].shape[1]])
-    inputs = {"obs": tf.zeros([30], tf.int32), "is_first": tf.ones([30], tf.bool)}
-    np.testing.assert_array_equal(
-        serve(state=state, action_mask=allowed, **inputs)["action"], actions
-    )
+    signatures = tf.saved_model.load(tmp_path / "export").signatures
+    state = tf.zeros([30, signatures["serving_default"].structured_outputs["state"].shape[1]])
+    inputs = {"obs": tf.zeros([30], tf.int32), "is_first": tf.ones([30], tf.bool), "state": state}
+    for name, executed in {
+        "with_action_mask": {},
+        "with_action_mask_and_previous_action": {"previous_action": inputs["obs"]},
+    }.items():
+        served = signatures[name](action_mask=allowed, **inputs, **executed)
+        np.testing.assert_array_equal(served["action"], actions)
 
 
 @pytest.mark.slow

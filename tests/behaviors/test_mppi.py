@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tfwm.behaviors.aims import Limit
 from tfwm.behaviors.mppi import MPPI
 from tfwm.contracts import Guide, Shapes, WorldModel
 from tfwm.core.config.loading import load_config
@@ -52,9 +51,9 @@ class FixedGuide(Guide):
         return self.worth(state)
 
 
-def planner(world, mode=0.0, value=lambda state: 0.0, objective=None, limits=(), **settings):
+def planner(world, mode=0.0, value=lambda state: 0.0, objective=None, constraint=None, **settings):
     guide = FixedGuide(world.shapes, tf.zeros(world.shapes.action) + mode, value)
-    return MPPI(load_config(["tdmpc2"], {"mppi": settings}), world, guide, objective, limits)
+    return MPPI(load_config(["tdmpc2"], {"mppi": settings}), world, guide, objective, constraint)
 
 
 def keys(rows, seed=0):
@@ -265,7 +264,7 @@ def test_an_objective_keeps_the_value_at_which_the_task_ended():
 
 
 def beyond(edge):
-    return Limit(lambda move: tf.nn.relu(move.reached[:, 0] - edge))
+    return lambda move: move.reached[:, 0] - edge
 
 
 def rightward(state, action, reached):
@@ -273,34 +272,40 @@ def rightward(state, action, reached):
 
 
 def test_no_reward_buys_a_breach_and_the_least_breach_wins_if_all_breach():
-    mppi = planner(World(rightward), limits=[beyond(0.5)], normalize_scores=True)
+    mppi = planner(World(rightward), constraint=beyond(0.5), normalize_scores=True)
     action, carry = plan(mppi, [[0], [3]])
     assert 0.4 < action[0] <= 0.5 and action[0] + carry[0, 0] <= 0.5
     assert action[1] == -1
 
 
-def test_a_limit_adds_up_costs_by_the_chance_of_going_on_and_without_discount():
+def test_the_excess_adds_up_by_the_chance_of_going_on_and_without_discount():
     world = World(homeward, lambda reached: 0.9 * 0.5)
     world.shapes = Shapes(0, None, 1, (), (0.9,))
-    limits = [Limit(lambda move: move.action[:, 0], allowance) for allowance in (1.0, 9.0)]
-    plans = tf.ones([1, 2, 3, 1]) * [[[1.0]], [[0.5]]]
-    _, excess = planner(world, limits=limits).score(tf.zeros([1, 1]), plans, keys(1))
-    assert_allclose(excess, [[1 + 0.5 + 0.25 - 1, 0]], rtol=1e-6)
+    plans = tf.ones([1, 2, 3, 1]) * [[[1.0]], [[-0.5]]]
+    mppi = planner(world, constraint=lambda move: move.action[:, 0])
+    _, excess = mppi.score(tf.zeros([1, 1]), plans, keys(1))
+    assert_allclose(excess, [[1 + 0.5 + 0.25, 0]], rtol=1e-6)
 
 
 def test_a_feasible_plan_is_not_lost_once_found():
-    needle = Limit(lambda move: tf.cast(move.action[:, 0] != 0.625, tf.float32))
-    mppi = planner(World(rightward), limits=[needle], objective=lambda x: x.action[:, 0], guided=0)
+    def needle(move):
+        return tf.cast(move.action[:, 0] != 0.625, tf.float32)
+
+    mppi = planner(
+        World(rightward), constraint=needle, objective=lambda x: x.action[:, 0], guided=0
+    )
     action, carry = plan(mppi, [[0]], tf.fill([1, 3, 1], 0.625))
     assert action == 0.625 and (carry == 0.625).all()
 
 
 def test_a_cost_that_is_not_a_number_is_not_feasible():
-    unknown = Limit(lambda move: tf.where(move.action[:, 0] > 0, math.nan, 0.0))
-    assert -0.2 < plan(planner(World(rightward), limits=[unknown]), [[0]])[0] <= 0
+    def unknown(move):
+        return tf.where(move.action[:, 0] > 0, math.nan, 0.0)
+
+    assert -0.2 < plan(planner(World(rightward), constraint=unknown), [[0]])[0] <= 0
 
 
 def test_a_forbidden_choice_is_passed_over():
     world = World(near([0.0, 0.6, 1.0]), continuous=0, choices=(3,))
-    mppi = planner(world, limits=[Limit(lambda move: move.action[:, 2])])
+    mppi = planner(world, constraint=lambda move: move.action[:, 2])
     assert_array_equal(plan(mppi, np.zeros((1, 3)))[0], [[0, 1, 0]])

@@ -10,9 +10,8 @@ class ActionCodec:
     """Raw actions [..., spaces.action_size] to continuous entries in [-1, 1] and one-hot groups."""
 
     def __init__(self, spaces: Spaces) -> None:
-        leaves = spaces.action
-        self.low, self.high = bounds(leaves)
-        is_choice = np.array([leaf.kind == "discrete" for leaf in leaves for _ in leaf.low])
+        self.low, self.high = bounds(spaces.action)
+        is_choice = spaces.is_choice
         self._ranges, self._picks = np.flatnonzero(~is_choice), np.flatnonzero(is_choice)
         self.continuous = len(self._ranges)
         self.choices = spaces.choices

@@ -59,11 +59,7 @@ class Sampler:
         replicas, batches = self.execution.replicas, []
         share = -(-self.size // (replicas * len(self.tasks))) * replicas
         for task in self.tasks:
-            columns = task.spaces.columns | task.spaces.signal_columns
-            rows = {
-                key: np.zeros([share, self.length, *shape], dtype)
-                for key, (shape, dtype) in columns.items()
-            }
+            rows = task.spaces.blank_rows(share, self.length)
             per_window = [*_EXTREMES, *["recent_cost"] * ("cost" in rows)]
             rows |= {name: np.zeros(share, np.float32) for name in per_window}
             batches.append(rows | {"key": np.zeros(share, np.int32)})

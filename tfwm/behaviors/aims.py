@@ -24,16 +24,6 @@ Measure = Callable[[Move], tf.Tensor]
 """Gives one number for each plan, [N]."""
 
 
-class Limit(NamedTuple):
-    """A plan is feasible if the `cost` of its moves adds up to no more than `allowance`.
-
-    Each cost counts by the chance that the task lasts until its move, and is not discounted.
-    """
-
-    cost: Measure
-    allowance: float | tf.Variable = 0.0
-
-
 class UserFunction:
     """The `(observation, action, context) -> [N]` that the config names under `key`."""
 
@@ -72,17 +62,5 @@ class UserFunction:
         return measure
 
 
-def read_objective(config: Config, model: WorldModel) -> Measure | None:
-    return UserFunction(config, "mppi.objective").of_moves(model) if config.mppi.objective else None
-
-
-def read_limits(config: Config, model: WorldModel) -> list[Limit]:
-    if not config.mppi.constraint:
-        return []
-    constraint = UserFunction(config, "mppi.constraint").of_moves(model)
-
-    def excess(move: Move) -> tf.Tensor:
-        value = constraint(move)
-        return tf.where(value <= 0, 0.0, value)  # NaN stays, and so is not taken for feasible.
-
-    return [Limit(excess)]
+def read_aim(config: Config, key: str, model: WorldModel) -> Measure | None:
+    return UserFunction(config, key).of_moves(model) if value_of(config, key) else None

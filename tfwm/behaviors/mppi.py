@@ -5,13 +5,12 @@ Axes: B rows, S sampled plans, G of them from the guide, P particles, H steps, A
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfwm.behaviors.aims import Limit, Measure, Move, read_limits, read_objective
+from tfwm.behaviors.aims import Measure, Move, read_aim
 from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
@@ -55,7 +54,7 @@ class Progress(NamedTuple):
     weight: tf.Tensor  # [N], of the next reward
     alive: tf.Tensor  # [N], the chance that the task goes on
     held: tf.Tensor  # [N], the discounted objective where it has ended, times the chance of that
-    costs: tuple[tf.Tensor, ...]  # [N] for each limit
+    excess: tf.Tensor  # [N], over the constraint: undiscounted, by the chance of getting there
 
 
 def make_planner(scope: Scope, config: Config, model: WorldModel) -> "MPPI":
@@ -63,7 +62,8 @@ def make_planner(scope: Scope, config: Config, model: WorldModel) -> "MPPI":
     guide = scope.make(find_behavior(config, config.mppi.guide), config, model)
     if not isinstance(guide, Guide) and not config.mppi.objective:
         raise UsageError(f"mppi.guide is {config.mppi.guide}, which is not a tfwm.Guide.")
-    return MPPI(config, model, guide, read_objective(config, model), read_limits(config, model))
+    aims = (read_aim(config, key, model) for key in ("mppi.objective", "mppi.constraint"))
+    return MPPI(config, model, guide, *aims)
 
 
 class MPPI(Behavior):
@@ -73,7 +73,7 @@ class MPPI(Behavior):
 
     Args:
         objective: Replaces the model's reward, and with it the guide's value.
-        limits: A plan within them all beats any other. Failing that, the least excess wins.
+        constraint: A plan that keeps it at or below zero beats any other, then the least excess.
     """
 
     def __init__(
@@ -82,12 +82,13 @@ class MPPI(Behavior):
         model: WorldModel,
         guide: Guide,
         objective: Measure | None = None,
-        limits: Sequence[Limit] = (),
+        constraint: Measure | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.guide, self.objective, self.limits = model, guide, objective, list(limits)
+        self.model, self.guide = model, guide
+        self.objective, self.constraint = objective, constraint
         # The published search draws an elite and then forgets it, which could lose a feasible plan.
-        self.keeps_best = bool(objective or limits)
+        self.keeps_best = bool(objective or constraint)
         own, shapes = config.mppi, model.shapes
         few_plans = math.prod(shapes.choices) ** own.horizon <= own.samples
         self.exhaustive = few_plans and not shapes.continuous and not shapes.task_actions
@@ -133,7 +134,7 @@ class MPPI(Behavior):
                 scores -= self.smoothness * roughness(
                     *(x[..., : shapes.continuous] for x in (plans, previous))
                 )
-            if self.limits:
+            if self.constraint:
                 scores = feasible_first(scores, excess)
             indices, weights = weigh_elites(
                 scores, config.elites, config.temperature, normalize=config.normalize_scores
@@ -152,7 +153,7 @@ class MPPI(Behavior):
         start = Search(mean, mask * config.max_std, last if self.keeps_best else favourite)
         mean, std, plan = repeat(refine, start, config.iterations)
         action = plan[:, 0]
-        if sample and not self.limits:  # Noise would undo what the search has checked.
+        if sample and not self.constraint:  # Noise would undo what the search has checked.
             action = mask[:, 0] * self._draw(action, std[:, 0], noise.split("explore"))
         if self.keeps_best:
             return action, tf.concat([plan[:, 1:], plan[:, -1:]], 1)
@@ -164,7 +165,7 @@ class MPPI(Behavior):
     def score(
         self, state: State, plans: tf.Tensor, luck: Noise, context: tf.Tensor | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The imagined return of `plans` [B, S, H, A] and their excess over the limits, [B, S].
+        """The imagined return of `plans` [B, S, H, A] and their excess over the constraint, [B, S].
 
         The model's rewards are closed with the guide's value. An objective instead keeps the value
         at which the task ended, so that no offset in it makes ending worth seeking or avoiding.
@@ -182,7 +183,7 @@ class MPPI(Behavior):
             return tf.where(tf.equal(weight, 0), 0.0, weight * amount)
 
         def advance(time: tf.Tensor, progress: Progress) -> Progress:
-            state, total, weight, alive, held, costs = progress
+            state, total, weight, alive, held, excess = progress
             action = tf.gather(actions, time, axis=1)
             if model.shapes.masked:
                 own = luck.split(time).split("allowed")
@@ -192,27 +193,26 @@ class MPPI(Behavior):
             if self.objective:
                 reward = self.objective(move)
                 total, held = total + held, gamma * held + earn(weight, (gamma - discount) * reward)
-            if self.limits:
-                pairs = zip(costs, self.limits, strict=True)
-                likely = tf.where(alive > _PROBABLY_ENDED, alive, 0.0)
-                costs = tuple(cost + earn(likely, limit.cost(move)) for cost, limit in pairs)
+            if self.constraint:
+                value = self.constraint(move)
+                over = tf.where(value <= 0, 0.0, value)  # NaN stays, and so is not feasible.
+                excess += earn(tf.where(alive > _PROBABLY_ENDED, alive, 0.0), over)
                 alive *= discount / tf.maximum(gamma, 1e-6)
             total += earn(weight, reward)
-            return Progress(reached, total, weight * discount, alive, held, costs)
+            return Progress(reached, total, weight * discount, alive, held, excess)
 
         def expected(amount: tf.Tensor) -> tf.Tensor:
             return tf.reduce_mean(split_axis(amount, -1, count, particles), -1)
 
         zeros = tf.zeros_like(luck.keys, tf.float32)
-        state, costs = repeat_rows(state, count * particles), (zeros,) * len(self.limits)
-        end = repeat(advance, Progress(state, zeros, zeros + 1, zeros + 1, zeros, costs), horizon)
-        total, excess = end.total, expected(zeros)
+        start = Progress(
+            repeat_rows(state, count * particles), zeros, zeros + 1, zeros + 1, zeros, zeros
+        )
+        end = repeat(advance, start, horizon)
+        total = end.total
         if not self.objective:
             total += earn(end.weight, self.guide.value(end.state, luck.split("value")))
-        for cost, limit in zip(end.costs, self.limits, strict=True):
-            over = expected(cost) - limit.allowance
-            excess += tf.where(over <= 0, 0.0, over)
-        return expected(total), excess
+        return expected(total), expected(end.excess)
 
     def _restrict_first(self, plans: tf.Tensor, allowed: tf.Tensor, noise: Noise) -> tf.Tensor:
         """`plans` [B, S, H, A], with first choices that are `allowed` [B, A]."""

@@ -131,6 +131,11 @@ class Spaces:
         return tuple(n for leaf in self.action if leaf.kind == "discrete" for n in leaf.choices)
 
     @property
+    def is_choice(self) -> Array:
+        """bool [action_size]: which entries of a flat action are discrete."""
+        return np.array([leaf.kind == "discrete" for leaf in self.action for _ in leaf.low])
+
+    @property
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.observation)
 
@@ -149,6 +154,15 @@ class Spaces:
         """Those that environments and replays have besides, and datasets do not."""
         layouts = {"action_mask": ((sum(self.choices),), "bool"), "cost": ((), "float32")}
         return {name: layouts[name] for name in self.signals}
+
+    @property
+    def recorded_columns(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        return self.columns | self.signal_columns
+
+    def blank_rows(self, *leading: int) -> Rows:
+        """Zeros [*leading, ...] in every recorded column."""
+        layouts = self.recorded_columns.items()
+        return {key: np.zeros([*leading, *shape], dtype) for key, (shape, dtype) in layouts}
 
     def recording(self, *, masks: bool, costs: bool) -> "Spaces":
         """These spaces with just those signals. Only choices can be masked."""

@@ -50,7 +50,7 @@ class Chunk:
             stored = read_archive(self.path)
             check_version(int(stored["format_version"]), self.path)
             spaces = Spaces.from_json(json.loads(str(stored["spaces"])))
-            rows = {key: stored[key] for key in spaces.columns | spaces.signal_columns}
+            rows = {key: stored[key] for key in spaces.recorded_columns}
         except UsageError:
             raise
         except (OSError, KeyError, ValueError) as error:

@@ -33,7 +33,7 @@ class Replay:
         self.added = 0
         self._lengths, self._costs = Lengths(streams), Costs(streams)
         self.hindsight: Hindsight | None = None
-        layouts = spaces.columns | spaces.signal_columns
+        layouts = spaces.recorded_columns
         fields = [(key, dtype, shape) for key, (shape, dtype) in layouts.items()]
         # One block for all columns, so that it can grow in place and leave no holes in the heap.
         self._records = np.empty(0, np.dtype(fields, align=True))

@@ -21,8 +21,7 @@ class ActionMask:
     def __init__(self, spaces: Spaces) -> None:
         self._sizes = spaces.choices
         self._starts = np.cumsum([0, *self._sizes[:-1]])
-        is_choice = [leaf.kind == "discrete" for leaf in spaces.action for _ in leaf.low]
-        self._entries = np.flatnonzero(is_choice)
+        self._entries = np.flatnonzero(spaces.is_choice)
         self._lowest = bounds(spaces.action)[0][self._entries]
         self._everything = self.allowed = np.ones(sum(self._sizes), bool)
 

@@ -138,8 +138,8 @@ class Recorder:
             action = spaces.flatten_action(executed)
             if action.shape != self._action_shape or not np.isfinite(action).all():
                 raise UsageError(f"Expected one finite action, but received {executed!r}.")
-            is_choice = [leaf.kind == "discrete" for leaf in spaces.action for _ in leaf.low]
-            if (action != spaces.flatten_action(spaces.nest_action(action)))[is_choice].any():
+            nearest = spaces.flatten_action(spaces.nest_action(action))
+            if (action != nearest)[spaces.is_choice].any():
                 raise UsageError(f"Expected a choice of the space, but received {executed!r}.")
         except UsageError as error:
             raise UsageError(

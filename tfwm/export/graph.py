@@ -21,12 +21,14 @@ from tfwm.export.guard import guarded_step
 from tfwm.nn.execution import Execution
 
 WITH_ACTION, WITH_MASK = "with_previous_action", "with_action_mask"
+WITH_BOTH = "with_action_mask_and_previous_action"
+TAKE_ACTION, TAKE_MASK = (WITH_ACTION, WITH_BOTH), (WITH_MASK, WITH_BOTH)
 
 log = logging.getLogger("tfwm")
 
 
 def signatures(policy: Policy) -> list[str]:
-    return ["serving_default", WITH_ACTION, *[WITH_MASK] * policy.codec.needs_mask]
+    return ["serving_default", WITH_ACTION, *TAKE_MASK * policy.codec.needs_mask]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +49,11 @@ class Served:
         specs["is_first"] = tf.TensorSpec([None], tf.bool)
         if self.context_size:
             specs["context"] = tf.TensorSpec([None, self.context_size])
-        if signature == WITH_MASK:
+        if signature in TAKE_MASK:
             specs["action_mask"] = tf.TensorSpec(
                 [None, sum(self.policy.codec.spaces.choices)], tf.bool
             )
-        for x in self.policy.codec.spaces.action if signature == WITH_ACTION else ():
+        for x in self.policy.codec.spaces.action if signature in TAKE_ACTION else ():
             specs[x.key("previous_action")] = tf.TensorSpec([None, *x.shape], action_dtype(x))
         return {key: tf.TensorSpec([rows, *s.shape[1:]], s.dtype, key) for key, s in specs.items()}
 

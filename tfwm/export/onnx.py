@@ -26,7 +26,7 @@ _FLOAT32 = 1  # In ONNX's numbering of types.
 
 
 def export_onnx(assembly: Assembly, path: Path, task: int) -> None:
-    """Writes `serving_default` at `path`, and the other signature and the description beside it."""
+    """Writes `serving_default` at `path`, and the others and the description beside it."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or checking a file would report home.
     runtime = import_extra("onnxruntime", "onnx", "An ONNX export")
     import_extra("tf2onnx", "onnx", "An ONNX export")

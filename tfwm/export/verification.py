@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfwm.agents.policy import Policy
 from tfwm.core.errors import RunError
 from tfwm.core.rows import Array, Rows
-from tfwm.export.graph import WITH_ACTION, WITH_MASK, action_dtype, signatures
+from tfwm.export.graph import TAKE_ACTION, TAKE_MASK, action_dtype, signatures
 from tfwm.nn.execution import few_rows
 
 ACTION_TOLERANCE = 1e-3  # As a share of each action's range.
@@ -36,11 +36,11 @@ def verify(
             inputs |= {"state": state, "is_first": np.full(rows, step % EPISODE_STEPS == 0)}
             if context_size:
                 inputs["context"] = rng.standard_normal((rows, context_size), np.float32)
-            if name == WITH_MASK:
+            if name in TAKE_MASK:
                 inputs["action_mask"] = rng.random((rows, sum(live.codec.spaces.choices))) < 0.5
-            if name == WITH_ACTION:
+            if name in TAKE_ACTION:
                 inputs |= _previous_action(live, rows, rng)
-            action, after = _act(live, inputs, takes_action=name == WITH_ACTION)
+            action, after = _act(live, inputs, takes_action=name in TAKE_ACTION)
             difference = _difference(live, serve(name, inputs), action, after)
             if not difference:
                 state, step = after, step + 1

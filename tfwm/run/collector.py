@@ -133,14 +133,9 @@ def as_executed(policy: Policy, state: Array, executed: Array, where: Array) -> 
 
 def rehearse(policy: Policy, group: EnvGroup) -> None:
     """Compiles `policy` for `group`, which is not touched."""
-    rows = blank_rows(group.spaces, len(group))
+    rows = group.spaces.blank_rows(len(group))
     action, state = policy(rows, policy.initial(len(group)), rows["is_first"])
     as_executed(policy, state, action, rows["is_first"])
-
-
-def blank_rows(spaces: Spaces, count: int) -> Rows:
-    columns = spaces.columns | spaces.signal_columns
-    return {key: np.zeros([count, *shape], dtype) for key, (shape, dtype) in columns.items()}
 
 
 def random_actions(spaces: Spaces, rows: int, rng: np.random.Generator) -> Array:

@@ -15,7 +15,7 @@ from tfwm.core.errors import RunError, UsageError
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
 from tfwm.run.checkpoints import read_latest
-from tfwm.run.collector import Step, blank_rows, rehearse
+from tfwm.run.collector import Step, rehearse
 from tfwm.run.loop import Loop
 from tfwm.run.metrics import Record
 from tfwm.run.signals import environment_call
@@ -75,7 +75,7 @@ class LiveLoop(Loop, abc.ABC):
         log.info("Compiling everything before the first step.")
         blanks = [Replay(task.spaces, 1, 1) for task in assembly.tasks]
         for blank in blanks:
-            blank.add(blank_rows(blank.spaces, 1))
+            blank.add(blank.spaces.blank_rows(1))
         data: list[list[Dataset | Replay]] = [
             [*sources.datasets[task : task + 1], blank] for task, blank in enumerate(blanks)
         ]
