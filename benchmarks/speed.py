@@ -111,7 +111,8 @@ def measure(case: Case, overrides: dict[str, Any]) -> dict[str, float]:
     result["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     # Timed beside the update, since a shared machine's speed drifts within minutes.
     result["matmul"] = matmul_ms("float32")
-    graph = assembly.compiled_update.get_concrete_function(batches).graph
+    # As one program: concurrent ones repeat a little work, which earns no credit.
+    graph = assembly.execution.compile(assembly.trace).get_concrete_function(batches).graph
     return result | {"rate": count_flops(graph) / result["update"] / 1e6}
 
 

@@ -16,6 +16,7 @@ from tests.helpers import (
     train_on,
 )
 from tests.toy_envs import Toy
+from tfwm.nn import hardware
 
 METHODS = ["random", "plan2explore", "model_loss", "dreamer_v1", "dreamer_v2", "dreamer_v3"]
 METHODS += ["r2dreamer", "tdmpc2", "idql", "ibc", "diffusion_bc"]
@@ -48,6 +49,31 @@ def test_a_whole_update_under_xla_equals_the_one_without(method, observation):
     trained = [name for name, x in plain._assembly.scope.variables.items() if x.trainable]
     moved = max(np.abs(end[name] - start[name]).max() for name in trained)
     assert max(np.abs(end[name] - other[name]).max() for name in trained) < 0.02 * moved
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"expl_behavior": "plan2explore"}])
+def test_concurrent_programs_make_the_same_update_as_one(settings, monkeypatch):
+    env, outcomes = Toy(), []
+    settings = settings | {"optimizer": {"epsilon": 1e-4, "warmup": 0}, "jit": True}
+    replay = random_replay(env)
+    for cores in (1, 2):
+        monkeypatch.setattr(hardware, "_cores", lambda cores=cores: cores)
+        agent = tiny_agent(env, **settings)
+        assembly, start = agent._assembly, named_weights(agent)
+        assert assembly.is_concurrent == (cores == 2)
+        outcomes.append((train_on(agent, replay, 3), named_weights(agent)))
+    (metrics, end), (other_metrics, other) = outcomes
+    assert other_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-4)
+    for name in end:
+        moved = np.abs(end[name] - start[name]).max()
+        assert np.abs(end[name] - other[name]).max() <= 0.01 * moved + 1e-6, name
+
+
+@pytest.mark.parametrize("method", ["dreamer_v3", "tdmpc2"])
+def test_a_model_waits_for_behaviours_that_train_it(method, monkeypatch):
+    monkeypatch.setattr(hardware, "_cores", lambda: 2)
+    assert not tiny_agent(Toy(), method, jit=True)._assembly.is_concurrent
 
 
 @pytest.mark.slow

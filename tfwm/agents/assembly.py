@@ -18,7 +18,7 @@ from tfwm.agents.policy import Policy
 from tfwm.agents.rehearsal import rehearse
 from tfwm.agents.sampler import Sampler
 from tfwm.agents.snapshot import Snapshot
-from tfwm.contracts import Batch, Learner, Mode
+from tfwm.contracts import Batch, Learner, Metrics, Mode
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.program_cache import caching_programs
@@ -56,7 +56,13 @@ class Assembly:
         length = self.learner.window.length + shapes.history - 1
         self.sample = Sampler(config, length, self.tasks, self.execution)
         self.metric_names: list[str] = []
-        self.compiled_update = self.execution.compile_replicated(self.trace)
+        separable = isinstance(self.learner, ModelBased) and self.learner.is_separable
+        self.is_concurrent = self.execution.concurrent and separable
+        self.compiled_update = (
+            self.execution.link(self._trace_concurrent)
+            if self.is_concurrent
+            else self.execution.compile_replicated(self.trace)
+        )
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
         self._lagged: tuple[dict[tuple[Mode, int], Policy], Snapshot] | None = None
@@ -171,11 +177,24 @@ class Assembly:
 
     def trace(self, batches: list[Columns]) -> tf.Tensor:
         """The graph of one update. Returns the metrics, in the order of `metric_names`."""
+        with training():
+            return self._stack(self.learner.update(*self._take_in(batches)))
+
+    def _trace_concurrent(self, batches: list[Columns]) -> tf.Tensor:
+        assert isinstance(self.learner, ModelBased)
+        with training():
+            inputs = self.execution.compile(self._take_in)(batches)
+            return self._stack(self.learner.update_concurrently(*inputs))
+
+    def _take_in(self, batches: list[Columns]) -> tuple[Batch, Noise]:
+        """Updates the normalisers, and encodes."""
         batches = each(tf.convert_to_tensor, batches)  # An eager call passes arrays as they are.
         for codec, rows in zip(self.codecs, batches, strict=True):
             codec.update(rows)
-        with training():
-            metrics = dict(self.learner.update(*self._encode(batches)))
+        return self._encode(batches)
+
+    def _stack(self, metrics: Metrics) -> tf.Tensor:
+        metrics = dict(metrics)
         if self.config.discount == "auto" and method_of(self.config).needs_rewards:
             metrics["discount"] = tf.reduce_mean(tf.stack(self.codecs[0].shapes.discounts))
         if penalty := self.codecs[0].penalty:

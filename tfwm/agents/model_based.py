@@ -11,6 +11,7 @@ from tfwm.contracts import (
     Batch,
     Behavior,
     Controller,
+    Experience,
     Learner,
     Metrics,
     Mode,
@@ -26,7 +27,7 @@ from tfwm.core.registry import TASK_BEHAVIORS, find_behavior
 from tfwm.models.tdmpc2 import LatentModel
 from tfwm.models.world_model import DreamerModel
 from tfwm.nn.execution import few_rows
-from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.optimizer import Proposal, TwoPhaseOptimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import detach, select
 from tfwm.ops.noise import Noise
@@ -44,7 +45,7 @@ def make_dreamer(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
         config = override(config, {"world_model.reward_scale": 0})
     own, home = config.world_model, scope / "model"
     model = DreamerModel(home, config, shapes)
-    optimizer = Optimizer(home, [model], own.lr, config.optimizer, muon=own.muon)
+    optimizer = TwoPhaseOptimizer(home, [model], own.lr, config.optimizer, muon=own.muon)
     return ModelBased(scope, config, model, optimizer)
 
 
@@ -52,7 +53,7 @@ def make_tdmpc2(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
     own, home = config.tdmpc2, scope / "model"
     model = LatentModel(home, config, shapes)
     slower = [(model.encoder, own.encoder_lr)]
-    optimizer = Optimizer(home, [model], own.lr, config.optimizer, slower=slower)
+    optimizer = TwoPhaseOptimizer(home, [model], own.lr, config.optimizer, slower=slower)
     return ModelBased(scope, config, model, optimizer)
 
 
@@ -60,7 +61,7 @@ class ModelBased(Learner):
     """Each update trains the model, the task behaviour and the explorer on the same batch."""
 
     def __init__(
-        self, scope: Scope, config: Config, model: WorldModel, optimizer: Optimizer
+        self, scope: Scope, config: Config, model: WorldModel, optimizer: TwoPhaseOptimizer
     ) -> None:
         super().__init__()
         self.window, self.model, self.optimizer = Window(config.batch_length), model, optimizer
@@ -77,35 +78,44 @@ class ModelBased(Learner):
         # With no rewards, ours would have only the reward head's noise to learn from.
         idles = not model.shapes.rewarded and config.behavior in TASK_BEHAVIORS
         self._idle = {"task"} if idles else set()
+        self.execution = scope.execution
+        # Otherwise a behaviour's loss may train the model, which then has to wait for it.
+        self.is_separable = isinstance(model, DreamerModel) and not (
+            config.actor_critic.replay_value_scale or scope.parts
+        )
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(self.optimizer.weights))
-            loss, experience, model_metrics = self.model.loss(batch, noise.split("model"))
-            metrics = {f"model/{name}": value for name, value in model_metrics.items()}
-            if self._idle:
-                metrics.pop("model/reward_loss")
-            seen = detach(experience)
+            loss, experience, metrics = self._model_loss(batch, noise)
             with tape.stop_recording():
-                if self.penalty:
-                    metrics |= self.penalty.update(seen)
-                if self.masking:
-                    seen, mask_metrics = self.masking.update(seen)
-                    metrics |= mask_metrics
-            for role, behavior in self.behaviors.items():
-                if role in self._idle:
-                    continue
-                with tape.stop_recording():
-                    feedback = behavior.update(seen, noise.split(role))
-                prefix = "" if role == "task" else f"{role}/"
-                metrics |= {prefix + name: value for name, value in feedback.metrics.items()}
-                if feedback.feature_gradient is not None:
-                    # Zero in value; its gradient is that of the behaviour's loss.
-                    change = experience.features - tf.stop_gradient(experience.features)
-                    loss += tf.reduce_sum(change * tf.stop_gradient(feedback.feature_gradient))
-        metrics |= self.optimizer.step(tape, loss)
+                behavior_metrics, gradients = self._update_behaviors(detach(experience), noise)
+            for gradient in gradients:
+                # Zero in value; its gradient is that of the behaviour's loss.
+                change = experience.features - tf.stop_gradient(experience.features)
+                loss += tf.reduce_sum(change * tf.stop_gradient(gradient))
+        metrics |= behavior_metrics | self.optimizer.step(tape, loss)
         self.model.constrain()
         return metrics
+
+    def update_concurrently(self, batch: Batch, noise: Noise) -> Metrics:
+        """`update` as two compiled programs that run at the same time, if it `is_separable`.
+
+        Each filters the batch for itself. Only the model's weights are shared, and those change
+        when both have ended.
+        """
+
+        def model_step(batch: Batch, noise: Noise) -> tuple[Proposal, Metrics]:
+            with tf.GradientTape() as tape:
+                loss, _, metrics = self._model_loss(batch, noise)
+            return self.optimizer.propose(tape, loss), metrics
+
+        def behavior_steps(batch: Batch, noise: Noise) -> Metrics:
+            return self._update_behaviors(self._model_loss(batch, noise)[1], noise)[0]
+
+        proposal, metrics = self.execution.compile(model_step)(batch, noise)
+        metrics |= self.execution.compile(behavior_steps)(batch, noise)
+        return metrics | self.optimizer.accept(proposal)
 
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
         return self.model.loss(batch, noise)[0]
@@ -142,6 +152,29 @@ class ModelBased(Learner):
         aimed = isinstance(behavior, MPPI) and behavior.keeps_best
         context = behavior.config.context if aimed else None
         return Controller(initial, act, context=context, coasts=True)
+
+    def _model_loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
+        loss, experience, figures = self.model.loss(batch, noise.split("model"))
+        metrics = {f"model/{name}": value for name, value in figures.items()}
+        if self._idle:
+            metrics.pop("model/reward_loss")
+        return loss, experience, metrics
+
+    def _update_behaviors(self, seen: Experience, noise: Noise) -> tuple[Metrics, list[tf.Tensor]]:
+        """Also returns the gradients of those that train the model, with respect to features."""
+        metrics, gradients = self.penalty.update(seen) if self.penalty else {}, []
+        if self.masking:
+            seen, mask_metrics = self.masking.update(seen)
+            metrics |= mask_metrics
+        for role, behavior in self.behaviors.items():
+            if role in self._idle:
+                continue
+            feedback = behavior.update(seen, noise.split(role))
+            prefix = "" if role == "task" else f"{role}/"
+            metrics |= {prefix + name: value for name, value in feedback.metrics.items()}
+            if feedback.feature_gradient is not None:
+                gradients.append(feedback.feature_gradient)
+        return metrics, gradients
 
     def _coast(
         self, blind: tf.Tensor, before: State, action: tf.Tensor, observed: State, noise: Noise

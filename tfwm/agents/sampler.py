@@ -42,7 +42,7 @@ class Sampler:
                 value = extreme(getattr(source._lengths, name) for source in own)
                 rows[name] = np.full(share, value, np.float32)
             if "cost" in rows:
-                recent = own[-1]._costs.recent() if isinstance(own[-1], Replay) else np.nan
+                recent = own[-1].costs.watch() if isinstance(own[-1], Replay) else np.nan
                 rows["recent_cost"] = np.full(share, recent, np.float32)
             batches.append(rows)
         return batches

@@ -45,7 +45,7 @@ class Costs:
         self._totals: collections.deque[float] = collections.deque(maxlen=max(5, streams))
         self._counts = False
 
-    def recent(self) -> float:
+    def watch(self) -> float:
         """The mean over the last few episodes, or NaN while none has ended.
 
         Those from before the first call do not count: no learned policy made them.

@@ -31,7 +31,7 @@ class Replay:
         self.streams = streams
         self.capacity = max(capacity // streams, 1) * streams
         self.added = 0
-        self._lengths, self._costs = Lengths(streams), Costs(streams)
+        self._lengths, self.costs = Lengths(streams), Costs(streams)
         self.hindsight: Hindsight | None = None
         layouts = spaces.recorded_columns
         fields = [(key, dtype, shape) for key, (shape, dtype) in layouts.items()]
@@ -63,7 +63,7 @@ class Replay:
         is_cut = (rows["reward"] != 0) | rows["action"].any(-1)  # A reset delivers nothing.
         self._lengths.extend(rows["is_first"], rows["is_terminal"], is_cut)
         if "cost" in self.spaces.signals:
-            self._costs.extend(rows["is_first"], rows["is_last"], rows["cost"])
+            self.costs.extend(rows["is_first"], rows["is_last"], rows["cost"])
 
     def reserve(self, rows: int) -> None:
         """Makes room for `rows` in all, so that adding need not. Memory is used as it fills."""

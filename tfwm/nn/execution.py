@@ -53,6 +53,8 @@ class Execution:
         whole: Whether XLA takes whole functions. If not, it takes the marked regions, which leaves
             convolutions to oneDNN (three times faster on a CPU) and reductions to the strategy.
         strategy: Set when there are several replicas.
+        concurrent: Whether independent parts of an update are compiled apart, to run on different
+            cores. The operations of a small model are too short to be shared among them.
     """
 
     _holds_nothing = True
@@ -61,6 +63,7 @@ class Execution:
     jit: bool = False
     whole: bool = False
     strategy: tf.distribute.Strategy | None = None
+    concurrent: bool = False
 
     @property
     def dtype(self) -> tf.DType:
@@ -81,6 +84,10 @@ class Execution:
         """An entry point: one `tf.function`. `acting` has so few rows that XLA always wins."""
         jit = self.jit if acting else self.whole
         return tf.function(function, input_signature=signature, jit_compile=jit, autograph=False)
+
+    def link(self, function: Callable[..., Any]) -> Any:
+        """An entry point that calls compiled ones. Those that are independent run concurrently."""
+        return tf.function(function, autograph=False)
 
     def compile_replicated(self, function: Callable[[Any], Any]) -> Any:
         """Like `compile`, with each replica given its share of the rows of a nest [B, ...].

@@ -23,7 +23,7 @@ def choose_execution(config: Config, *, has_images: bool) -> Execution:
     dtype = _native_dtype() if config.precision == "auto" else _DTYPES[config.precision]
     jit = config.jit is not False
     whole = jit and strategy is None and (config.jit is True or on_gpu or not has_images)
-    return Execution(dtype, jit, whole, strategy)
+    return Execution(dtype, jit, whole, strategy, whole and not on_gpu and _cores() > 1)
 
 
 def describe(execution: Execution) -> str:
@@ -31,6 +31,10 @@ def describe(execution: Execution) -> str:
     xla = "XLA" if execution.whole else "XLA in parts" if execution.jit else "no XLA"
     count = f"{execution.replicas} replicas on " if execution.strategy else ""
     return f"{count}{device}, {execution.dtype.name}, {xla}"
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

@@ -6,6 +6,7 @@ replica, so the few lines of arithmetic are here.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -97,27 +98,50 @@ class Optimizer(tf.Module):
         self, tape: tf.GradientTape, loss: tf.Tensor, inputs: list[tf.Tensor]
     ) -> tuple[Metrics, list[tf.Tensor]]:
         """Like `step`, and also returns the gradients of watched `inputs`."""
+        gradients, shared_loss, scale = self._differentiate(tape, loss, inputs)
+        count, apply = len(self.weights), self.execution.region(self._apply, pure=False)
+        norm = apply(gradients[:count], shared_loss, scale) if count else tf.constant(0.0)
+        through = [tf.convert_to_tensor(gradient) / scale for gradient in gradients[count:]]
+        return self._metrics(loss, norm), through
+
+    def _differentiate(
+        self, tape: tf.GradientTape, loss: tf.Tensor, inputs: list[tf.Tensor]
+    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+        """The scaled gradients of the weights and `inputs`, the replicas' loss, and the scale."""
         scale = tf.identity(self.loss_scale) if self._scales_loss else tf.constant(1.0)
-        sources = [*self.weights, *inputs]
+        sources, count = [*self.weights, *inputs], len(self.weights)
         gradients = tape.gradient(loss, sources, scale, "zero") if sources else []
-        count = len(self.weights)
         own, shared_loss = self.execution.mean((gradients[:count], loss))
-        apply = self.execution.region(self._apply, pure=False)
-        norm = apply(own, shared_loss, scale) if count else tf.constant(0.0)
+        return [*own, *gradients[count:]], shared_loss, scale
+
+    def _metrics(self, loss: tf.Tensor, norm: tf.Tensor) -> Metrics:
         metrics = {
             "loss": loss,
             "grad_norm": norm,
             "skipped": tf.cast(self.skipped, tf.float32),
             "failing": tf.cast(self.failing, tf.float32),
         }
-        metrics = {f"{self.label}/{name}": value for name, value in metrics.items()}
-        return metrics, [tf.convert_to_tensor(gradient) / scale for gradient in gradients[count:]]
+        return {f"{self.label}/{name}": value for name, value in metrics.items()}
 
     @property
     def _scales_loss(self) -> bool:
         return self.execution.dtype == tf.float16
 
     def _apply(self, gradients: list[tf.Tensor], loss: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        norm, values = self._next_values(gradients, loss, scale)
+        self._assign(values)
+        return norm
+
+    def _assign(self, values: list[tf.Tensor]) -> None:
+        counters = self.iterations, self.skipped, self.failing, self.loss_scale
+        variables = *self.weights, self.mean, self.square, *counters
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+    def _next_values(
+        self, gradients: list[tf.Tensor], loss: tf.Tensor, scale: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """The gradient's norm, and what `_assign` takes."""
         config, beta1, beta2 = self.config, self.config.beta1, self.config.beta2
         gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
         if self._scales_loss:
@@ -134,28 +158,28 @@ class Optimizer(tf.Module):
 
         count = tf.cast(self.iterations + 1, tf.float32)
         square = beta2 * self.square + (1 - beta2) * tf.square(gradient)
-        self.square.assign(tf.where(finite, square, self.square))
-        size = tf.sqrt(self.square * (1 / (1 - beta2**count))) + config.epsilon
+        square = tf.where(finite, square, self.square)
+        size = tf.sqrt(square * (1 / (1 - beta2**count))) + config.epsilon
         # LaProp normalises before the momentum, Adam after.
         before, after = (size, 1.0) if config.kind == "laprop" else (1.0, size)
         fresh = (1 - beta1) * gradient / before
-        mean = beta1 * self.mean + fresh
-        self.mean.assign(tf.where(finite, mean, self.mean))
+        mean = tf.where(finite, beta1 * self.mean + fresh, self.mean)
 
         rate = tf.where(finite, self._rate(count), 0.0)
         weight_decay = config.shrink
         keep = tf.where(finite, 1 - weight_decay, 1.0) if weight_decay else 1.0
-        changes = tf.split(rate / (1 - beta1**count) * self.mean / after, self.sizes)
+        changes = tf.split(rate / (1 - beta1**count) * mean / after, self.sizes)
         if self.muon:
             nesterov = tf.split(tf.where(finite, beta1 * mean + fresh, 0.0), self.sizes)
             for index, weight in enumerate(self.weights):
                 if shape := _matrix_shape(weight):
                     step = orthogonalize(tf.reshape(nesterov[index], shape), self.execution.dtype)
                     changes[index] = rate * _MUON_STEP * math.sqrt(max(shape[-2:])) * step
-        for weight, factor, change in zip(self.weights, self.factors, changes, strict=True):
-            weight.assign(keep * weight - factor * tf.reshape(change, weight.shape))
-        self._count(finite)
-        return norm
+        weights = [
+            keep * weight - factor * tf.reshape(change, weight.shape)
+            for weight, factor, change in zip(self.weights, self.factors, changes, strict=True)
+        ]
+        return norm, [*weights, mean, square, *self._next_counters(finite)]
 
     def _clip_to(self, weight: tf.Variable, gradient: tf.Tensor) -> tf.Tensor:
         """Limits a gradient to a share of its weight's own norm."""
@@ -168,14 +192,30 @@ class Optimizer(tf.Module):
             rate *= tf.minimum(1.0, count / self.config.warmup)
         return rate * cosine_decay(count, self.decay_steps)
 
-    def _count(self, finite: tf.Tensor) -> None:
-        self.iterations.assign_add(tf.cast(finite, tf.int64))
-        self.skipped.assign_add(tf.cast(~finite, tf.int64))
-        self.failing.assign(tf.cast(~finite, tf.int64) * (self.failing + 1))
+    def _next_counters(self, finite: tf.Tensor) -> list[tf.Tensor]:
+        iterations, failed = self.iterations + tf.cast(finite, tf.int64), tf.cast(~finite, tf.int64)
+        scale = tf.identity(self.loss_scale)
         if self._scales_loss:
-            growth = tf.where(self.iterations % _SCALE_GROWS_EVERY == 0, 2.0, 1.0)
-            scale = self.loss_scale * tf.where(finite, growth, 0.5)
-            self.loss_scale.assign(tf.clip_by_value(scale, 2.0**-10, 2.0**24))
+            growth = tf.where(iterations % _SCALE_GROWS_EVERY == 0, 2.0, 1.0)
+            scale = tf.clip_by_value(scale * tf.where(finite, growth, 0.5), 2.0**-10, 2.0**24)
+        return [iterations, self.skipped + failed, failed * (self.failing + 1), scale]
+
+
+class Proposal(NamedTuple):
+    loss: tf.Tensor
+    norm: tf.Tensor
+    values: list[tf.Tensor]
+
+
+class TwoPhaseOptimizer(Optimizer):
+    """Can work out a step while the weights are being read elsewhere, and take it afterwards."""
+
+    def propose(self, tape: tf.GradientTape, loss: tf.Tensor) -> Proposal:
+        return Proposal(loss, *self._next_values(*self._differentiate(tape, loss, [])))
+
+    def accept(self, proposal: Proposal) -> Metrics:
+        self._assign(proposal.values)
+        return self._metrics(proposal.loss, proposal.norm)
 
 
 def cosine_decay(count: tf.Tensor | float, steps: int) -> tf.Tensor | float:
