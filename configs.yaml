@@ -139,7 +139,7 @@ defaults:
     entropy: 3e-3           # weight of the entropy bonus
     discrete_entropy: 3e-3  # replaces entropy when an action has a discrete part
     normalize_returns: true  # divide advantages by the spread of returns, if above 1
-    commit: true            # weigh returns more against that bonus while the actor stays vague
+    commit: true            # weigh returns more against that bonus while the entropy stays high
     actor_layers: 2
     critic_layers: 2
     critic_head: mean       # the value's distribution
