@@ -42,6 +42,7 @@ defaults:
   dataset_args: {}          # the columns of a CSV or Parquet log: observation, action, reward, episode, time
   updates: 20000            # updates on the dataset
   holdout: 0.05             # share of its episodes, or the end of a log, kept for the held-out error when there is no task
+  top_up: 5000              # rows to which a linear model lengthens a short log without rewards, if it fits; 0 is off
   online: false             # after those updates, collect and fine-tune for `steps` frames
   dataset_share: 0.5        # of each batch while fine-tuning; the rest comes from the replay
   init_from: ""             # a run or saved agent whose weights to start from

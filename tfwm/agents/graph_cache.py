@@ -33,7 +33,7 @@ from tfwm.nn.scope import Scope
 OUTSIDE_GRAPHS = (
     *("task", "task_args", "reward", "dataset", "dataset_args", "init_from", "logdir"),
     *("steps", "prefill", "pretrain", "train_at", "control_hz", "overlap", "envs"),
-    *("replay_capacity", "dataset_share", "holdout", "strategy"),
+    *("replay_capacity", "dataset_share", "holdout", "top_up", "strategy"),
     *("eval_every", "eval_eps", "save_every", "video", "callbacks", "callback_args"),
 )
 """The config keys that no graph depends on. Any other makes another entry."""

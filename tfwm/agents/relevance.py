@@ -112,7 +112,7 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
         (
             fixed_sources and not config.dataset,
             "without a dataset. A task's budget is steps",
-            ["updates", "holdout", "online"],
+            ["updates", "holdout", "top_up", "online"],
         ),
         (
             method_of(config).reads("offline"),

@@ -188,7 +188,7 @@ class Agent:
             if stored:
                 require_same_data(stored.path, stored.checkpoint.provenance, sources.fingerprints)
             trainer.take_tasks(sources.tasks)
-            sources.cache_frames(config)
+            sources.prepare_training(config)
             run = sources.enter_context(trainer.open_run(path, self._request)) if path else None
             progress = trainer.progress
             keras = KerasCallbacks(self, callbacks or (), steps + updates, int(bool(verbose)))

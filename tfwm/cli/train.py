@@ -52,7 +52,7 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
         _introduce(config, sources)
         own = departures(presets, overrides)
         warn_of_unused(config, own, has_images=has_images, fixed_sources=True)
-        sources.cache_frames(config)
+        sources.prepare_training(config)
 
         load_tensorflow()
         from tfwm.agents.context import require_context

@@ -10,15 +10,15 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces
+from tfwm.data.arx import ARX, fit_arx, join_vectors, split_vectors, vector_leaves
 from tfwm.data.dataset import Dataset
-from tfwm.data.stretches import ARX, find_stretches, longest_stretch, read_stretches
+from tfwm.data.stretches import find_stretches, longest_stretch, read_stretches
 
 PREDICTORS = ("model", "last_reading", "linear")
 CONTEXT = 10  # Readings that are seen before predicting.
 WINDOWS, DRAWS = 256, 16  # A prediction is the mean over the draws of the model's noise.
 IMAGE_WINDOWS, IMAGE_DRAWS = 16, 1
 BATCH_BYTES = 2**27
-FITTED_VALUES = 2**24
 
 log = logging.getLogger("tfwm")
 
@@ -44,7 +44,7 @@ def prediction_error(
     context, horizon = _fitting_lengths(held_out, horizon)
     most, draws = (IMAGE_WINDOWS, IMAGE_DRAWS) if spaces.has_images else (WINDOWS, DRAWS)
     windows = find_stretches(held_out, context + horizon, most)
-    linear = None if training is None else _fit_linear(training, context)
+    linear = None if training is None else fit_arx(training, context)
     size = max(BATCH_BYTES // (spaces.row_bytes * (context + horizon)), 1)
 
     losses: dict[str, dict[str, list[Array]]] = {}
@@ -96,40 +96,15 @@ def _imagine(
     past, future = (spaces.nest_action(x) for x in (actions[:, 1:context], actions[:, context:]))
     futures = (imagine(observations, past, future, seed=seed * draws + i) for i in range(draws))
     first = spaces.flatten_observation(next(futures)["observations"])
-    totals = {key: first[key].astype(np.float64) for key in _vectors(spaces)}
+    totals = {key: first[key].astype(np.float64) for key in vector_leaves(spaces)}
     for other in futures:
         columns = spaces.flatten_observation(other["observations"])
         totals = {key: total + columns[key] for key, total in totals.items()}
     return first | {key: total / draws for key, total in totals.items()}
 
 
-def _vectors(spaces: Spaces) -> dict[str, Leaf]:
-    return {key: leaf for key, leaf in spaces.observations.items() if leaf.kind == "vector"}
-
-
-def _joined(spaces: Spaces, rows: Rows) -> Array:
-    parts = [rows[key].reshape(*rows["action"].shape[:2], -1) for key in _vectors(spaces)]
-    return np.concatenate(parts, axis=-1)
-
-
-def _fit_linear(training: Dataset, context: int) -> ARX | None:
-    spaces = training.spaces
-    vectors, length = _vectors(spaces), min(context + 1, longest_stretch(training))
-    if not vectors or length < 2:
-        return None
-    values = length * (sum(leaf.size for leaf in vectors.values()) + spaces.action_size)
-    stretches = find_stretches(training, length, max(FITTED_VALUES // values, 1))
-    rows = read_stretches(training, stretches, [*vectors, "action"])
-    return ARX(_joined(spaces, rows), rows["action"])
-
-
 def _extrapolate(linear: ARX, spaces: Spaces, seen: Rows, actions: Array) -> Rows:
-    vectors, joined = _vectors(spaces), linear.predict(_joined(spaces, seen), actions)
-    parts = np.split(joined, np.cumsum([leaf.size for leaf in vectors.values()])[:-1], axis=-1)
-    return {
-        key: part.reshape(*part.shape[:2], *leaf.shape)
-        for (key, leaf), part in zip(vectors.items(), parts, strict=True)
-    }
+    return split_vectors(spaces, linear.predict(join_vectors(spaces, seen), actions))
 
 
 def _names(leaf: Leaf) -> list[str]:

@@ -47,6 +47,7 @@ ADDED: Settings = {
     "control_hz": 0,
     "overlap": False,
     "dataset_share": 0.5,
+    "top_up": 0,
     "method_args": {},
     "callbacks": [],
     "callback_args": {},

@@ -383,6 +383,7 @@ class Config:
     dataset_args: Arguments
     updates: Natural
     holdout: Annotated[float, Range("from 0 to 0.5", 0, 0.5)]
+    top_up: Annotated[int, Range("from 0 to 100,000", 0, 1e5)]
     online: bool
     dataset_share: Fraction
     init_from: str

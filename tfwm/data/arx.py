@@ -1,0 +1,83 @@
+"""A linear model of a dataset's vectors: autoregressive, with the actions as inputs (ARX)."""
+
+import numpy as np
+
+from tfwm.core.rows import Array, Rows
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.data.dataset import Dataset
+from tfwm.data.stretches import find_stretches, longest_stretch, read_stretches
+
+FITTED_VALUES = 2**24
+RIDGE = 1e-6  # Per example, on standardised inputs: it only settles those that are collinear.
+EXAMPLES_PER_WEIGHT = 10
+
+
+class ARX:
+    """The change to the next reading, by least squares from the last `order` readings and actions.
+
+    Readings are [N, T, D]. Actions are [N, T, A], each the one that led to the reading beside it.
+    """
+
+    def __init__(self, readings: Array, actions: Array) -> None:
+        """Fits the last step of each stretch, with as high an order as their number supports."""
+        count, length, size = readings.shape
+        supported = count // (EXAMPLES_PER_WEIGHT * (size + actions.shape[-1]))
+        self.order = int(np.clip(supported, 1, length - 1))
+        inputs = self._inputs(readings[:, :-1], actions)
+        changes = readings[:, -1].astype(np.float64) - readings[:, -2]
+        self._mean, self._drift = inputs.mean(0), changes.mean(0)
+        self._scale = np.where(np.ptp(inputs, axis=0) > 0, inputs.std(0), np.inf)
+        inputs = (inputs - self._mean) / self._scale
+        gram = inputs.T @ inputs + RIDGE * count * np.eye(inputs.shape[1])
+        self._weights = np.linalg.solve(gram, inputs.T @ (changes - self._drift))
+        self._residuals = changes - self._drift - inputs @ self._weights
+
+    def predict(
+        self, readings: Array, actions: Array, rng: np.random.Generator | None = None
+    ) -> Array:
+        """[N, H, D] from readings [N, T, D] and actions [N, T + H, A], fed its own output.
+
+        With `rng`, each step also gets one of the residuals that the fit left.
+        """
+        seen = readings.shape[1]
+        for time in range(seen, actions.shape[1]):
+            inputs = (self._inputs(readings, actions[:, : time + 1]) - self._mean) / self._scale
+            following = readings[:, -1] + self._drift + inputs @ self._weights
+            following += 0 if rng is None else rng.choice(self._residuals, len(following))
+            readings = np.concatenate([readings, following[:, None]], axis=1)
+        return readings[:, seen:]
+
+    def _inputs(self, readings: Array, actions: Array) -> Array:
+        recent = [x[:, -self.order :].reshape(len(x), -1) for x in (readings, actions)]
+        return np.concatenate(recent, axis=1, dtype=np.float64)
+
+
+def fit_arx(dataset: Dataset, most_order: int) -> ARX | None:
+    """None if it has no vectors, or no two readings in a row."""
+    spaces = dataset.spaces
+    vectors, length = vector_leaves(spaces), min(most_order + 1, longest_stretch(dataset))
+    if not vectors or length < 2:
+        return None
+    values = length * (sum(leaf.size for leaf in vectors.values()) + spaces.action_size)
+    stretches = find_stretches(dataset, length, max(FITTED_VALUES // values, 1))
+    rows = read_stretches(dataset, stretches, [*vectors, "action"])
+    return ARX(join_vectors(spaces, rows), rows["action"])
+
+
+def vector_leaves(spaces: Spaces) -> dict[str, Leaf]:
+    return {key: leaf for key, leaf in spaces.observations.items() if leaf.kind == "vector"}
+
+
+def join_vectors(spaces: Spaces, rows: Rows) -> Array:
+    """[N, T, D] from columns [N, T, ...]."""
+    parts = [rows[key].reshape(*rows["action"].shape[:2], -1) for key in vector_leaves(spaces)]
+    return np.concatenate(parts, axis=-1)
+
+
+def split_vectors(spaces: Spaces, joined: Array) -> Rows:
+    vectors = vector_leaves(spaces)
+    parts = np.split(joined, np.cumsum([leaf.size for leaf in vectors.values()])[:-1], axis=-1)
+    return {
+        key: part.reshape(*part.shape[:2], *leaf.shape)
+        for (key, leaf), part in zip(vectors.items(), parts, strict=True)
+    }
