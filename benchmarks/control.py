@@ -99,7 +99,7 @@ def acting(agent: tfwm.Agent) -> Act:
 
 
 def train_stage(trial: Trial) -> tfwm.Agent:
-    return train_agent(Stage, trial.seed)
+    return train_agent(Stage, trial.seed, smoothness=trial.args.smoothness)
 
 
 def calm(trial: Trial) -> dict[str, Any]:
@@ -272,6 +272,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--logdir", type=Path, default=Path("logdir/control"))
     parser.add_argument("--mppi", type=json.loads, default={})
+    parser.add_argument("--smoothness", type=float, default=0, help="with a --logdir of its own")
     parser.add_argument("--methods", nargs="*", default=METHODS, help="presets to try in ONNX")
     parser.add_argument("--python", default=sys.executable, help="one that has ONNX Runtime")
     args = parser.parse_args()
