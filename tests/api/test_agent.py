@@ -1,4 +1,5 @@
 import csv
+import json
 
 import gymnasium
 import keras
@@ -90,7 +91,9 @@ print(agent.fit("tests/toy_envs.py:Toy", steps=100, verbose=0).history["frames"]
 """
     )
     actions, frames = python(tmp_path / "script.py", cwd=ROOT).splitlines()
-    assert actions == str(agent.predict(OBSERVATIONS)[0].tolist()) and float(frames) == 200
+    # Only that process has Grappler's rewrites, which round differently.
+    np.testing.assert_allclose(json.loads(actions), agent.predict(OBSERVATIONS)[0], atol=1e-7)
+    assert float(frames) == 200
 
 
 @pytest.mark.slow
