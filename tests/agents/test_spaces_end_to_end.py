@@ -165,12 +165,12 @@ def test_a_dataset_of_frame_stacks_is_read_as_its_environment_is(frame_stacks):
 @pytest.mark.parametrize("kind", quick_first(2, unusual_action_spaces()))
 def test_every_action_is_legal_and_the_whole_range_is_reachable(kind):
     env = UnusualAction(kind)
-    agent = tiny_agent(env, behavior="random", prefill=100, pretrain=0, train_every=1e6)
-    agent.fit(env, steps=600, verbose=0)  # The environment refuses illegal actions.
+    agent = tiny_agent(env, behavior="random", prefill=500, pretrain=0, train_every=1e6)
+    agent.fit(env, steps=1000, verbose=0)  # The environment refuses illegal actions.
     spaces = agent._assembly.tasks[0].spaces
     codec, taken = ActionCodec(spaces), np.array([spaces.flatten_action(a) for a in env.actions])
     slack = 0.08 * (codec.high - codec.low)
-    for part in (taken[:100], taken[100:]):  # The prefill, then the policy.
+    for part in (taken[:500], taken[500:]):  # The prefill, then the policy.
         assert (part.min(0) <= codec.low + slack).all() and (
             part.max(0) >= codec.high - slack
         ).all()
