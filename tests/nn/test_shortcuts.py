@@ -192,3 +192,19 @@ def test_a_random_shift_is_a_crop_of_the_edge_padded_image():
         ]
         offsets.add(match)
     assert len(offsets) > 20
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_lone_image_is_convolved_as_one_of_a_pair(rows):
+    images = np.random.default_rng(0).normal(size=(rows, 4, 4, 2)).astype(np.float32)
+
+    def doubled_and_counted(x):
+        return 2 * x + 100 * tf.cast(tf.shape(x)[0], tf.float32)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 4, 4, 2])])
+    def paired(x):
+        return Execution(pairs_images=True).on_images(doubled_and_counted, x)
+
+    np.testing.assert_allclose(paired(images), 2 * images + 100 * max(rows, 2))
+    plain = Execution().on_images(doubled_and_counted, tf.constant(images))
+    np.testing.assert_allclose(plain, 2 * images + 100 * rows)

@@ -76,10 +76,10 @@ class Served:
         return outputs
 
 
-def served(assembly: Assembly, task: int) -> Served:
+def served(assembly: Assembly, task: int, *, for_tensorflow: bool = False) -> Served:
     """The evaluation policy of a copy of the agent: float32, on one device, without XLA."""
     config = override(assembly.config, {"precision": "float32"})
-    copy = Assembly(config, assembly.tasks, Execution())
+    copy = Assembly(config, assembly.tasks, Execution(pairs_images=for_tensorflow))
     copy.set_weights(assembly.get_weights(), "the agent")
     policy = copy.policy("evaluate", task)
     size = context_size(config, policy.codec.spaces)

@@ -17,7 +17,7 @@ _XLA_DEMAND = "_XlaMustCompile"
 def export_saved_model(assembly: Assembly, path: Path, task: int) -> None:
     """Replaces an earlier export at `path` only once the new one has passed its check."""
     require_free_folder(path)
-    policy = served(assembly, task)
+    policy = served(assembly, task, for_tensorflow=True)
     with drafting(path) as draft:
         save_signatures(policy, draft)
         _drop_xla_demands(draft)

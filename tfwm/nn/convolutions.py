@@ -1,5 +1,6 @@
 """Convolutional layers on [N, H, W, C]."""
 
+import functools
 from typing import Literal
 
 import numpy as np
@@ -49,7 +50,8 @@ class Conv(tf.Module):
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         dtype = self.execution.dtype
-        y = self._convolve(tf.cast(x, dtype), tf.cast(self.kernel, dtype))
+        convolve = functools.partial(self._convolve, kernel=tf.cast(self.kernel, dtype))
+        y = self.execution.on_images(convolve, tf.cast(x, dtype))
         weights = map(tf.convert_to_tensor, (self.bias, *self.norm.weights))
         return self.execution.fused(self._finish)(y, *weights)
 

@@ -108,7 +108,7 @@ class _OwnEncoder(tf.Module):
 
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
-        self.shapes, name = shapes, config.network.encoder
+        self.shapes, self.execution, name = shapes, scope.execution, config.network.encoder
         self.encoder = scope.make(import_callable(name, "encoder"), config, shapes.of_one_step())
         self.frozen = getattr(self.encoder, "frozen", False)
         blank = {"vector": tf.zeros([2, shapes.vector])} if shapes.vector else {}
@@ -118,6 +118,11 @@ class _OwnEncoder(tf.Module):
         scope.adopt_all()
 
     def __call__(self, observation: Observation) -> tf.Tensor:
+        if self.shapes.cameras:
+            return self.execution.on_images(self._embed, observation)
+        return self._embed(observation)
+
+    def _embed(self, observation: Observation) -> tf.Tensor:
         steps, cameras = self.shapes.history, self.shapes.cameras
         rows = tf.shape(observation["image" if cameras else "vector"])[0]
         vectors = [tf.zeros([rows, 0])] * steps

@@ -55,6 +55,7 @@ class Execution:
         strategy: Set when there are several replicas.
         concurrent: Whether independent parts of an update are compiled apart, to run on different
             cores. The operations of a small model are too short to be shared among them.
+        pairs_images: Whether oneDNN may be asked to convolve a single image. See `on_images`.
     """
 
     _holds_nothing = True
@@ -64,6 +65,7 @@ class Execution:
     whole: bool = False
     strategy: tf.distribute.Strategy | None = None
     concurrent: bool = False
+    pairs_images: bool = False
 
     @property
     def dtype(self) -> tf.DType:
@@ -144,6 +146,19 @@ class Execution:
             return output, lambda upstream: self.region(backward)(upstream, *inputs)
 
         return forward
+
+    def on_images(self, function: Callable[[Any], tf.Tensor], inputs: Any) -> tf.Tensor:
+        """A row-wise `function` with convolutions, of a nest [N, ...].
+
+        For one image, TensorFlow gives oneDNN a kernel layout that on AVX2 only its reference loop
+        takes, which is a hundred times slower. So a lone row is computed twice.
+        """
+        first = tf.nest.flatten(inputs)[0]
+        if not self.pairs_images or first.shape[0] not in (None, 1):
+            return function(inputs)
+        rows = tf.shape(first)[0]
+        paired = tf.minimum(tf.range(tf.maximum(rows, 2)), rows - 1)
+        return function(tf.nest.map_structure(lambda x: tf.gather(x, paired), inputs))[:rows]
 
     def mean(self, nest: Any) -> Any:
         """The average over replicas."""

@@ -23,7 +23,8 @@ def choose_execution(config: Config, *, has_images: bool) -> Execution:
     dtype = _native_dtype() if config.precision == "auto" else _DTYPES[config.precision]
     jit = config.jit is not False
     whole = jit and strategy is None and (config.jit is True or on_gpu or not has_images)
-    return Execution(dtype, jit, whole, strategy, whole and not on_gpu and _cores() > 1)
+    concurrent = whole and not on_gpu and _cores() > 1
+    return Execution(dtype, jit, whole, strategy, concurrent, pairs_images=not (jit or on_gpu))
 
 
 def describe(execution: Execution) -> str:
