@@ -3,12 +3,13 @@
     python -m benchmarks.speed [CASE ...]
     python -m benchmarks.speed v3_1m_state --sheeprl VENV/bin/sheeprl
     python -m benchmarks.speed ours_state --scaling
+    python -m benchmarks.speed --gpu
 
 Each case has a fresh process, synthetic data with 24 inputs or 64x64x3 images and 6 actions, and
 `precision auto`. Use a quiet machine. The baselines are medians of the authors' code in float32 on
-2 cores, measured in December 2026 on two kinds of CPU: DreamerV3 e3f0224 on JAX 0.10.2, DreamerV2
-07d906e on TensorFlow 2.22 and TD-MPC2 e9f5932 on PyTorch 2.13. They are scaled by how long a
-2048x2048 product takes here, so on a GPU the ratios say little.
+2 cores, measured in December 2026 on two kinds of CPU: DreamerV3 e3f0224 on JAX 0.11.2 (0.10.2
+with AVX-512), DreamerV2 07d906e on TensorFlow 2.22 and TD-MPC2 e9f5932 on PyTorch 2.13. They are
+scaled by how long a 2048x2048 product takes here, so the ratios are estimates.
 """
 
 import argparse
@@ -52,15 +53,15 @@ CASES = {
     "v3_1m_state": Case(
         "dreamer_v3 size1m",
         False,
-        {"update": (769, 657), "action": (1.64, 1.09), "start": (41_000, 31_000)},
+        {"update": (755, 657), "action": (1.64, 1.09), "start": (41_000, 31_000)},
     ),
-    "v3_1m_pixels": Case("dreamer_v3 size1m", True, {"update": (7472, 4764)}),
-    "v3_12m_state": Case("dreamer_v3 size12m", False, {"update": (5449, 5291)}),
+    "v3_1m_pixels": Case("dreamer_v3 size1m", True, {"update": (5530, 4764)}),
+    "v3_12m_state": Case("dreamer_v3 size12m", False, {"update": (5338, 5291)}),
     "v2_plan2explore": Case("dreamer_v2 dmc_vision plan2explore", True, {"update": (15790, 13749)}),
     "tdmpc2_5m": Case(
         "tdmpc2",
         False,
-        {"update": (557, 461), "action": (525, 430)},
+        {"update": (542, 461), "action": (520, 430)},
         {"tdmpc2.termination_scale": 0},  # The baseline has no such head.
     ),
     "ours_state": Case("", False, {}),
@@ -180,9 +181,14 @@ def main() -> None:
     parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"))
     parser.add_argument("--scaling", action="store_true", help=scaling.__doc__)
     parser.add_argument("--sheeprl", help="the program, from an environment of its own")
+    parser.add_argument("--gpu", action="store_true", help="a table to paste, for one NVIDIA GPU")
     args = parser.parse_args()
     os.environ.setdefault("TF_XLA_FLAGS", "")  # Starts are timed with nothing cached.
-    if args.scaling:
+    if args.gpu:
+        from benchmarks import gpu
+
+        gpu.report(args.cases, dict(args.set))
+    elif args.scaling:
         for name in args.cases or ["ours_state"]:
             scaling(name, dict(args.set))
     else:

@@ -153,7 +153,9 @@ def test_rating_rows_step_by_step_equals_rating_them_at_once():
         return disagreement(ensemble(rows))
 
     assert_equivalent(
-        lambda: rate_rows(rate, x), lambda: tf.reshape(rate(tf.reshape(x, [30, 3])), [5, 6]), [x]
+        lambda: rate_rows(rate, x, Execution()),
+        lambda: tf.reshape(rate(tf.reshape(x, [30, 3])), [5, 6]),
+        [x],
     )
 
 

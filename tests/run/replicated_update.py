@@ -14,6 +14,16 @@ from tests.helpers import random_replay, tiny_agent
 from tests.toy_envs import Toy
 from tfwm.run.directory import find_worker
 
+
+def uncompiled(graph):
+    """The operations that TensorFlow runs one by one, outside XLA."""
+    for op in graph.get_operations():
+        if not op.type.endswith("PartitionedCall"):
+            yield op
+        elif not op.node_def.attr["_XlaMustCompile"].b:
+            yield from uncompiled(graph._get_function(op.get_attr("f").name).graph)
+
+
 strategy, jit, *methods = sys.argv[1:]
 if strategy == "mirrored":
     cpu = tf.config.list_physical_devices("CPU")[0]
@@ -32,14 +42,19 @@ for method in methods:
     for _ in range(3):
         (rows,) = one.sample([[replay]], rng)
         one.update([rows])
-        several.update([{k: np.split(v, worker.count)[worker.index] for k, v in rows.items()}])
+        share = {k: np.split(v, worker.count)[worker.index] for k, v in rows.items()}
+        several.update([share])
     copies = {
         name: [x.numpy() for x in several.execution.strategy.experimental_local_results(variable)]
         for name, variable in several.scope.variables.items()
     }
     end = one.get_weights()
     trained = [name for name, variable in one.scope.variables.items() if variable.trainable]
+    moments = [optimizer.square.shape for optimizer in several.optimizers]
+    plain = list(uncompiled(several.trace_update([share]).graph))
     results[method] = {
+        "plain_loops": sum(op.type.endswith("While") for op in plain),
+        "plain_steps": sum(op.type == "Sqrt" and op.outputs[0].shape in moments for op in plain),
         "replicas": several.execution.replicas,
         "identical": all(np.array_equal(own[0], own[-1]) for own in copies.values()),
         "checksum": float(sum(own[0].sum(dtype=np.float64) for own in copies.values())),

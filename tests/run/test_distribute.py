@@ -59,6 +59,9 @@ def assert_matches_one_device(results):
 def test_two_replicas_stay_identical_and_match_one_device(words):
     results = json.loads(python("-m", "tests.run.replicated_update", "mirrored", *words, cwd=ROOT))
     assert list(results) == words[1:]
+    for result in results.values():  # With XLA, it takes every loop and optimiser.
+        assert bool(result["plain_steps"]) == (words[0] == "false")
+        assert words[0] == "false" or not result["plain_loops"]
     assert_matches_one_device(results)
 
 

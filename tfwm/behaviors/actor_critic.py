@@ -151,21 +151,26 @@ class ActorCritic(Guide):
 
         return each(lambda *x: tf.concat(x, 0), stays, repeat(move, goes, self.config.lead))
 
+    def _foresee(self, start: State, noise: Noise) -> tuple[Rollout, Draws, tf.Tensor]:
+        """`imagine`, with the values [H + 1, N] that its returns are built on."""
+        rollout, draws = self.imagine(start, noise)
+        # In two parts, so that the compiler shares the first with the critic's own update.
+        parts = rollout.features[:-1], rollout.features[-1:]
+        return rollout, draws, tf.concat([by_rows(self.critic.bootstrap, x) for x in parts], 0)
+
     def _improve_actor(
         self, start: State, alive: tf.Tensor, noise: Noise
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Metrics]:
         """One actor step. Returns the features, returns and weights [H, N, ...] that it met."""
-        share = self.dynamics_share
+        share, island = self.dynamics_share, self.execution.island
+        foresee = island(self._foresee, self.actor.trainable_variables)
         if self.config.lead and alive.shape[0] > 1:
-            start, alive = self._lead(start, alive, noise.split("lead"))
+            start, alive = island(self._lead)(start, alive, noise.split("lead"))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.actor.trainable_variables)
             with contextlib.nullcontext() if share else tape.stop_recording():
-                rollout, (output, allowed, sample) = self.imagine(start, noise)
+                rollout, (output, allowed, sample), values = foresee(start, noise)
                 reward = rollout.reward if self.reward is None else self.reward(rollout)
-                # In two parts, so that the compiler shares the first with the critic's own update.
-                parts = rollout.features[:-1], rollout.features[-1:]
-                values = tf.concat([by_rows(self.critic.bootstrap, x) for x in parts], 0)
                 lambda_ = self.config.return_lambda
                 returns = lambda_returns(reward, rollout.discount, values[1:], lambda_)
             features = tf.stop_gradient(rollout.features[:-1])

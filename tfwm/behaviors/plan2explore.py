@@ -51,7 +51,7 @@ class Plan2Explore(Explorer):
 
     def intrinsic_reward(self, rollout: Rollout) -> tf.Tensor:
         inputs = self._inputs(rollout.features[:-1], rollout.action)
-        spread = rate_rows(lambda rows: disagreement(self.predictor(rows)), inputs)
+        spread = rate_rows(lambda rows: disagreement(self.predictor(rows)), inputs, self.execution)
         return tf.math.log(spread + 1e-8) if self.config.log else spread
 
     def _inputs(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:

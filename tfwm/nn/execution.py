@@ -3,12 +3,12 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from tfwm.ops.gradients import custom_gradient
+from tfwm.ops.gradients import custom_gradient, stop_recording
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -124,6 +124,38 @@ class Execution:
         if not self.jit or self.whole or (self.strategy and not pure):
             return function
         return tf.function(function, jit_compile=True, autograph=False)
+
+    def island(self, function: Function, weights: Sequence[tf.Variable] = ()) -> Function:
+        """A pure part of a region that is not pure, which with replicas is compiled by itself.
+
+        No tape can cross a compiled loop, so the gradient, which reaches only `weights`, runs
+        `function` again. It must draw no noise of its own, and then return floating tensors.
+        """
+        if not (self.jit and self.strategy):
+            return function
+        if not weights:
+            return self.region(function)
+
+        def backward(inputs: Any, upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(weights)
+                outputs = tf.nest.flatten(function(*inputs))
+            return tape.gradient(outputs, list(weights), upstream, "zero")
+
+        def forward(*inputs: Any) -> Any:
+            with stop_recording():
+                outputs = self.region(function)(*inputs)
+
+            @custom_gradient
+            def attach(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+                def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
+                    return self.region(backward)(inputs, list(map(tf.convert_to_tensor, upstream)))
+
+                return list(map(tf.identity, tf.nest.flatten(outputs))), gradient
+
+            return tf.nest.pack_sequence_as(outputs, attach(*map(tf.convert_to_tensor, weights)))
+
+        return cast(Function, forward)
 
     def fused(self, function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
         """Like `region`, for cheap arithmetic on large tensors that a tape passes through.

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.record import stop_recording  # No public call pauses every tape.
 
 from tfwm.nn.execution import Execution, stepping_back
-from tfwm.ops.gradients import custom_gradient
+from tfwm.ops.gradients import custom_gradient, stop_recording
 from tfwm.ops.nests import detach, each, merge_axes, prepend, split_axis
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -42,7 +41,9 @@ def scan(step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = Fals
     return each(lambda stack, x: tf.ensure_shape(stack.stack(), [length, *x.shape]), stacks, like)
 
 
-def rate_rows(function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> tf.Tensor:
+def rate_rows(
+    function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor, execution: Execution
+) -> tf.Tensor:
     """[T, N]: a row-wise `function`, from [N, F] to [N], of `inputs` [T, N, F].
 
     A row has one result, so its gradient is found at once, and no hidden layer is kept for the
@@ -55,7 +56,8 @@ def rate_rows(function: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor) -> 
             value = function(x)
         return (), (value, tape.gradient(value, x, tf.fill(value.shape, _LIFT)) / _LIFT)
 
-    values, gradients = detach(scan(step, (), detach(inputs), like=(inputs[0, :, 0], inputs[0])))
+    rate = execution.island(lambda x: scan(step, (), x, like=(x[0, :, 0], x[0])))
+    values, gradients = detach(rate(detach(inputs)))
 
     @custom_gradient
     def attach(_: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:

@@ -128,7 +128,7 @@ class Optimizer(tf.Module):
         return self.execution.dtype == tf.float16
 
     def _apply(self, gradients: list[tf.Tensor], loss: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        norm, values = self._next_values(gradients, loss, scale)
+        norm, values = self.execution.island(self._next_values)(gradients, loss, scale)
         self._assign(values)
         return norm
 

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.record import stop_recording  # No public call pauses every tape.
 from tensorflow.python.framework.ops import gradient_registry
+
+__all__ = ["custom_gradient", "stop_recording"]
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
