@@ -14,7 +14,7 @@ from tfwm.models.rssm import RSSM
 from tfwm.nn.convolutions import Conv, random_shift
 from tfwm.nn.execution import Execution, few_rows
 from tfwm.nn.layers import ACTIVATIONS, MLP, Style
-from tfwm.nn.loops import rate_rows
+from tfwm.nn.loops import rate_rows, scan
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import disagreement
 from tfwm.ops.nests import clear
@@ -210,3 +210,24 @@ def test_a_lone_image_is_convolved_as_one_of_a_pair(rows):
     np.testing.assert_allclose(paired(images), 2 * images + 100 * max(rows, 2))
     plain = Execution().on_images(doubled_and_counted, tf.constant(images))
     np.testing.assert_allclose(plain, 2 * images + 100 * rows)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_has_the_gradients_of_a_plain_loop_and_stores_no_weight(reverse):
+    network, start, inputs = MLP(Scope(), 3, [7], 3, STYLE), normal(2, 3), normal(5, 2, 3)
+    sources, order = [start, inputs, *network.trainable_variables], -1 if reverse else 1
+
+    def fast():
+        return scan(lambda x, u: (network(x + u),) * 2, start, inputs, start, reverse=reverse)
+
+    def plain():
+        states = [start]
+        for u in inputs[::order]:
+            states.append(network(states[-1] + u))
+        return tf.stack(states[1:][::order])
+
+    assert_equivalent(fast, plain, sources)
+    graph = tf.function(lambda: value_and_gradients(fast, sources)).get_concrete_function().graph
+    stacks = [op for op in graph.get_operations() if op.type == "EmptyTensorList"]
+    stored = {tuple(np.ravel(tf.get_static_value(op.inputs[0]))) for op in stacks}
+    assert (2, 7) in stored and not stored & {(3, 7), (7, 3)}

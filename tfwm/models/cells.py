@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import RSSMConfig
+from tfwm.nn.execution import read
 from tfwm.nn.layers import ACTIVATIONS, Dense, Hidden, Normalization, Style
 from tfwm.nn.scope import Scope
 from tfwm.ops.products import MANY_ROWS, product, side_by_side, transposed
@@ -98,7 +99,8 @@ class BlockDense(tf.Module):
         self.bias = scope.variable("bias", np.zeros([BLOCKS, shape[2]]))
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        y = product(*(tf.cast(part, self.execution.dtype) for part in (x, self.kernel)))
+        dtype = self.execution.dtype
+        y = product(tf.cast(x, dtype), read(self.kernel, dtype))
         return y + tf.cast(self.bias[:, None], y.dtype)
 
 

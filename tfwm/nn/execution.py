@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _FEW_ROWS = contextvars.ContextVar("few_rows", default=False)
 _TRAINING = contextvars.ContextVar("training", default=False)
 _STEPPING_BACK = contextvars.ContextVar("stepping_back", default=False)
+_LOOP = contextvars.ContextVar[tuple[Any, Any]]("loop", default=(None, None))  # Body, outside.
 
 is_training, is_stepping_back = _TRAINING.get, _STEPPING_BACK.get
 
@@ -34,8 +35,25 @@ def stepping_back() -> contextlib.AbstractContextManager[None]:
     return _setting(_STEPPING_BACK, True)
 
 
+def looping_in(outside: tf.Graph) -> contextlib.AbstractContextManager[None]:
+    """What is traced inside is the body of a loop in the graph `outside`. See `read`."""
+    return _setting(_LOOP, (tf.compat.v1.get_default_graph(), outside))
+
+
+def read(weight: tf.Variable | tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A weight as `dtype`, read ahead of any loop: a tape would store it again for every step."""
+    body, outside = _LOOP.get()
+    looping = not tf.executing_eagerly() and body is tf.compat.v1.get_default_graph()
+    with (
+        outside.as_default()
+        if looping and isinstance(weight, tf.Variable)
+        else contextlib.nullcontext()
+    ):
+        return tf.cast(tf.convert_to_tensor(weight), dtype)
+
+
 @contextlib.contextmanager
-def _setting(flag: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+def _setting(flag: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
     token = flag.set(value)
     try:
         yield

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import Activation, Init, NetworkConfig, Norm
-from tfwm.nn.execution import is_stepping_back
+from tfwm.nn.execution import is_stepping_back, read
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import leading_shape
 from tfwm.ops.noise import Noise
@@ -80,7 +80,7 @@ class Dense(tf.Module):
 
     def apply(self, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
         """The same with the weights as arguments, such as those of a few members."""
-        x, kernel = (tf.cast(part, self.dtype) for part in (x, kernel))
+        x, kernel = tf.cast(x, self.dtype), read(kernel, self.dtype)
         if kernel.shape.rank == 2 and x.shape.rank != 2:
             rows = product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
             y = tf.reshape(rows, [*leading_shape(x, -1), kernel.shape[-1]])

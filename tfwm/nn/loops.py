@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwm.nn.execution import Execution, stepping_back
+from tfwm.nn.execution import Execution, looping_in, stepping_back
 from tfwm.ops.gradients import custom_gradient, stop_recording
 from tfwm.ops.nests import detach, each, merge_axes, prepend, split_axis
 
@@ -29,16 +29,35 @@ def scan(step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = Fals
 
     `like` has the structure, shapes and types of one output.
     """
-    length = tf.nest.flatten(inputs)[0].shape[0]
-    stacks = each(lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape), like)
+    length, outside = tf.nest.flatten(inputs)[0].shape[0], tf.compat.v1.get_default_graph()
 
     def body(index: tf.Tensor, loop: tuple[Any, Any]) -> tuple[Any, Any]:
         time = length - 1 - index if reverse else index
-        carry, output = step(loop[0], each(lambda x: tf.gather(x, time), inputs))
-        return carry, each(lambda stack, x: stack.write(time, x), loop[1], output)
+        with looping_in(outside):
+            carry, output = step(loop[0], each(lambda x: tf.gather(x, time), inputs))
+        return carry, each(_push, loop[1], output)
 
-    _, stacks = repeat(body, (carry, stacks), length)
-    return each(lambda stack, x: tf.ensure_shape(stack.stack(), [length, *x.shape]), stacks, like)
+    _, stacks = repeat(body, (carry, each(lambda x: _empty_stack(x, length), like)), length)
+    outputs = each(lambda stack, x: _as_tensor(stack, x, length), stacks, like)
+    return each(lambda x: x[::-1], outputs) if reverse else outputs
+
+
+# Unlike a TensorArray's write, a push has a gradient that does not copy the whole stack each step.
+def _empty_stack(like: tf.Tensor, length: int) -> tf.Tensor:
+    return tf.raw_ops.EmptyTensorList(
+        element_shape=tf.shape(like), max_num_elements=length, element_dtype=like.dtype
+    )
+
+
+def _push(stack: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.TensorListPushBack(input_handle=stack, tensor=x)
+
+
+def _as_tensor(stack: tf.Tensor, like: tf.Tensor, length: int) -> tf.Tensor:
+    tensor = tf.raw_ops.TensorListStack(
+        input_handle=stack, element_shape=tf.shape(like), element_dtype=like.dtype
+    )
+    return tf.ensure_shape(tensor, [length, *like.shape])
 
 
 def rate_rows(
