@@ -52,6 +52,7 @@ class Shapes:
         discounts: One per task: a number, or a variable that follows the episodes' length.
         task_actions: With several tasks, how many leading action entries each one uses.
         ending: The part of a terminal step's reward that makes up for centring the rewards.
+        usual_last: The mean of the rest of a terminal step's reward, such as a crash's penalty.
         history: How many steps the vector and the image hold side by side, oldest first.
         cameras: The channels of each camera in one step's image, by the field's name.
         units: Decodes for the first task.
@@ -67,6 +68,7 @@ class Shapes:
     discounts: tuple[float | tf.Variable, ...]
     task_actions: tuple[int, ...] = ()
     ending: float | tf.Variable = 0.0
+    usual_last: float | tf.Variable = 0.0
     history: int = 1
     cameras: Mapping[str, int] = dataclasses.field(default_factory=dict)
     units: Units | None = None

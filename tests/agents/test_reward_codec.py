@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tfwm
+from tests.helpers import named_weights, tiny_agent
 from tfwm.agents.reward_codec import RewardCodec
 from tfwm.core.config.loading import load_config
 from tfwm.core.spaces import Leaf, Spaces
@@ -19,7 +21,7 @@ def codec_after(rewards, longest=50, shortest_terminated=np.inf, limit=None, **s
     codec = RewardCodec(Scope(), load_config([], settings), Spaces((LEAF,), (LEAF,), limit))
     rows = {"longest": [longest], "shortest_terminated": [shortest_terminated], "reward": rewards}
     rows = {key: tf.constant(value, tf.float32) for key, value in rows.items()}
-    codec.update(rows | {"is_first": tf.constant(NEVER)})
+    codec.update(rows | dict.fromkeys(("is_first", "is_terminal"), tf.constant(NEVER)))
     return codec
 
 
@@ -49,6 +51,24 @@ def test_ending_early_keeps_its_worth(offset):
     gain, shift = np.polyfit(true, encoded, 1)
     assert gain > 0
     np.testing.assert_allclose(gain * true + shift, encoded, atol=1e-3)
+
+
+def test_an_imagined_crash_is_never_free():
+    """Not even before the reward head has learned of it, or where the two heads disagree."""
+    rng, step = np.random.default_rng(0), np.arange(300) % 30
+    crashes = step == 9  # And the next episode runs out of time after 20 steps.
+    readings, actions = rng.uniform(-1, 1, (2, 300, 1)).astype(np.float32)
+    data = tfwm.Dataset.from_arrays(
+        readings, actions, rewards=-1.0 - 50 * crashes, terminals=crashes, timeouts=step == 29
+    )
+    agent = tiny_agent(data, holdout=0, world_model={"lr": 1e-9})
+    agent.fit(data, updates=10, verbose=0)
+    weights = named_weights(agent)
+    for logit, expected in ((-30, -51), (30, -1)):
+        weights["model/continue/out/bias"] = np.float32([logit])
+        agent.set_weights(list(weights.values()))
+        future = agent.imagine(readings[:2], actions[:1], future_actions=actions[:3])
+        np.testing.assert_allclose(future["rewards"], expected, atol=0.01)
 
 
 @pytest.mark.parametrize(

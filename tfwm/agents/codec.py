@@ -144,6 +144,7 @@ def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Co
         choices=first.actions.choices,
         discounts=tuple(codec.rewards.discount for codec in codecs),
         ending=first.rewards.ending,
+        usual_last=first.rewards.usual_last,
         history=first.history,
         cameras=first.observations.cameras,
         units=first,

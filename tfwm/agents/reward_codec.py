@@ -7,7 +7,7 @@ from tfwm.agents.observation_codec import Columns
 from tfwm.core.config.schema import Config
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import DISCOUNT_RANGE, discount
-from tfwm.nn.normalizers import RewardScale, RewardStandard
+from tfwm.nn.normalizers import Mean, RewardScale, RewardStandard
 from tfwm.nn.scope import Scope
 
 
@@ -20,6 +20,7 @@ class RewardCodec(tf.Module):
     Attributes:
         discount: Gamma. It is a variable if it follows the episodes that are seen.
         ending: What is added to the encoded reward of a terminal step.
+        usual_last: The mean encoded reward of the terminal steps so far, without `ending`.
     """
 
     def __init__(self, scope: Scope, config: Config, spaces: Spaces) -> None:
@@ -30,6 +31,7 @@ class RewardCodec(tf.Module):
         self.measures &= not self.limit
         self.discount: float | tf.Variable = discount(config, spaces)
         self.ending: float | tf.Variable = 0.0
+        self.usual_last: float | tf.Variable = 0.0
         episodes = scope / "episodes"
         if self.measures:
             self.discount = episodes.variable("discount", self.discount, trainable=False)
@@ -39,6 +41,8 @@ class RewardCodec(tf.Module):
             self.standard = RewardStandard(scope / "reward")
             self.ends_early = episodes.variable("ends_early", 0.0, trainable=False)
             self.ending = (scope / "reward").variable("ending", 0.0, trainable=False)
+            self.last = Mean(scope / "reward/last")
+            self.usual_last = (scope / "reward").variable("usual_last", 0.0, trainable=False)
         else:
             self.scale = RewardScale(scope / "reward")
 
@@ -53,12 +57,15 @@ class RewardCodec(tf.Module):
             self.discount.assign(tf.clip_by_value(gamma, *DISCOUNT_RANGE))
         if self.rule == "scale":
             self.scale.update(rows["reward"])
-        if isinstance(self.ending, tf.Variable):
+        if isinstance(self.ending, tf.Variable) and isinstance(self.usual_last, tf.Variable):
             early = tf.reduce_min(gather(rows["shortest_terminated"])) < self.longest
             self.ends_early.assign(tf.maximum(self.ends_early, tf.cast(early, tf.float32)))
             self.standard.update(rows["reward"], ~rows["is_first"])
             forgone = self.discount / tf.maximum(1 - self.discount, np.float32(1e-3))
             self.ending.assign(-self.ends_early * forgone * self.standard.centre / self._unit())
+            self.last.update(rows["reward"], rows["is_terminal"] & ~rows["is_first"])
+            usual = (self.last.value - self.standard.centre) / self._unit()
+            self.usual_last.assign(tf.where(self.last.weight > 0, usual, 0.0))
 
     def encode(self, reward: tf.Tensor, is_first: tf.Tensor, is_terminal: tf.Tensor) -> tf.Tensor:
         if self.rule == "standard":

@@ -91,7 +91,7 @@ class DreamerModel(WorldModel):
     def outcome_at(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         reward = self.reward(features).mean()
         alive = tf.ones_like(reward) if self.continues is None else self.continues(features).mean()
-        return reward + self.shapes.ending * (1 - alive), self.discount(features) * alive
+        return reward + self._paid_on_ending() * (1 - alive), self.discount(features) * alive
 
     def features(self, state: State) -> tf.Tensor:
         return self.dynamics.features(state)
@@ -144,10 +144,17 @@ class DreamerModel(WorldModel):
         decoders = {"image": self.image_decoder, "vector": self.vector_decoder}
         return {name: part(features) for name, part in decoders.items() if part is not None}
 
+    def _paid_on_ending(self) -> tf.Tensor | float:
+        """The part of a terminal reward that goes with the chance of ending, not the reward head.
+
+        Else the actor would find states where the two heads disagree, and a crash is free.
+        """
+        shapes = self.shapes
+        return shapes.ending if self.continues is None else shapes.ending + shapes.usual_last
+
     def _outcome_losses(self, batch: Batch, features: tf.Tensor) -> dict[str, tf.Tensor]:
         ended = tf.cast(batch.is_terminal, tf.float32)
-        # What ending is worth is known, and `outcome` adds it back.
-        reward = batch.reward - self.shapes.ending * ended
+        reward = batch.reward - self._paid_on_ending() * ended
         # A reset delivers no reward, and its zero would contradict states that look the same.
         rewarded = tf.cast(~batch.is_first, tf.float32)
         losses = {"reward": -self.reward(features).log_prob(reward) * rewarded}

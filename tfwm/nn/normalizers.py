@@ -107,6 +107,23 @@ class RewardStandard(tf.Module):
         self.weight.assign_add(weight)
 
 
+class Mean(tf.Module):
+    """The mean of every value that has counted so far. It is zero until one has."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self.execution = scope.execution
+        self.weight = scope.variable("weight", 0.0, trainable=False)
+        self.value = scope.variable("value", 0.0, trainable=False)
+
+    def update(self, values: tf.Tensor, counts: tf.Tensor) -> None:
+        """Takes in the entries of `values` where `counts` holds."""
+        parts = tf.where(counts, values - self.value, 0.0), tf.cast(counts, tf.float32)
+        shift, weight = self.execution.mean(tuple(map(tf.reduce_mean, parts)))
+        _assign_finite(self.value, self.value + shift / (self.weight + weight))
+        self.weight.assign_add(weight)
+
+
 class Magnitude(tf.Module):
     """Divides by a moving average of mean |x|, without centring. Momentum 1 turns it off."""
 

@@ -53,6 +53,7 @@ dataset: []
 dataset_args: {}
 updates: 10
 holdout: 0.05
+top_up: 5000
 online: false
 dataset_share: 0.5
 init_from: ''
