@@ -40,6 +40,11 @@ def test_the_multiplier_follows_the_excess_in_any_units():
     np.testing.assert_allclose(list(multipliers(costs, unit=1e3)), values, rtol=1e-4)
 
 
+def test_costs_that_swing_about_the_limit_leave_the_multiplier_where_it_was():
+    *_, last = multipliers([0, 0, 6] * 30 + [2])
+    assert last == pytest.approx(0.05, rel=1e-3)
+
+
 def test_a_limit_needs_costs_and_collection():
     with pytest.raises(tfwm.UsageError, match="no finite number under 'cost'"):
         tiny_agent(Toy(), cost_limit=1).fit(Toy(), steps=5, verbose=0)

@@ -40,9 +40,10 @@ class CostPenalty(tf.Module):
         cost, length = self.execution.mean(
             tuple(tf.reduce_mean(rows[name]) for name in ("recent_cost", "longest"))
         )
-        # From -1 to 1 in any units. With no episode to go by, the cost is NaN and nothing changes.
-        excess = tf.math.divide_no_nan(cost - self.limit, cost + self.limit)
-        excess = tf.where(tf.math.is_finite(excess), tf.clip_by_value(excess, -1, 1), 0.0)
+        # Linear up to three times the limit, so that free episodes do not outweigh costly ones.
+        # With no episode to go by, the cost is NaN and nothing changes.
+        excess = (cost - self.limit) / tf.maximum(2 * self.limit, cost - self.limit)
+        excess = tf.where(tf.math.is_finite(excess), tf.maximum(excess, -0.5), 0.0)
         gain = tf.minimum(_MOST_GAIN, _GAIN_PER_EPISODE * self.train_every / tf.maximum(length, 1))
         self.integral.assign(tf.clip_by_value(self.integral + gain * excess, *_RANGE))
         self.multiplier.assign(tf.exp(self.integral + _PROPORTIONAL_GAIN * excess))
