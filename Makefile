@@ -15,7 +15,7 @@ $(INSTALLED): setup.py
 	touch $@
 
 demo: install
-	$(BIN)/tfwm train --task gym_Pendulum-v1 --steps 4000 --eval_every 500 --eval_eps 5 --logdir $(DEMO)
+	$(BIN)/tfwm train --task gym_Pendulum-v1 --steps 2000 --eval_every 500 --eval_eps 5 --logdir $(DEMO)
 	$(BIN)/tfwm eval $(DEMO) --video $(DEMO)/pendulum.gif
 	$(BIN)/tfwm plot $(DEMO) --out $(DEMO)/curve.png
 	$(BIN)/tfwm export $(DEMO) $(DEMO)/saved_model
