@@ -19,4 +19,5 @@ for t, expected in enumerate(steps.pop("action")):
     errors.append(float(np.abs(action[0] - expected).max()))
 assert "tensorflow" not in sys.modules
 figures = {"median_error": np.median(errors), "largest_error": max(errors)}
+figures["steps_that_differ"] = sum(error > 1e-3 for error in errors)
 print(json.dumps(figures | {"ms": 1000 * np.median(seconds)}))
