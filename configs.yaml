@@ -217,6 +217,7 @@ defaults:
     chunk: 1                # actions that it predicts
     execute: 1              # how many of them it takes before predicting again
     latency: 0              # steps from an observation until the action for it takes effect
+    observation_noise: 0    # std added to normalised vectors in training, against overfitting
     reward_shift: 0         # added to each reward, after normalize_reward
     lr_decay: true          # along a cosine, to a tenth at the last of `updates`
 

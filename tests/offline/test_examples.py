@@ -60,10 +60,20 @@ def test_each_image_is_shifted_on_its_own():
     images = np.zeros((32, 2, 16, 16, 1), np.float32)
     images[:, :, 8, 8] = 1
     batch = windows(*[".."] * 32)._replace(observation={"image": tf.constant(images)})
-    shifted = augment(batch, Noise.from_seed(0).expand(32)).observation["image"]
+    shifted = augment(batch, Noise.from_seed(0).expand(32), 0.1).observation["image"]
     places = np.argwhere(shifted)[:, 2:4].reshape(32, 2, 2)
     assert (places.min(), places.max()) == (5, 11)
     assert (places[:, 0] != places[:, 1]).any()
+
+
+@pytest.mark.parametrize("std", [0, 0.3])
+def test_each_vector_entry_gets_noise_of_its_own(std):
+    batch = windows(*[".."] * 2000)._replace(observation={"vector": tf.ones([2000, 2, 3])})
+    noisy = augment(batch, Noise.from_seed(0).expand(2000), std)
+    entries = noisy.observation["vector"].numpy().reshape(2000, 6)
+    np.testing.assert_allclose(entries.mean(0), 1, atol=0.1 * std)
+    np.testing.assert_allclose(np.cov(entries.T), std**2 * np.eye(6), atol=0.1 * std**2)
+    np.testing.assert_array_equal(noisy.action, batch.action)
 
 
 def test_each_row_renews_its_chunk_when_its_own_is_spent():

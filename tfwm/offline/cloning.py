@@ -21,7 +21,8 @@ class Cloning(Learner):
         self.window = Window(config.offline.chunk + 1, observed=(0,))
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
-        return self.actor.update(decisions(augment(batch, noise.split("shift"))), noise)
+        batch = augment(batch, noise.split("shift"), self.config.observation_noise)
+        return self.actor.update(decisions(batch), noise)
 
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
         return self.actor.error(decisions(batch), noise)

@@ -58,10 +58,15 @@ def outcomes(batch: Batch, steps: int, gamma: float, shift: float = 0.0) -> Outc
     )
 
 
-def augment(batch: Batch, noise: Noise) -> Batch:
-    """Shifts each observed image by a few pixels."""
-    if "image" not in batch.observation:
-        return batch
-    frames = tf.unstack(batch.observation["image"], axis=1)
-    shifted = [random_shift(frame, noise.split(row)) for row, frame in enumerate(frames)]
-    return batch._replace(observation={**batch.observation, "image": tf.stack(shifted, 1)})
+def augment(batch: Batch, noise: Noise, std: float) -> Batch:
+    """Shifts each observed image by a few pixels, and adds noise of `std` to each vector entry."""
+    observation = dict(batch.observation)
+    if "image" in observation:
+        frames = tf.unstack(observation["image"], axis=1)
+        shifted = [random_shift(frame, noise.split(row)) for row, frame in enumerate(frames)]
+        observation["image"] = tf.stack(shifted, 1)
+    if std and "vector" in observation:
+        observation["vector"] += std * noise.split("vector").normal(
+            *observation["vector"].shape[1:]
+        )
+    return batch._replace(observation=observation)

@@ -32,7 +32,7 @@ class IBC(Learner):
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
         own = config.ibc
-        self.execution, self.shapes, self.execute = scope.execution, shapes, config.offline.execute
+        self.execution, self.shapes, self.offline = scope.execution, shapes, config.offline
         self.window = Window(config.offline.chunk + 1, observed=(0,))
         self.search = energy_optimizer(config, shapes)
         build = functools.partial(
@@ -49,7 +49,7 @@ class IBC(Learner):
         self.spectral = [part for part in self.energy.submodules if isinstance(part, SpectralDense)]
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
-        data = decisions(augment(batch, noise.split("shift")))
+        data = decisions(augment(batch, noise.split("shift"), self.offline.observation_noise))
         with tf.GradientTape() as tape:
             context = self.energy.live.context(data.observation)
             with tape.stop_recording():  # Counter-examples are constants.
@@ -77,7 +77,7 @@ class IBC(Learner):
         def predict(observation: Observation, noise: Noise) -> tf.Tensor:
             return self.execution.region(minimize)(network.context(observation), noise)
 
-        return chunk_controller(predict, self.shapes, self.execute)
+        return chunk_controller(predict, self.shapes, self.offline.execute)
 
     def _contrast(
         self, network: ResidualMLP, context: tf.Tensor, data: Decisions, noise: Noise

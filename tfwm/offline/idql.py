@@ -34,11 +34,10 @@ class IDQL(Learner):
         super().__init__()
         refuse_latency(config)
         self.config = own = config.idql
-        self.shapes, self.execute = shapes, config.offline.execute
-        self.reward_shift = config.offline.reward_shift
+        self.shapes, self.offline = shapes, config.offline
         self.value_loss, self.resampling = _OBJECTIVES[own.loss]
         self.greed = own.sharpness if own.loss == "exponential" else own.expectile
-        self.window = Window(config.offline.chunk + 1, observed=(0, self.execute))
+        self.window = Window(config.offline.chunk + 1, observed=(0, self.offline.execute))
         self.actor = DiffusionActor(scope / "actor", config, shapes)
         widths = [own.units] * own.layers
         self.value = Value(scope / "value", config, shapes, widths)
@@ -47,7 +46,8 @@ class IDQL(Learner):
         self.q = Trained(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
-        data, result = self._examples(augment(batch, noise.split("shift")))
+        batch = augment(batch, noise.split("shift"), self.offline.observation_noise)
+        data, result = self._examples(batch)
         metrics = self._update_value(data)
         target = self._target(result)
         with tf.GradientTape() as tape:
@@ -73,10 +73,12 @@ class IDQL(Learner):
             weights = self.resampling(scores - self.value(observation)[:, None], greed)
             return pick(chunks, noise.split("choice").choice(weights))
 
-        return chunk_controller(predict, self.shapes, self.execute)
+        return chunk_controller(predict, self.shapes, self.offline.execute)
 
     def _examples(self, batch: Batch) -> tuple[Decisions, Outcomes]:
-        result = outcomes(batch, self.execute, self.shapes.discounts[0], self.reward_shift)
+        result = outcomes(
+            batch, self.offline.execute, self.shapes.discounts[0], self.offline.reward_shift
+        )
         return decisions(batch), result
 
     def _score(self, observation: Observation, chunks: tf.Tensor) -> tf.Tensor:

@@ -35,7 +35,7 @@ class QChunking(Learner):
         self.q = Trained(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
-        batch = augment(batch, noise.split("shift"))
+        batch = augment(batch, noise.split("shift"), self.offline.observation_noise)
         data, (target, valid) = decisions(batch), self._target(batch, noise)
         with tf.GradientTape() as tape:
             loss = self._q_loss(data, target, valid)

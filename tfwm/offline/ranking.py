@@ -28,7 +28,7 @@ class RankingIBC(Learner):
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
         own, sampler = config.ibc, config.proposal
-        self.shapes, self.execute = shapes, config.offline.execute
+        self.shapes, self.offline = shapes, config.offline
         self.window = Window(config.offline.chunk + 1, observed=(0,))
         self.samples = _SAMPLES if own.samples == "auto" else own.samples
         self.counter_examples = (
@@ -50,7 +50,7 @@ class RankingIBC(Learner):
         self.energy = Trained(scope / "energy", correct, config, lr=own.lr, decay=own.average)
 
     def update(self, batch: Batch, noise: Noise) -> Metrics:
-        data = decisions(augment(batch, noise.split("shift")))
+        data = decisions(augment(batch, noise.split("shift"), self.offline.observation_noise))
         with tf.GradientTape() as tape:
             mixture = self.proposal.live(data.observation)
             loss = _likelihood_loss(mixture, data)
@@ -80,7 +80,7 @@ class RankingIBC(Learner):
                 means if mode == "evaluate" else chunks, noise.split("choice").choice(weights)
             )
 
-        return chunk_controller(predict, self.shapes, self.execute)
+        return chunk_controller(predict, self.shapes, self.offline.execute)
 
     def _ranking_loss(
         self, network: ResidualMLP, mixture: Mixture, data: Decisions, noise: Noise

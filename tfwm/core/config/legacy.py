@@ -19,6 +19,7 @@ ADDED: Settings = {
     "optimizer.beta1": 0.9,
     "optimizer.beta2": 0.999,
     "offline.latency": 0,
+    "offline.observation_noise": 0,
     "offline.reward_shift": 0,
     "idql.loss": "expectile",
     "idql.sharpness": 1,

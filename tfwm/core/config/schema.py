@@ -234,6 +234,7 @@ class OfflineConfig:
     chunk: Length
     execute: Length
     latency: Natural
+    observation_noise: Scale
     reward_shift: Signed
     lr_decay: bool
 
