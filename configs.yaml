@@ -118,6 +118,7 @@ defaults:
     vector_weights: precision  # each as finely as it can be predicted; or count: 6000 / entries squared
     barlow_scale: 0.05      # weight of the correlations between different entries
     reward_scale: 1
+    reward_gradient: explained  # it shapes the state as far as it is predictable; or full
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
@@ -217,6 +218,7 @@ defaults:
     chunk: 1                # actions that it predicts
     execute: 1              # how many of them it takes before predicting again
     latency: 0              # steps from an observation until the action for it takes effect
+    relative: false         # diffusion and flows model what a linear function of the vector leaves
     observation_noise: 0    # std added to normalised vectors in training, against overfitting
     reward_shift: 0         # added to each reward, after normalize_reward
     lr_decay: true          # along a cosine, to a tenth at the last of `updates`
@@ -366,6 +368,7 @@ dreamer_v1:
     image_scale: 0.5
     vector_scale: auto  # the paper has no vectors, so they are treated as in our recipe
     reward_scale: 1
+    reward_gradient: full
     continue_scale: 10
     dynamics_scale: 1
     representation_scale: 1
@@ -486,6 +489,7 @@ dreamer_v3: &v3
     image_scale: 1
     vector_scale: 1
     reward_scale: 1
+    reward_gradient: full
     continue_scale: 1
     dynamics_scale: 1
     representation_scale: 0.1
@@ -569,9 +573,14 @@ tdmpc2:
 
 tdmpc2+atari: {prefill: 4000}
 
-diffusion_bc: {method: diffusion_bc, batch_size: 256, updates: 10000, normalize_reward: scale}
+diffusion_bc: &cloning
+  method: diffusion_bc
+  batch_size: 256
+  updates: 10000
+  normalize_reward: scale
+  offline: {relative: true}
 
-flow_bc: {method: flow_bc, batch_size: 256, updates: 10000, normalize_reward: scale}
+flow_bc: {<<: *cloning, method: flow_bc}
 
 q_chunking:
   method: q_chunking
@@ -607,7 +616,7 @@ diffusion_bc+published:
   updates: 200000
   network: {activation: mish, norm: layer}
   optimizer: {epsilon: 1e-8, clip: 0, warmup: 500, beta1: 0.95}
-  offline: {history: 2, chunk: 16, execute: 8}
+  offline: {history: 2, chunk: 16, execute: 8, relative: false}
   diffusion:
     levels: 100
     schedule: cosine

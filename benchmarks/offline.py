@@ -27,7 +27,6 @@ PENDULUM = "gym_Pendulum-v1"
 PARTICLE = f"{particle.__file__}:Particle"
 PARTICLE_UPDATES = {"derivative_free": 8000, "autoregressive": 8000, "langevin": 6000}
 MAZE = f"{maze.__file__}:Maze"
-PUSHT_LONG = 100_000  # Updates, which take well under an hour of one core.
 LATENCY = 3
 
 
@@ -106,39 +105,21 @@ class Benchmarks:
     def pusht(self) -> None:
         self._pusht("diffusion_bc")
 
-    def pusht_flow(self) -> None:
-        self._pusht("flow_bc")
-
     def pusht_ibc(self) -> None:
         self._pusht("ibc")
 
-    def pusht_latency(self) -> None:
-        self._latency()
-
-    def pusht_long(self) -> None:
-        self._pusht("diffusion_bc", updates=PUSHT_LONG)
-
-    def pusht_flow_long(self) -> None:
-        self._pusht("flow_bc", updates=PUSHT_LONG)
-
-    def pusht_ibc_long(self) -> None:
-        self._pusht("ibc", updates=PUSHT_LONG)
-
-    def pusht_latency_long(self) -> None:
-        self._latency(updates=PUSHT_LONG)
-
-    def _latency(self, **settings: Any) -> None:
+    def pusht_flow(self) -> None:
         """A plain flow on time and late, and then one that is trained to be late."""
-        plain = self._pusht("flow_bc", **settings)
+        plain = self._pusht("flow_bc")
         print(f"the same, {LATENCY} steps late: ", end="")
         report(pusht.score(plain, latency=LATENCY))
-        self._pusht("flow_bc", offline=pusht.CHUNKS | {"latency": LATENCY}, **settings)
+        self._pusht("flow_bc", offline=pusht.CHUNKS | {"latency": LATENCY})
 
     def _pusht(self, method: str, **settings: Any) -> tfwm.Agent:
         settings = pusht.SETTINGS[method] | settings
         latency = settings["offline"].get("latency", 0)
         data = pusht.demonstrations(self.data / "pusht/pusht.zarr")
-        name = f"pusht-{method}-{settings['updates']}-latency{latency}"
+        name = f"pusht-{method}-latency{latency}"
         agent = self._train(name, method, data, data, **settings)
         report(pusht.score(agent, latency=latency))
         return agent

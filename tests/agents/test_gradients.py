@@ -153,6 +153,24 @@ def test_a_vector_scale_by_count_falls_with_the_vectors_length(entries, scale):
     assert errors[0] == errors[1] < errors[2]
 
 
+def test_an_unexplained_reward_trains_its_head_in_full_and_the_state_hardly():
+    gradients = []
+    for rule in ("full", "explained"):
+        own = {"reward_gradient": rule, "reward_head": "normal"}
+        _, learner, batch, noise = setting(world_model=own, precision="float32")
+        model = learner.model
+        features = model.loss(batch, noise)[1].features
+        batch = batch._replace(reward=-model.reward(features).mean())
+        with tf.GradientTape() as tape:
+            tape.watch(features)
+            loss = model._outcome_losses(batch, features)["reward"]
+        gradients.append(tape.gradient(loss, [features, model.reward.network.output.kernel]))
+    (state, head), (damped, same) = gradients
+    assert np.abs(state).max() > 0.1
+    np.testing.assert_allclose(damped, 0.03 * state, atol=1e-6)
+    np.testing.assert_allclose(same, head, atol=1e-5)
+
+
 @pytest.mark.parametrize(("stoch", "gain"), [(18, 3), (1, 1)])
 def test_a_short_action_is_boosted_to_the_latents_weight(stoch, gain):
     reached = []

@@ -17,11 +17,13 @@ REWARDS = np.random.default_rng(0).exponential(size=(8, 16)).astype(np.float32)
 NEVER = np.zeros(REWARDS.shape, bool)
 
 
-def codec_after(rewards, longest=50, shortest_terminated=np.inf, limit=None, **settings):
+def codec_after(
+    rewards, longest=50, shortest_terminated=np.inf, limit=None, ends=NEVER, **settings
+):
     codec = RewardCodec(Scope(), load_config([], settings), Spaces((LEAF,), (LEAF,), limit))
     rows = {"longest": [longest], "shortest_terminated": [shortest_terminated], "reward": rewards}
     rows = {key: tf.constant(value, tf.float32) for key, value in rows.items()}
-    codec.update(rows | dict.fromkeys(("is_first", "is_terminal"), tf.constant(NEVER)))
+    codec.update(rows | {"is_first": tf.constant(NEVER), "is_terminal": tf.constant(ends)})
     return codec
 
 
@@ -34,6 +36,25 @@ def test_units_and_offset_change_nothing(unit, offset):
         encoded, codec_after(REWARDS).encode(REWARDS, NEVER, NEVER), atol=1e-3
     )
     np.testing.assert_allclose(codec.decode(encoded, 1.0), changed, rtol=1e-4, atol=1e-6 * unit)
+
+
+@pytest.mark.parametrize(
+    ("worse", "better", "unit"),
+    [(-1, 1, 1), (-1, 99, 50), (-5, 1, 3), (-39, 1, 4), (-319, 1, 10), (-7, 0, 7)],
+    ids=["even", "prize", "mishap", "disaster", "floor", "penalty"],
+)
+def test_disasters_do_not_set_the_unit(worse, better, unit):
+    codec = codec_after(np.resize(np.float32([worse, 0, 0, better]), REWARDS.shape))
+    np.testing.assert_allclose(codec.encode(np.float32(unit), False, False), 1, rtol=1e-5)
+
+
+def test_a_stray_reward_does_not_become_the_price_of_ending():
+    rewards, ends = REWARDS.copy(), NEVER.copy()
+    rewards[:2, 5], ends[:2, 5] = (-20, -1e15), True
+    codec = codec_after(rewards, shortest_terminated=4, ends=ends)
+    np.testing.assert_allclose(
+        codec.usual_last, codec.encode(rewards[0, 5], False, False), rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("offset", [-3, 0, 3])

@@ -6,6 +6,7 @@ import tensorflow as tf
 from scipy import stats
 
 from tfwm.offline import denoising, flow, objectives, search
+from tfwm.offline.anchor import Frame
 from tfwm.offline.objectives import expectile_loss, expectile_weights, gradient_penalty, info_nce
 from tfwm.offline.proposal import Mixture
 from tfwm.offline.trained import warm_decay
@@ -68,8 +69,9 @@ def test_one_reverse_step(x, error, clean, ddpm, ddim):
     def from_level_three(eta):
         path = denoising.Path(*(part[2:3] for part in denoising.reverse_path(COSINE, 5, eta)))
         start = tf.fill([2, 20000, 1], x)
+        clip = Frame(0.0, 1.0).clip
         return denoising.denoise(
-            lambda x, level: denoising.restore(x, error, signal[level]), start, path, noise(2)
+            lambda x, level: clip(denoising.restore(x, error, signal[level])), start, path, noise(2)
         ).numpy()
 
     close(from_level_three(eta=0), ddim)

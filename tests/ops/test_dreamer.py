@@ -7,7 +7,13 @@ import tensorflow as tf
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.scope import Scope
-from tfwm.ops.dreamer_losses import actor_loss, precision, prediction_errors
+from tfwm.ops.dreamer_losses import (
+    actor_loss,
+    precision,
+    prediction_errors,
+    reward_moments,
+    reward_trust,
+)
 from tfwm.ops.noise import held
 from tfwm.ops.returns import lambda_returns
 
@@ -42,6 +48,23 @@ def test_noise_weighs_little_and_what_can_be_predicted_much():
     predicted = tf.stack([0 * noise, known, 0 * noise], -1)
     weights = precision(*prediction_errors(vector, predicted, np.ones((8, 98), bool)))
     np.testing.assert_allclose(weights, [1, 1 / (0.002 + 1 / 785), 1 / (0.012 + 1 / 785)], rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("predicted", "reward", "trust"),
+    [
+        ([1, 2, 6], [1, 2, 6], 1),
+        ([2, 2, 5], [1, 2, 6], (1 - 2 / 14) ** 4),
+        ([3, 3, 3], [1, 2, 6], 0.03),
+        ([6, 2, 1], [1, 2, 6], 0.03),
+        ([0, 0, 0], [0, 0, 0], 0.03),
+    ],
+)
+def test_trust_in_a_reward_follows_the_share_that_is_explained(predicted, reward, trust):
+    moments = reward_moments(
+        np.float32([*predicted, 9]), np.float32([*reward, -9]), np.arange(4) < 3
+    )
+    assert float(reward_trust(moments)) == pytest.approx(trust)
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("mean", 5), ("mean_twohot", 5), ("twohot", 0.26)])

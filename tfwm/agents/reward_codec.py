@@ -7,7 +7,7 @@ from tfwm.agents.observation_codec import Columns
 from tfwm.core.config.schema import Config
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import DISCOUNT_RANGE, discount
-from tfwm.nn.normalizers import Mean, RewardScale, RewardStandard
+from tfwm.nn.normalizers import Mean, RewardScale, RewardStandard, stray_rewards
 from tfwm.nn.scope import Scope
 
 
@@ -63,7 +63,8 @@ class RewardCodec(tf.Module):
             self.standard.update(rows["reward"], ~rows["is_first"])
             forgone = self.discount / tf.maximum(1 - self.discount, np.float32(1e-3))
             self.ending.assign(-self.ends_early * forgone * self.standard.centre / self._unit())
-            self.last.update(rows["reward"], rows["is_terminal"] & ~rows["is_first"])
+            ignored = rows["is_first"] | stray_rewards(rows["reward"] - self.standard.centre)
+            self.last.update(rows["reward"], rows["is_terminal"] & ~ignored)
             usual = (self.last.value - self.standard.centre) / self._unit()
             self.usual_last.assign(tf.where(self.last.weight > 0, usual, 0.0))
 
@@ -85,5 +86,5 @@ class RewardCodec(tf.Module):
 
     def _unit(self) -> tf.Tensor:
         """Where episodes end early the offset is part of the task, and so of its size."""
-        unit = tf.maximum(self.standard.deviation, self.ends_early * tf.abs(self.standard.centre))
+        unit = tf.maximum(self.standard.unit, self.ends_early * tf.abs(self.standard.centre))
         return tf.where(unit > 0, unit, 1.0)

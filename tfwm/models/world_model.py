@@ -27,11 +27,14 @@ from tfwm.ops.dreamer_losses import (
     barlow_twins,
     precision,
     prediction_errors,
+    reward_moments,
+    reward_trust,
     squared_error,
 )
 from tfwm.ops.nests import by_rows, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import same_episode
+from tfwm.ops.transforms import straight_through
 
 
 class DreamerModel(WorldModel):
@@ -156,8 +159,14 @@ class DreamerModel(WorldModel):
         ended = tf.cast(batch.is_terminal, tf.float32)
         reward = batch.reward - self._paid_on_ending() * ended
         # A reset delivers no reward, and its zero would contradict states that look the same.
-        rewarded = tf.cast(~batch.is_first, tf.float32)
-        losses = {"reward": -self.reward(features).log_prob(reward) * rewarded}
+        rewarded, inputs = tf.cast(~batch.is_first, tf.float32), features
+        if self.config.reward_gradient == "explained":
+            # In full, a noisy reward would teach the state to recognise each history by heart.
+            predicted = tf.stop_gradient(self.reward(features).mean())
+            moments = reward_moments(predicted, reward, ~(batch.is_first | batch.is_padding))
+            trust = tf.stop_gradient(reward_trust(self.execution.mean(moments)))
+            inputs = straight_through(features, tf.cast(trust, features.dtype) * features)
+        losses = {"reward": -self.reward(inputs).log_prob(reward) * rewarded}
         if self.continues is not None:
             losses["continue"] = -self.continues(features).log_prob(1 - ended)
         return losses

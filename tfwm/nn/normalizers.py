@@ -9,6 +9,7 @@ from tfwm.ops.transforms import percentiles, stray, symexp, symlog
 _LINEAR_RANGE = 5.0  # Standardised values are squashed gently beyond about this many stds.
 _FURTHEST = 1e6  # Stds.
 _STRAY_READING, _STRAY_REWARD = 1e3, 1e6  # A rare reward may well be thousands of usual ones.
+_LOPSIDED, _FINEST_UNIT = 4.0, 1 / 16
 
 
 class Moments(tf.Module):
@@ -67,7 +68,7 @@ class RewardScale(tf.Module):
 
     def update(self, reward: tf.Tensor) -> None:
         reward = tf.reshape(reward, [-1])
-        reward = tf.where(stray(reward, _STRAY_REWARD), 0.0, reward)
+        reward = tf.where(stray_rewards(reward), 0.0, reward)
         size, weight = self.execution.mean(
             (tf.reduce_mean(tf.abs(reward)), tf.reduce_mean(tf.cast(reward != 0, tf.float32)))
         )
@@ -89,6 +90,16 @@ class RewardStandard(tf.Module):
             scope.variable(name, 0.0, trainable=False)
             for name in ("batches", "weight", "centre", "deviation")
         )
+        self.gain = Mean(scope / "gain")
+
+    @property
+    def unit(self) -> tf.Tensor:
+        """That distance, or less where disasters make up most of it.
+
+        A good policy leaves them behind, and then has to tell the good rewards apart.
+        """
+        finer = tf.maximum(_LOPSIDED * self.gain.value, _FINEST_UNIT * self.deviation)
+        return tf.where(self.gain.weight > 0, tf.minimum(finer, self.deviation), self.deviation)
 
     def update(self, reward: tf.Tensor, real: tf.Tensor) -> None:
         """Takes in the entries of `reward` [B, T] where `real` holds."""
@@ -100,7 +111,8 @@ class RewardStandard(tf.Module):
         _assign_finite(self.centre, self.centre + (median - self.centre) / self.batches)
 
         distance = tf.where(ordered < np.inf, tf.abs(ordered - median), 0.0)
-        distance = tf.where(stray(distance, _STRAY_REWARD), 0.0, distance)
+        distance = tf.where(stray_rewards(distance), 0.0, distance)
+        self.gain.update(distance, (distance > 0) & (ordered > median))
         weight = tf.reduce_mean(tf.cast(distance > 0, tf.float32))
         total = self.deviation * self.weight + tf.reduce_mean(distance)
         _assign_finite(self.deviation, total / (self.weight + weight))
@@ -157,6 +169,11 @@ class Spread(tf.Module):
         low, high = tf.unstack(percentiles(values, 5, 95))
         _assign_finite(self.value, 0.99 * self.value + 0.01 * tf.maximum(self.floor, high - low))
         return tf.maximum(1.0, self.value)
+
+
+def stray_rewards(deviations: tf.Tensor) -> tf.Tensor:
+    """Marks the entries, of any shape, that no statistic should take in."""
+    return tf.reshape(stray(tf.reshape(deviations, [-1]), _STRAY_REWARD), deviations.shape)
 
 
 def _usual(values: tf.Tensor) -> tf.Tensor:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfwm.contracts import Metrics, Observation, Shapes
 from tfwm.core.config.schema import Config, DiffusionConfig, FlowConfig
 from tfwm.nn.scope import Scope
+from tfwm.offline.anchor import Anchor, Frame
 from tfwm.offline.examples import Decisions
 from tfwm.offline.latency import Prefix
 from tfwm.offline.residual import ResidualMLP
@@ -45,19 +46,23 @@ class Actor(tf.Module, abc.ABC):
             dropout=own.dropout,
         )
         self.network = Trained(scope, build, config, lr=own.lr, decay=own.average)
+        self.anchor = None
+        if config.offline.relative and shapes.vector:
+            self.anchor = Anchor(scope / "anchor", config, shapes)
 
     @abc.abstractmethod
     def squared_errors(self, field: Field, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
         """[B, 1, D], for the data's `chunk` [B, 1, D] with a random amount of noise."""
 
     @abc.abstractmethod
-    def generate(self, field: Field, start: tf.Tensor, noise: Noise) -> tf.Tensor:
-        """Standard normal `start` [B, N, D] to chunks within [-1, 1]."""
+    def generate(self, field: Field, start: tf.Tensor, noise: Noise, frame: Frame) -> tf.Tensor:
+        """Standard normal `start` [B, N, D] to chunks, as `frame` encodes them."""
 
     def update(self, data: Decisions, noise: Noise) -> Metrics:
+        metrics = self.anchor.update(data) if self.anchor else {}
         with tf.GradientTape() as tape:
             loss = self._loss(self.network.live, data, noise, dropout=noise.split("dropout"))
-        return self.network.step(tape, loss)
+        return metrics | self.network.step(tape, loss)
 
     def error(self, data: Decisions, noise: Noise) -> tf.Tensor:
         """The loss of the weights that act."""
@@ -70,23 +75,31 @@ class Actor(tf.Module, abc.ABC):
 
         With a latency it needs a `prefix`, and the result means nothing in the prefix's place.
         """
-        network = self.network.ema
+        network, frame = self.network.ema, self._frame(observation)
+        if prefix is not None:
+            prefix = prefix._replace(chunk=frame.encode(prefix.chunk[:, None])[:, 0])
 
-        def generate(context: tf.Tensor, noise: Noise, prefix: Prefix | None) -> tf.Tensor:
+        def generate(
+            context: tf.Tensor, noise: Noise, prefix: Prefix | None, frame: Frame
+        ) -> tf.Tensor:
             start = noise.split("start").normal(count, self.size)
-            return self.generate(_given(network, context, prefix, None), start, noise)
+            field = _given(network, context, prefix, None)
+            return frame.decode(self.generate(field, start, noise, frame))
 
-        return self.execution.region(generate)(network.context(observation), noise, prefix)
+        return self.execution.region(generate)(network.context(observation), noise, prefix, frame)
+
+    def _frame(self, observation: Observation) -> Frame:
+        return self.anchor(observation) if self.anchor else Frame(tf.zeros([]), tf.ones([]))
 
     def _loss(
         self, network: ResidualMLP, data: Decisions, noise: Noise, dropout: Noise | None
     ) -> tf.Tensor:
-        prefix = None
+        prefix, chunk = None, self._frame(data.observation).encode(data.chunk[:, None])
         if self.latency:  # Shorter prefixes occur at an episode's start.
             steps = noise.split("prefix").integers(self.latency + 1)
-            prefix = Prefix.of(data.chunk, steps, self.action_size)
+            prefix = Prefix.of(chunk[:, 0], steps, self.action_size)
         field = _given(network, network.context(data.observation), prefix, dropout)
-        errors = self.squared_errors(field, data.chunk[:, None], noise)[:, 0]
+        errors = self.squared_errors(field, chunk, noise)[:, 0]
         losses = tf.reduce_mean(errors, 1) if prefix is None else prefix.mean_of_rest(errors)
         return masked_mean(losses, data.valid)
 

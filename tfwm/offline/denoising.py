@@ -57,7 +57,7 @@ def restore(noisy: tf.Tensor, error: tf.Tensor, signal: tf.Tensor) -> tf.Tensor:
 def denoise(
     estimate: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], x: tf.Tensor, path: Path, noise: Noise
 ) -> tf.Tensor:
-    """Takes `x` [B, N, D] down `path`, to values in [-1, 1].
+    """Takes `x` [B, N, D] down `path`, to the last estimate.
 
     Args:
         estimate: `(x, level) -> clean value`, for a scalar level.
@@ -66,7 +66,7 @@ def denoise(
 
     def step(index: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         clean, noisy, std = tf.unstack(tf.gather(weights, index))
-        guess = tf.clip_by_value(estimate(x, tf.gather(path.levels, index)), -1, 1)
+        guess = estimate(x, tf.gather(path.levels, index))
         return clean * guess + noisy * x + std * noise.split(index).normal(*x.shape[1:])
 
     return repeat(step, x, len(path.levels))

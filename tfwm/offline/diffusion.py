@@ -7,6 +7,7 @@ from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline import denoising
 from tfwm.offline.actor import TIME_FEATURES, Actor, Field
+from tfwm.offline.anchor import Frame
 from tfwm.ops.noise import Noise
 
 
@@ -24,14 +25,14 @@ class DiffusionActor(Actor):
         target = chunk if self.config.predict == "action" else error
         return tf.square(field(noisy, self._features_at(level)) - target)
 
-    def generate(self, field: Field, start: tf.Tensor, noise: Noise) -> tf.Tensor:
+    def generate(self, field: Field, start: tf.Tensor, noise: Noise, frame: Frame) -> tf.Tensor:
         config = self.config
 
         def estimate(noisy: tf.Tensor, level: tf.Tensor) -> tf.Tensor:
             output = field(noisy, self._features_at(level))
-            if config.predict == "action":
-                return output
-            return denoising.restore(noisy, output, self._signal_at(level))
+            if config.predict == "noise":
+                output = denoising.restore(noisy, output, self._signal_at(level))
+            return frame.clip(output)
 
         steps, eta = (config.levels, 1) if config.sampler == "ddpm" else (config.ddim_steps, 0)
         path = denoising.reverse_path(self.signal, steps, eta)

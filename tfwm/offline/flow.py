@@ -14,6 +14,7 @@ from tfwm.core.config.schema import Config
 from tfwm.nn.loops import repeat
 from tfwm.nn.scope import Scope
 from tfwm.offline.actor import TIME_FEATURES, Actor, Field
+from tfwm.offline.anchor import Frame
 from tfwm.ops.noise import Noise
 
 Velocity: TypeAlias = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -57,10 +58,10 @@ class FlowActor(Actor):
         start, time = noise.split("error").normal(1, self.size), noise.split("time").uniform(1, 1)
         return flow_errors(_in_time(field), start, chunk, time, self.config.predict)
 
-    def generate(self, field: Field, start: tf.Tensor, noise: Noise) -> tf.Tensor:
+    def generate(self, field: Field, start: tf.Tensor, noise: Noise, frame: Frame) -> tf.Tensor:
         network = _in_time(field)
         velocity = network if self.config.predict == "velocity" else heading(network)
-        return tf.clip_by_value(integrate(velocity, start, self.config.steps), -1, 1)
+        return integrate(velocity, start, self.config.steps)
 
 
 def _in_time(field: Field) -> Velocity:

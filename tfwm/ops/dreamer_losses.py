@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorflow_probability import distributions as tfd
 
 _FINEST_ERROR = 0.002  # As a share of an entry's variance.
+_LEAST_TRUST = 0.03
 
 
 def actor_loss(
@@ -79,6 +80,24 @@ def precision(errors: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     counts little, and one that can be predicted is modelled as finely as that allows.
     """
     return 1 / ((tf.reduce_min(errors, 0) + 1) / (count + 1) + _FINEST_ERROR)
+
+
+def reward_moments(predicted: tf.Tensor, reward: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """[4]: the means of 1, the reward, its square and the squared error, where `counts` holds."""
+    parts = tf.ones_like(reward), reward, tf.square(reward), tf.square(predicted - reward)
+    return tf.stack([tf.reduce_mean(tf.where(counts, part, 0.0)) for part in parts])
+
+
+def reward_trust(moments: tf.Tensor) -> tf.Tensor:
+    """From `reward_moments`: near 1 if the rewards are predicted well, and else near 0.
+
+    It is a power of the explained share of their variance, or each reward learned by heart would
+    speed the learning of the next. The floor lets a reward that needs a memory begin to shape one.
+    """
+    count, total, squares, errors = tf.unstack(moments)
+    variation = squares - tf.math.divide_no_nan(tf.square(total), count)
+    explained = tf.where(errors < variation, 1 - errors / variation, 0.0)
+    return tf.maximum(explained**4, _LEAST_TRUST)
 
 
 def squared_error(prediction: tf.Tensor, target: tf.Tensor) -> tf.Tensor:

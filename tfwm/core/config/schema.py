@@ -106,6 +106,7 @@ class WorldModelConfig:
     image_scale: Scale
     vector_scale: Auto | Scale
     vector_weights: Literal["precision", "count"]
+    reward_gradient: Literal["explained", "full"]
     barlow_scale: Scale
     reward_scale: Scale
     continue_scale: Scale
@@ -234,6 +235,7 @@ class OfflineConfig:
     chunk: Length
     execute: Length
     latency: Natural
+    relative: bool
     observation_noise: Scale
     reward_shift: Signed
     lr_decay: bool
