@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 
 import tfwm
 from tfwm.data.dataset import Dataset
-from tfwm.run.sources import Sources
+from tfwm.run import sources
 
 CAMERAS = ("observation.images.top", "observation.images.wrist")
 LENGTH, FPS, TASKS = 500, 30, 4
@@ -62,8 +62,8 @@ def cpu_time() -> float:
     return time.process_time() + sum(os.times()[2:4])
 
 
-def time_calls(owner: type, name: str, clock: Callable[[], float]) -> list[float]:
-    """A list that gains the duration of each later call of a method."""
+def time_calls(owner: Any, name: str, clock: Callable[[], float]) -> list[float]:
+    """A list that gains the duration of each later call of a function."""
     durations, method = [], getattr(owner, name)
 
     def timed(*arguments: Any) -> Any:
@@ -87,10 +87,10 @@ def main() -> None:
     from tfwm.agents.assembly import Assembly
 
     decoding, sampling = (
-        time_calls(Sources, "cache_frames", clock),
+        time_calls(sources, "cache_frames", clock),
         time_calls(Dataset, "sample", clock),
     )
-    updating = time_calls(Assembly, "update", clock)
+    updating = time_calls(Assembly, "start_update", clock)
     with tempfile.TemporaryDirectory() as folder:
         write_dataset(Path(folder), args.frames // LENGTH)
         start = clock()
