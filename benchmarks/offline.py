@@ -113,7 +113,8 @@ class Benchmarks:
         plain = self._pusht("flow_bc")
         print(f"the same, {LATENCY} steps late: ", end="")
         report(pusht.score(plain, latency=LATENCY))
-        self._pusht("flow_bc", offline=pusht.CHUNKS | {"latency": LATENCY})
+        late = {"latency": LATENCY, "execute": 4, "observation_noise": 0.03}
+        self._pusht("flow_bc", offline=pusht.CHUNKS | late)
 
     def _pusht(self, method: str, **settings: Any) -> tfwm.Agent:
         settings = pusht.SETTINGS[method] | settings

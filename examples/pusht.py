@@ -26,7 +26,7 @@ CORNERS = np.array([-60, 60, 15 + 120j, -15 + 120j])  # As x + iy, in the T's ow
 CHUNKS = {"history": 2, "chunk": 12, "execute": 8, "observation_noise": 0.04}
 SETTINGS: dict[str, dict[str, Any]] = {
     "diffusion_bc": {"updates": 15_000, "offline": CHUNKS, "diffusion": {"dropout": 0.2}},
-    "flow_bc": {"updates": 15_000, "offline": CHUNKS, "flow": {"dropout": 0.2}},
+    "flow_bc": {"updates": 40_000, "offline": CHUNKS, "flow": {"dropout": 0.2}},
     "ibc": {
         "updates": 15_000,
         "offline": {"history": 2, "chunk": 8, "execute": 8, "observation_noise": 0.05},

@@ -119,6 +119,7 @@ world_model:
   image_scale: 2.0
   vector_scale: auto
   vector_weights: precision
+  reward_gradient: explained
   barlow_scale: 0.05
   reward_scale: 1.0
   continue_scale: 1.0
@@ -214,6 +215,8 @@ offline:
   chunk: 1
   execute: 1
   latency: 0
+  relative: false
+  observation_noise: 0.0
   reward_shift: 0.0
   lr_decay: true
 diffusion:
