@@ -70,8 +70,9 @@ class Anchor(tf.Module):
             loss = masked_mean(tf.reduce_mean(errors, 1), data.valid)
         metrics = self.line.step(tape, loss)
         errors = tf.square(self.line.ema(data.observation) - data.chunk)
-        seen = self.execution.mean(tf.reduce_mean(tf.where(data.valid[:, None], errors, 0.0), 0))
+        parts = tf.where(data.valid[:, None], errors, 0.0), tf.cast(data.valid, tf.float32)
+        total, count = self.execution.mean(tuple(tf.reduce_mean(part, 0) for part in parts))
         decay = warm_decay(self.line.optimizer.iterations, _DECAY)
-        moved = decay * self.variance + (1 - decay) * seen
+        moved = decay * self.variance + (1 - decay) * total / count
         self.variance.assign(tf.where(tf.math.is_finite(moved), moved, self.variance))
         return metrics
