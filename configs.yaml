@@ -118,7 +118,7 @@ defaults:
     vector_weights: precision  # each as finely as it can be predicted; or count: 6000 / entries squared
     barlow_scale: 0.05      # weight of the correlations between different entries
     reward_scale: 1
-    reward_gradient: explained  # it shapes the state as far as it is predictable; or full
+    reward_gradient: explained  # rewards shape the state as far as they are predictable; or full
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
@@ -573,14 +573,14 @@ tdmpc2:
 
 tdmpc2+atari: {prefill: 4000}
 
-diffusion_bc: &cloning
-  method: diffusion_bc
+diffusion_bc: {method: diffusion_bc, batch_size: 256, updates: 10000, normalize_reward: scale}
+
+flow_bc:
+  method: flow_bc
   batch_size: 256
   updates: 10000
   normalize_reward: scale
   offline: {relative: true}
-
-flow_bc: {<<: *cloning, method: flow_bc}
 
 q_chunking:
   method: q_chunking
@@ -616,7 +616,7 @@ diffusion_bc+published:
   updates: 200000
   network: {activation: mish, norm: layer}
   optimizer: {epsilon: 1e-8, clip: 0, warmup: 500, beta1: 0.95}
-  offline: {history: 2, chunk: 16, execute: 8, relative: false}
+  offline: {history: 2, chunk: 16, execute: 8}
   diffusion:
     levels: 100
     schedule: cosine

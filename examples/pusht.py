@@ -23,7 +23,7 @@ import tfwm
 TASK = "gym_pusht:gym_pusht/PushT-v0"
 TEST_SEEDS = range(100_000, 100_050)
 CORNERS = np.array([-60, 60, 15 + 120j, -15 + 120j])  # As x + iy, in the T's own frame.
-CHUNKS = {"history": 2, "chunk": 12, "execute": 8, "observation_noise": 0.04}
+CHUNKS = {"history": 2, "chunk": 12, "execute": 8, "relative": True, "observation_noise": 0.04}
 SETTINGS: dict[str, dict[str, Any]] = {
     "diffusion_bc": {"updates": 15_000, "offline": CHUNKS, "diffusion": {"dropout": 0.2}},
     "flow_bc": {"updates": 40_000, "offline": CHUNKS, "flow": {"dropout": 0.2}},

@@ -6,8 +6,11 @@ import pytest
 import tensorflow as tf
 
 import tfwm
+from tests.helpers import tiny_agent
 from tests.offline.test_learners import VECTORS, build
+from tests.toy_envs import Toy
 from tfwm.contracts import Shapes
+from tfwm.core.errors import UsageError
 from tfwm.offline.anchor import Frame
 from tfwm.offline.examples import Decisions
 
@@ -60,3 +63,9 @@ def test_small_steps_are_cloned_and_stay_small_far_from_the_data(method):
     assert np.median(np.abs(np.abs(near) - 0.5)) < 0.1
     assert 0.25 < np.mean(near > 0) < 0.75
     assert abs(far.mean()) < 0.5 * abs(steps(relative=False)[1].mean())
+
+
+def test_weights_for_absolute_chunks_are_not_taken_for_relative_ones(tmp_path):
+    tiny_agent(Toy(), "flow_bc", offline={"relative": False}).save(tmp_path / "absolute")
+    with pytest.raises(UsageError, match="no network"):
+        tiny_agent(Toy(), "flow_bc", init_from=str(tmp_path / "absolute"))

@@ -155,7 +155,7 @@ def _switched_off(config: Config, *, has_images: bool, fixed_sources: bool) -> d
             "unless diffusion.sampler is ddim",
             ["diffusion.ddim_steps"],
         ),
-        (config.method == "ibc", "on ibc", ["offline.relative"]),
+        (method_of(config).reads("ibc"), "on an energy", ["offline.relative"]),
         (config.idql.loss != "exponential", "unless idql.loss is exponential", ["idql.sharpness"]),
         (config.idql.loss == "exponential", "while idql.loss is exponential", ["idql.expectile"]),
         (

@@ -35,6 +35,8 @@ def transfer(
     # Equal shapes, but the outputs mean something else.
     other_head = config.world_model.reward_head != assembly.config.world_model.reward_head
     misread = ["model/reward"] * (other_head and method_of(assembly.config).reads("world_model"))
+    if config.offline.relative != assembly.config.offline.relative:
+        misread += [module_of(x) or "" for x in weights if x.startswith("actor/")]
     modules: dict[str, dict[str, tf.Variable]] = collections.defaultdict(dict)
     for name, variable in assembly.scope.variables.items():
         if module := module_of(name):
@@ -50,7 +52,7 @@ def transfer(
     if all(module.startswith("inputs") for module in copied):
         raise UsageError(
             f"init_from is {source}, which has no network in this agent's shapes. Use the "
-            "presets and sizes that it was trained with."
+            "presets and settings that it was trained with."
         )
     for module in copied:
         for name, variable in modules[module].items():

@@ -57,7 +57,8 @@ class Anchor(tf.Module):
         super().__init__()
         self.execution, size = scope.execution, config.offline.chunk * shapes.action
         build = functools.partial(Line, inputs=shapes.vector, outputs=size)
-        self.line = Trained(scope, build, config, lr=_RATE, decay=_DECAY)
+        rate = _RATE * min(1, 32 / shapes.vector)  # Adam's steps add up over the inputs.
+        self.line = Trained(scope, build, config, lr=rate, decay=_DECAY)
         self.variance = scope.variable("variance", np.ones(size), trainable=False)
 
     def __call__(self, observation: Observation) -> Frame:
