@@ -118,7 +118,7 @@ defaults:
     vector_weights: precision  # each as finely as it can be predicted; or count: 6000 / entries squared
     barlow_scale: 0.05      # weight of the correlations between different entries
     reward_scale: 1
-    reward_gradient: explained  # rewards shape the state as far as they are predictable; or full
+    reward_gradient: full   # explained lets rewards shape the state only as far as they are predictable
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior

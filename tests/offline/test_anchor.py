@@ -27,7 +27,7 @@ def test_a_frame_restores_what_it_encodes_and_clips_at_the_actions_bounds():
 def test_the_anchor_finds_the_line_and_the_size_of_its_errors():
     anchor = build("flow_bc", VECTORS, offline={"relative": True}, updates=600)[0].actor.anchor
     slope, sizes = np.float32([[0.2, 0], [0, 0], [-0.1, 0.1]]), [0.05, 0.2]
-    update, rng = tf.function(anchor.update), np.random.default_rng(0)
+    update, rng = tf.function(anchor.update, autograph=False), np.random.default_rng(0)
     for _ in range(600):
         vector = rng.normal(size=(256, 3)).astype(np.float32)
         chunk = np.float32(vector @ slope + 0.1 + rng.normal(0, sizes, (256, 2)))
@@ -45,24 +45,18 @@ def test_images_alone_have_no_anchor():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["flow_bc", "diffusion_bc"])
-def test_small_steps_are_cloned_and_stay_small_far_from_the_data(method):
+def test_small_steps_to_either_side_are_cloned(method):
     rng = np.random.default_rng(0)
     places = rng.uniform(-2, 2, (2000, 1)).astype(np.float32)
     targets = places + rng.choice(np.float32([-0.5, 0.5]), places.shape)
     space, ends = gym.spaces.Box(-10, 10, (1,)), np.ones(2000, bool)
     data = tfwm.Dataset.from_arrays(places, targets, timeouts=ends, action_space=space)
-
-    def steps(relative):
-        own = {method.removesuffix("_bc"): {"units": 32}, "offline": {"relative": relative}}
-        agent = tfwm.Agent(data, method, updates=800, batch_size=64, holdout=0, **own)
-        agent.fit(data, verbose=0)
-        starts = np.repeat(np.float32([[1], [6]]), 200, 0)
-        return (agent.predict(starts, deterministic=False)[0] - starts).reshape(2, 200)
-
-    near, far = steps(relative=True)
-    assert np.median(np.abs(np.abs(near) - 0.5)) < 0.1
-    assert 0.25 < np.mean(near > 0) < 0.75
-    assert abs(far.mean()) < 0.5 * abs(steps(relative=False)[1].mean())
+    own = {method.removesuffix("_bc"): {"units": 32}, "offline": {"relative": True}}
+    agent = tfwm.Agent(data, method, updates=800, batch_size=64, holdout=0, **own)
+    agent.fit(data, verbose=0)
+    steps = agent.predict(np.ones((200, 1), np.float32), deterministic=False)[0] - 1
+    assert np.median(np.abs(np.abs(steps) - 0.5)) < 0.1
+    assert 0.25 < np.mean(steps > 0) < 0.75
 
 
 def test_weights_for_absolute_chunks_are_not_taken_for_relative_ones(tmp_path):

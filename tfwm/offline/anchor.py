@@ -1,7 +1,7 @@
 """Action chunks as departures from a linear function of the observed vector.
 
-A target position is mostly the present one. A network that has to copy it spends its precision
-there, and in states unlike the data's it returns to places that it remembers, and stays.
+A target position is mostly the present one. The line copies that, and leaves the network the move,
+which is then as large as the noise that it is drawn from.
 """
 
 import functools
