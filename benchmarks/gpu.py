@@ -99,11 +99,9 @@ def report(names: list[str], overrides: dict[str, Any]) -> None:
     print(f"tfwm {tfwm.__version__}, TensorFlow {tensorflow}, {card}, {cores} cores\n")
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     for name in names or CASES:
-        timed = in_new_process(measure, CASES[name], overrides)
-        with mock.patch.dict(
-            os.environ, XLA_FLAGS=os.environ["XLA_FLAGS"].replace(WHOLE_LOOPS, "")
-        ):
-            stepped = in_new_process(measure, CASES[name], overrides)
-        times = (f"{x:.2f}" for x in (timed["update"], stepped["update"], timed["action"]))
+        stepped = in_new_process(measure, CASES[name], overrides)
+        with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ['XLA_FLAGS']} {WHOLE_LOOPS}"):
+            timed = in_new_process(measure, CASES[name], overrides)
+        times = (f"{x:.2f}" for x in (timed["update"], stepped["update"], stepped["action"]))
         cells = [name, *times, *in_new_process(whole_run, CASES[name], overrides)]
         print("|", " | ".join(cells), "|", flush=True)

@@ -80,12 +80,10 @@ __all__ = [
 
 # TensorFlow reads this at import. It leaves oneDNN off on some CPUs where it doubles the speed.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-# XLA would use only half of each AVX-512 register, and keep more buffers alive than it needs. On a
-# GPU, the host would launch each step of a loop, which can instead stay inside one CUDA graph.
+# XLA would use only half of each AVX-512 register, and keep more buffers alive than it needs.
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_cpu_prefer_vector_width=512 --xla_cpu_enable_concurrency_optimized_scheduler=false "
-    "--xla_gpu_enable_command_buffer=+WHILE",
+    "--xla_cpu_prefer_vector_width=512 --xla_cpu_enable_concurrency_optimized_scheduler=false",
 )
 
 # Imported on first use, so that `tfwm --help` and simulator workers never wait for TensorFlow.
