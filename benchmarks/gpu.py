@@ -33,7 +33,7 @@ CASES = {
 WHOLE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
 PREFILL, WARM_UP, FRAMES = 2000, 400, 4000
 COLUMNS = [
-    *("case", "update, ms", "with loops stepped by the host", "action, ms"),
+    *("case", "update with whole loops, ms", "stepped by the host", "action, ms"),
     *("ran on", "frames/s", "device use", "device GiB"),
 ]
 
