@@ -162,7 +162,7 @@ class DreamerModel(WorldModel):
         rewarded, inputs = tf.cast(~batch.is_first, tf.float32), features
         if self.config.reward_gradient == "explained":
             # In full, a noisy reward would teach the state to recognise each history by heart.
-            predicted = tf.stop_gradient(self.reward(features).mean())
+            predicted = self.reward(features).mean()
             moments = reward_moments(predicted, reward, ~(batch.is_first | batch.is_padding))
             trust = tf.stop_gradient(reward_trust(self.execution.mean(moments)))
             inputs = straight_through(features, tf.cast(trust, features.dtype) * features)

@@ -73,7 +73,7 @@ class RewardScale(tf.Module):
             (tf.reduce_mean(tf.abs(reward)), tf.reduce_mean(tf.cast(reward != 0, tf.float32)))
         )
         # While every reward has been zero this is 0 / 0, which is ignored.
-        _assign_finite(self.value, (self.value * self.weight + size) / (self.weight + weight))
+        assign_finite(self.value, (self.value * self.weight + size) / (self.weight + weight))
         self.weight.assign_add(weight)
 
 
@@ -108,14 +108,14 @@ class RewardStandard(tf.Module):
         count = tf.reduce_sum(tf.cast(ordered < np.inf, tf.int32))
         median = tf.gather(ordered, tf.maximum(0, count - 1) // 2)
         self.batches.assign_add(tf.cast(count > 0, tf.float32))
-        _assign_finite(self.centre, self.centre + (median - self.centre) / self.batches)
+        assign_finite(self.centre, self.centre + (median - self.centre) / self.batches)
 
         distance = tf.where(ordered < np.inf, tf.abs(ordered - median), 0.0)
         distance = tf.where(stray_rewards(distance), 0.0, distance)
         self.gain.update(distance, (distance > 0) & (ordered > median))
         weight = tf.reduce_mean(tf.cast(distance > 0, tf.float32))
         total = self.deviation * self.weight + tf.reduce_mean(distance)
-        _assign_finite(self.deviation, total / (self.weight + weight))
+        assign_finite(self.deviation, total / (self.weight + weight))
         self.weight.assign_add(weight)
 
 
@@ -132,7 +132,7 @@ class Mean(tf.Module):
         """Takes in the entries of `values` where `counts` holds."""
         parts = tf.where(counts, values - self.value, 0.0), tf.cast(counts, tf.float32)
         shift, weight = self.execution.mean(tuple(map(tf.reduce_mean, parts)))
-        _assign_finite(self.value, self.value + shift / (self.weight + weight))
+        assign_finite(self.value, self.value + shift / (self.weight + weight))
         self.weight.assign_add(weight)
 
 
@@ -147,7 +147,7 @@ class Magnitude(tf.Module):
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         """Takes in `x` and returns it normalised."""
         size = self.execution.mean(tf.reduce_mean(tf.abs(tf.stop_gradient(x))))
-        _assign_finite(self.value, self.momentum * self.value + (1 - self.momentum) * size)
+        assign_finite(self.value, self.momentum * self.value + (1 - self.momentum) * size)
         return x / (self.value + 1e-8)
 
 
@@ -167,7 +167,7 @@ class Spread(tf.Module):
         """Takes in `values` and returns the scalar to divide by."""
         values = self.execution.gather(tf.reshape(tf.stop_gradient(values), [-1]))
         low, high = tf.unstack(percentiles(values, 5, 95))
-        _assign_finite(self.value, 0.99 * self.value + 0.01 * tf.maximum(self.floor, high - low))
+        assign_finite(self.value, 0.99 * self.value + 0.01 * tf.maximum(self.floor, high - low))
         return tf.maximum(1.0, self.value)
 
 
@@ -182,5 +182,5 @@ def _usual(values: tf.Tensor) -> tf.Tensor:
     return tf.sort(tf.gather(values, rows), 0)[2]
 
 
-def _assign_finite(variable: tf.Variable, value: tf.Tensor) -> None:
+def assign_finite(variable: tf.Variable, value: tf.Tensor) -> None:
     variable.assign(tf.where(tf.math.is_finite(value), value, variable))

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfwm.contracts import Metrics, Observation, Shapes
 from tfwm.core.config.schema import Config
+from tfwm.nn.normalizers import assign_finite
 from tfwm.nn.scope import Scope
 from tfwm.offline.examples import Decisions
 from tfwm.offline.trained import Trained, warm_decay
@@ -74,6 +75,5 @@ class Anchor(tf.Module):
         parts = tf.where(data.valid[:, None], errors, 0.0), tf.cast(data.valid, tf.float32)
         total, count = self.execution.mean(tuple(tf.reduce_mean(part, 0) for part in parts))
         decay = warm_decay(self.line.optimizer.iterations, _DECAY)
-        moved = decay * self.variance + (1 - decay) * total / count
-        self.variance.assign(tf.where(tf.math.is_finite(moved), moved, self.variance))
+        assign_finite(self.variance, decay * self.variance + (1 - decay) * total / count)
         return metrics
