@@ -118,7 +118,8 @@ defaults:
     vector_weights: precision  # each as finely as it can be predicted; or count: 6000 / entries squared
     barlow_scale: 0.05      # weight of the correlations between different entries
     reward_scale: 1
-    reward_gradient: full   # explained lets rewards shape the state only as far as they are predictable
+    reward_from: move       # the action and the states on both sides of it; or the state reached
+    reward_gradient: explained  # rewards shape the state as far as they are predictable; or full
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
@@ -297,7 +298,7 @@ recipe+pixels:
   batch_size: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
-  world_model: {representation_scale: 0.1}
+  world_model: {representation_scale: 0.1, reward_from: state, reward_gradient: full}
 
 # Domains
 
@@ -368,6 +369,7 @@ dreamer_v1:
     image_scale: 0.5
     vector_scale: auto  # the paper has no vectors, so they are treated as in our recipe
     reward_scale: 1
+    reward_from: state
     reward_gradient: full
     continue_scale: 10
     dynamics_scale: 1
@@ -489,6 +491,7 @@ dreamer_v3: &v3
     image_scale: 1
     vector_scale: 1
     reward_scale: 1
+    reward_from: state
     reward_gradient: full
     continue_scale: 1
     dynamics_scale: 1

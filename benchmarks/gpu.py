@@ -7,6 +7,7 @@ environments, after it has compiled.
 
 import contextlib
 import importlib.metadata
+import math
 import os
 import shutil
 import statistics
@@ -16,6 +17,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 from unittest import mock
 
@@ -89,6 +91,15 @@ def whole_run(case: Case, overrides: dict[str, Any]) -> list[str]:
     return [describe(agent._assembly.execution), speed, *device]
 
 
+def update_with_whole_loops(case: Case, overrides: dict[str, Any]) -> float:
+    """Milliseconds, or NaN if this TensorFlow aborts on the flag, as 2.18 does."""
+    with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ['XLA_FLAGS']} {WHOLE_LOOPS}"):
+        try:
+            return in_new_process(measure, case, overrides)["update"]
+        except BrokenProcessPool:
+            return math.nan
+
+
 def report(names: list[str], overrides: dict[str, Any]) -> None:
     if not shutil.which("nvidia-smi"):
         sys.exit("--gpu needs an NVIDIA driver, and nvidia-smi was not found. Run without --gpu.")
@@ -100,8 +111,7 @@ def report(names: list[str], overrides: dict[str, Any]) -> None:
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     for name in names or CASES:
         stepped = in_new_process(measure, CASES[name], overrides)
-        with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ['XLA_FLAGS']} {WHOLE_LOOPS}"):
-            timed = in_new_process(measure, CASES[name], overrides)
-        times = (f"{x:.2f}" for x in (timed["update"], stepped["update"], stepped["action"]))
+        whole = update_with_whole_loops(CASES[name], overrides)
+        times = (f"{x:.2f}" for x in (whole, stepped["update"], stepped["action"]))
         cells = [name, *times, *in_new_process(whole_run, CASES[name], overrides)]
         print("|", " | ".join(cells), "|", flush=True)

@@ -277,8 +277,10 @@ class WorldModel(tf.Module, abc.ABC):
         """The states [B, S, ...] at some `steps` of each window, to imagine from."""
         return tf.nest.map_structure(lambda x: x[:, steps], experience.states)
 
-    def outcome_at(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """`outcome` from the features reached, so that a rollout need keep no state."""
+    def outcome_at(
+        self, left: tf.Tensor, action: tf.Tensor, reached: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`outcome` from the features of both states, so that a rollout need keep no state."""
         raise NotImplementedError
 
     def decode(self, state: State) -> Observation:

@@ -156,7 +156,7 @@ def test_a_vector_scale_by_count_falls_with_the_vectors_length(entries, scale):
 def test_an_unexplained_reward_trains_its_head_in_full_and_the_state_hardly():
     gradients = []
     for rule in ("full", "explained"):
-        own = {"reward_gradient": rule, "reward_head": "normal"}
+        own = {"reward_gradient": rule, "reward_head": "normal", "reward_from": "state"}
         _, learner, batch, noise = setting(world_model=own, precision="float32")
         model = learner.model
         features = model.loss(batch, noise)[1].features
@@ -169,6 +169,22 @@ def test_an_unexplained_reward_trains_its_head_in_full_and_the_state_hardly():
     assert np.abs(state).max() > 0.1
     np.testing.assert_allclose(damped, 0.03 * state, atol=1e-6)
     np.testing.assert_allclose(same, head, atol=1e-5)
+
+
+def test_the_reward_head_learns_from_the_move_that_it_is_asked_about():
+    _, learner, batch, noise = setting(world_model={"reward_head": "normal"}, precision="float32")
+    model, never = learner.model, tf.zeros_like(batch.is_first)
+    batch = batch._replace(is_first=never, is_terminal=never)
+    features = model.loss(batch, noise)[1].features
+    move = [features[:, :-1], batch.action[:, 1:], features[:, 1:]]
+    with tf.GradientTape() as tape:
+        tape.watch(move)
+        predicted, _ = model.outcome_at(*move)
+    assert all(np.abs(gradient).max() > 0.01 for gradient in tape.gradient(predicted, move))
+    loss = model._outcome_losses(batch, features)["reward"]
+    expected = 0.5 * (np.square(predicted - batch.reward[:, 1:]) + np.log(2 * np.pi))
+    np.testing.assert_allclose(loss[:, 1:], expected, atol=1e-4)
+    assert not np.any(loss[:, 0])  # The state that it left is not in the window.
 
 
 @pytest.mark.parametrize(("stoch", "gain"), [(18, 3), (1, 1)])

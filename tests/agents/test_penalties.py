@@ -84,10 +84,11 @@ def test_smoothness_calms_the_actions(behavior):
     env, changes = Toy(), []
     replay, observations = random_replay(env), np.random.default_rng(0).uniform(-1, 1, (20, 9, 3))
     for smoothness in (0, 100):
-        agent, state, actions = tiny_agent(env, behavior=behavior, smoothness=smoothness), None, []
-        train_on(agent, replay, 150)
+        agent = tiny_agent(env, behavior=behavior, smoothness=smoothness, jit=True)
+        state, actions = None, []
+        train_on(agent, replay, 450)  # By then the free policy steers.
         for observation in observations:
             action, state = agent.predict(observation, state)
             actions.append(action)
         changes.append(np.abs(np.diff(actions, axis=0)).mean())
-    assert changes[1] < changes[0] / 2
+    assert changes[0] > 0.1 and changes[1] < changes[0] / 2

@@ -5,13 +5,14 @@ import math
 import tensorflow as tf
 
 from tfwm.agents.observation_codec import Columns
-from tfwm.contracts import Experience, Metrics
+from tfwm.contracts import Experience, Metrics, WorldModel
 from tfwm.core.config.schema import Config
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.normalizers import RewardScale
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
+from tfwm.ops.dreamer_losses import join_move, window_moves
 from tfwm.ops.transforms import masked_mean
 
 _RANGE = math.log(0.01), math.log(20)  # Of what a usual cost weighs, in normalised rewards.
@@ -53,20 +54,22 @@ class CostPenalty(tf.Module):
 
 
 class PenaltyHead(tf.Module):
-    """Predicts the penalty from a model's features, so that `imagine` can report true rewards."""
+    """Predicts the penalty of a move, so that `imagine` can report true rewards."""
 
-    def __init__(self, scope: Scope, config: Config, features: int) -> None:
+    def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
         super().__init__()
         widths, style = [config.network.units], Style.of(config.network)
-        self.head = ScalarHead(scope, features, widths, "mean_twohot", style)
+        inputs = 2 * model.feature_size + model.shapes.action
+        self.head = ScalarHead(scope, inputs, widths, "mean_twohot", style)
         self.optimizer = Optimizer(scope, [self.head], _HEAD_RATE, config.optimizer)
 
-    def __call__(self, features: tf.Tensor) -> tf.Tensor:
-        return self.head(features).mean()
+    def __call__(self, left: tf.Tensor, action: tf.Tensor, reached: tf.Tensor) -> tf.Tensor:
+        return self.head(join_move(left, action, reached)).mean()
 
     def update(self, experience: Experience) -> Metrics:
         batch = experience.batch
+        moves, known = window_moves(experience.features, batch.action, batch.is_first)
         with tf.GradientTape() as tape:
-            errors = -self.head(experience.features).log_prob(batch.observation["penalty"])
-            loss = masked_mean(errors, ~batch.is_first)
+            errors = -self.head(moves).log_prob(batch.observation["penalty"])
+            loss = masked_mean(errors, known)
         return self.optimizer.step(tape, loss)

@@ -85,7 +85,7 @@ class Dreams:
         reward, discount = model.outcome(state, action, reached)
         row = codec.observations.decode(model.decode(reached))
         if self._penalty:
-            reward += self._penalty(model.features(reached))
+            reward += self._penalty(model.features(state), action, model.features(reached))
         row["continuation"] = tf.math.divide_no_nan(discount, model.discount(state))
         row["reward"] = codec.rewards.decode(reward, row["continuation"])
         return reached, row

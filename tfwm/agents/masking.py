@@ -90,8 +90,10 @@ class MaskedModel(WorldModel):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         return self.model.outcome(state.inner, action, reached.inner)
 
-    def outcome_at(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return self.model.outcome_at(features)
+    def outcome_at(
+        self, left: tf.Tensor, action: tf.Tensor, reached: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.model.outcome_at(left, action, reached)
 
     def features(self, state: Masked) -> tf.Tensor:
         return self.model.features(state.inner)

@@ -68,7 +68,7 @@ class ModelBased(Learner):
         self.masking = MaskedModel(scope / "masks", config, model) if model.shapes.masked else None
         self.penalty = None
         if model.shapes.penalized and isinstance(model, DreamerModel):
-            self.penalty = PenaltyHead(scope / "penalty", config, model.feature_size)
+            self.penalty = PenaltyHead(scope / "penalty", config, model)
         roles = {"task": config.behavior, "explore": config.expl_behavior}
         self.behaviors: dict[str, Behavior] = {
             role: (scope / role).make(find_behavior(config, name), config, self.masking or model)

@@ -130,8 +130,9 @@ class ActorCritic(Guide):
         first, blank = model.features(start), tf.zeros([rows, size])
         like = first, blank, Draws(tf.zeros([rows, self.actor.outputs]), blank, blank)
         reached, action, draws = scan(move, start, moves, like)
-        outcome = by_rows(model.outcome_at, reached)
-        return Rollout(prepend(first, reached), action, *outcome), draws
+        features = prepend(first, reached)
+        outcome = by_rows(model.outcome_at, features[:-1], action, reached)
+        return Rollout(features, action, *outcome), draws
 
     def _lead(self, start: State, alive: tf.Tensor, noise: Noise) -> tuple[State, tf.Tensor]:
         """Moves every other start ahead under the actor, with no gradient (DHMBPO's two horizons).

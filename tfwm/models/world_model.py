@@ -25,11 +25,13 @@ from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import (
     balanced_kl,
     barlow_twins,
+    join_move,
     precision,
     prediction_errors,
     reward_moments,
     reward_trust,
     squared_error,
+    window_moves,
 )
 from tfwm.ops.nests import by_rows, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
@@ -52,7 +54,8 @@ class DreamerModel(WorldModel):
         self.latent_sizes = {"embed": embed, **self.dynamics.latent_sizes, "feat": size}
 
         widths = [network.units] * own.reward_layers
-        self.reward = ScalarHead(scope / "reward", size, widths, own.reward_head, style)
+        seen = 2 * size + shapes.action if own.reward_from == "move" else size
+        self.reward = ScalarHead(scope / "reward", seen, widths, own.reward_head, style)
         self.continues = self.projection = self.image_decoder = self.vector_decoder = None
         if own.continue_scale:
             widths = [network.units] * own.continue_layers
@@ -89,12 +92,15 @@ class DreamerModel(WorldModel):
     def outcome(
         self, state: State, action: tf.Tensor, reached: State
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        return self.outcome_at(self.features(reached))
+        return self.outcome_at(self.features(state), action, self.features(reached))
 
-    def outcome_at(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        reward = self.reward(features).mean()
-        alive = tf.ones_like(reward) if self.continues is None else self.continues(features).mean()
-        return reward + self._paid_on_ending() * (1 - alive), self.discount(features) * alive
+    def outcome_at(
+        self, left: tf.Tensor, action: tf.Tensor, reached: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        inputs = join_move(left, action, reached) if self.config.reward_from == "move" else reached
+        reward = self.reward(inputs).mean()
+        alive = tf.ones_like(reward) if self.continues is None else self.continues(reached).mean()
+        return reward + self._paid_on_ending() * (1 - alive), self.discount(reached) * alive
 
     def features(self, state: State) -> tf.Tensor:
         return self.dynamics.features(state)
@@ -159,14 +165,16 @@ class DreamerModel(WorldModel):
         ended = tf.cast(batch.is_terminal, tf.float32)
         reward = batch.reward - self._paid_on_ending() * ended
         # A reset delivers no reward, and its zero would contradict states that look the same.
-        rewarded, inputs = tf.cast(~batch.is_first, tf.float32), features
+        inputs, rewarded = features, ~batch.is_first
+        if self.config.reward_from == "move":
+            inputs, rewarded = window_moves(features, batch.action, batch.is_first)
         if self.config.reward_gradient == "explained":
             # In full, a noisy reward would teach the state to recognise each history by heart.
-            predicted = self.reward(features).mean()
-            moments = reward_moments(predicted, reward, ~(batch.is_first | batch.is_padding))
+            predicted = self.reward(inputs).mean()
+            moments = reward_moments(predicted, reward, rewarded & ~batch.is_padding)
             trust = tf.stop_gradient(reward_trust(self.execution.mean(moments)))
-            inputs = straight_through(features, tf.cast(trust, features.dtype) * features)
-        losses = {"reward": -self.reward(inputs).log_prob(reward) * rewarded}
+            inputs = straight_through(inputs, tf.cast(trust, inputs.dtype) * inputs)
+        losses = {"reward": -self.reward(inputs).log_prob(reward) * tf.cast(rewarded, tf.float32)}
         if self.continues is not None:
             losses["continue"] = -self.continues(features).log_prob(1 - ended)
         return losses

@@ -82,6 +82,19 @@ def precision(errors: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return 1 / ((tf.reduce_min(errors, 0) + 1) / (count + 1) + _FINEST_ERROR)
 
 
+def join_move(left: tf.Tensor, action: tf.Tensor, reached: tf.Tensor) -> tf.Tensor:
+    """[..., 2 * F + A]: an action between the features of the states on both sides of it."""
+    return tf.concat([left, tf.cast(action, reached.dtype), reached], -1)
+
+
+def window_moves(
+    features: tf.Tensor, action: tf.Tensor, is_first: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The `join_move` that led to each row of windows [B, T], and whether the window holds it."""
+    left = tf.pad(features[:, :-1], [[0, 0], [1, 0], [0, 0]])
+    return join_move(left, action, features), ~is_first & (tf.range(is_first.shape[1]) > 0)
+
+
 def reward_moments(predicted: tf.Tensor, reward: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     """[4]: the means of 1, the reward, its square and the squared error, where `counts` holds."""
     parts = tf.ones_like(reward), reward, tf.square(reward), tf.square(predicted - reward)

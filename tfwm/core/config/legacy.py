@@ -68,6 +68,7 @@ ADDED: Settings = {
     "auto_discount.measure": False,
     "rssm.act_on": "sample",
     "world_model.vector_weights": "count",
+    "world_model.reward_from": "state",
     "world_model.reward_gradient": "full",
     "actor_critic.returns_from": "every_step",
     "actor_critic.lead": 0,

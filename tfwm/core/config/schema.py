@@ -106,6 +106,7 @@ class WorldModelConfig:
     image_scale: Scale
     vector_scale: Auto | Scale
     vector_weights: Literal["precision", "count"]
+    reward_from: Literal["move", "state"]
     reward_gradient: Literal["explained", "full"]
     barlow_scale: Scale
     reward_scale: Scale
