@@ -119,6 +119,7 @@ world_model:
   image_scale: 2.0
   vector_scale: auto
   vector_weights: precision
+  reward_from: move
   reward_gradient: explained
   barlow_scale: 0.05
   reward_scale: 1.0
