@@ -1,6 +1,7 @@
 """Loads TensorFlow for a command, once its input has passed every check that does not need it."""
 
 import contextlib
+import gc
 import importlib
 import os
 import subprocess
@@ -15,8 +16,15 @@ def load_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _stderr_only_on_failure():
-        importlib.import_module("tensorflow")
+    # The imports make nearly a million lasting objects, which each collection would visit again.
+    gc.disable()
+    try:
+        with _stderr_only_on_failure():
+            importlib.import_module("tensorflow")
+        importlib.import_module("tensorflow_probability.python.distributions")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 @contextlib.contextmanager
