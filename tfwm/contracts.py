@@ -8,7 +8,7 @@ entries in [-1, 1] followed by one one-hot group per choice. Steps follow `tfwm.
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import tensorflow as tf
 
@@ -301,6 +301,16 @@ class WorldModel(tf.Module, abc.ABC):
 
     def constrain(self) -> None:
         """Runs after each optimiser step."""
+
+
+@runtime_checkable
+class Branching(Protocol):
+    """A world model without noise, which saves work when several actions leave one state."""
+
+    def branch(
+        self, state: State, actions: tf.Tensor, count: int
+    ) -> tuple[State, tf.Tensor, tf.Tensor]:
+        """`step` with `count` neighbouring `actions` [N * count, A] for each state [N]."""
 
 
 class Behavior(tf.Module, abc.ABC):

@@ -19,6 +19,7 @@ from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import detach, each, merge_axes
 from tfwm.ops.noise import Noise
+from tfwm.ops.planning import random_pair
 
 ONE_TASK = Shapes(3, None, 2, (), (0.9,))
 TWO_TASKS = Shapes(3, None, 2, (), (0.9, 0.5), task_actions=(2, 1))
@@ -230,9 +231,9 @@ def test_dropout_differs_between_members_and_is_off_in_planning():
     assert_array_equal(guide.value(state, NOISE), shaken(dropout=0)[1].value(state, NOISE))
     for weight in guide.q.trainable_variables:
         weight.assign(tf.stack([weight[0], weight[0]]))
-    inputs = state.latent, tf.zeros([ROWS, 2]), NOISE
+    inputs = state.latent, tf.zeros([ROWS, 2]), Noise.from_seed(0)
     assert np.allclose(*guide.q.pair(*inputs).numpy().T)
-    assert not np.allclose(*guide.q.pair(*inputs, dropout=True).numpy().T)
+    assert not np.allclose(*guide.q.pair(*inputs, dropout=NOISE).numpy().T)
 
 
 @pytest.mark.parametrize("rows_agree", [True, False])
@@ -243,8 +244,47 @@ def test_running_only_the_pair_in_use_gives_the_same_values(rows_agree):
         noise = Noise.from_seed(seed).expand(ROWS)
         if rows_agree:
             noise = each(lambda keys: tf.repeat(keys[:1], ROWS), noise)
-        expected = guide.q.pair(*inputs, noise)
-        assert_allclose(guide.q.shared_pair(*inputs, noise), expected, rtol=1e-5, atol=1e-6)
+        expected = random_pair(tf.transpose(guide.q(*inputs).mean()), noise)
+        assert_allclose(guide.q.pair_by_row(*inputs, noise), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_q_equals_a_network_on_its_inputs_side_by_side():
+    model, guide = shaken(critics=3)
+    batch = windows()
+    inputs = [first_state(model, batch).latent, batch.action[:, 0]]
+    expected = guide.q.rest(guide.q.first(tf.concat(inputs, -1)))
+    assert_allclose(guide.q(*inputs).logits, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("horizon", [1, 3])
+def test_plans_that_branch_from_one_state_score_as_they_do_step_by_step(horizon):
+    model, guide = shaken(TWO_TASKS)
+    model.termination.network.output.bias.assign([-20.0])
+    config = load_config(["tdmpc2", "debug"], {"mppi": {"horizon": horizon, "particles": 1}})
+    state, plans = first_state(model, windows(TWO_TASKS)), NOISE.normal(5, horizon, 2)
+    scores, _ = MPPI(config, model, guide).score(state, plans, NOISE)
+    luck = merge_axes(NOISE.expand(1))
+    for index in range(5):
+        reached, total, weight = state, 0, 1
+        for time in range(horizon):
+            reached, reward, discount = model.step(reached, plans[:, index, time], luck)
+            total, weight = total + weight * reward, weight * discount
+        total += weight * guide.value(reached, luck.split("value"))
+        assert_allclose(scores[:, index], total, rtol=1e-4, atol=1e-5)
+
+
+def test_a_batchs_targets_share_one_pair_and_every_pair_gets_its_turn():
+    model, guide = build(critics=4)
+    guide.target.network.rest.output.bias.assign(100 * tf.one_hot([[50], [55], [60], [65]], 101))
+    batch = windows()
+    states, lowest = experience_of(model, batch).states, []
+    for _ in range(120):
+        future = (guide.targets(batch, states, NOISE) - batch.reward[:, 1:]) / 0.9
+        (member,) = np.unique(np.log1p(future).round())
+        lowest.append(int(member))
+        guide.q_optimizer.iterations.assign_add(1)
+    # Of the six pairs, three hold the lowest member, two the next, and one the third.
+    assert_allclose(np.bincount(lowest) / 120, [3 / 6, 2 / 6, 1 / 6], atol=0.1)
 
 
 def test_the_entropy_is_scaled_by_the_number_of_entries_in_use():

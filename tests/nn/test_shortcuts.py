@@ -13,13 +13,14 @@ from tfwm.models.cells import GRU, BlockGRU
 from tfwm.models.rssm import RSSM
 from tfwm.nn.convolutions import Conv, random_shift
 from tfwm.nn.execution import Execution, few_rows
-from tfwm.nn.layers import ACTIVATIONS, MLP, Style
+from tfwm.nn.layers import ACTIVATIONS, MLP, Split, Style
 from tfwm.nn.loops import rate_rows, scan
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import disagreement
-from tfwm.ops.nests import clear
+from tfwm.ops.nests import clear, repeat_rows
 from tfwm.ops.noise import Noise
-from tfwm.ops.products import product, thin_product
+from tfwm.ops.products import fence, product, thin_product
+from tfwm.ops.transforms import softmax
 
 STYLE = Style("silu", "rms", "lecun", 1e-4)
 SIZES = load_config(["debug"]).rssm
@@ -139,6 +140,42 @@ def test_a_bfloat16_product_has_the_gradients_of_a_plain_one(rows, weights):
     plain = value_and_gradients(lambda: x @ kernel, [x, kernel])
     for ours, expected in zip(value_and_gradients(fast, [x, kernel]), plain, strict=True):
         np.testing.assert_allclose(ours, expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_members_that_share_their_input_have_the_gradients_of_a_plain_product():
+    x, kernel = normal(130, 3), normal(2, 3, 5)
+    assert_equivalent(lambda: product(x, kernel), lambda: x @ kernel, [x, kernel])
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_only_a_cpu_gets_rearranged_products(on_gpu):
+    multiply = tf.function(Execution(on_gpu=on_gpu).product, autograph=False)
+    graph = multiply.get_concrete_function(normal(130, 3), normal(2, 3, 5)).graph
+    assert any(op.type == "IdentityN" for op in graph.get_operations()) != on_gpu
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_split_input_equals_its_parts_side_by_side(copies):
+    network = MLP(Scope(), 7, [6], 2, STYLE)
+    first, second = normal(4, 5), normal(4 * copies, 2)
+    assert_equivalent(
+        lambda: network(Split(first, second, copies)),
+        lambda: network(tf.concat([repeat_rows(first, copies), second], -1)),
+        [first, second, *network.trainable_variables],
+    )
+
+
+@pytest.mark.parametrize("classes", [1, 2, 8])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_a_written_out_softmax_equals_tensorflows(classes, scale):
+    logits = scale * normal(6, 3, classes)
+    assert_equivalent(lambda: softmax(logits), lambda: tf.nn.softmax(logits), [logits])
+
+
+def test_a_fence_changes_no_finite_number_and_hides_no_broken_one():
+    x = 1e30 * normal(4, 5)
+    assert_equivalent(lambda: fence(x), lambda: x, [x])
+    assert not np.isfinite(fence(tf.constant([np.nan, np.inf, -np.inf]))).any()
 
 
 def test_a_thin_product_has_the_gradients_of_a_plain_one():

@@ -5,13 +5,13 @@ Axes: B rows, S sampled plans, G of them from the guide, P particles, H steps, A
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfwm.behaviors.aims import Measure, Move, read_aim
-from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
+from tfwm.contracts import Behavior, Branching, Experience, Feedback, Guide, State, WorldModel
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.registry import find_behavior
@@ -182,13 +182,13 @@ class MPPI(Behavior):
             # What a model predicts after a termination is arbitrary, and may not even be finite.
             return tf.where(tf.equal(weight, 0), 0.0, weight * amount)
 
-        def advance(time: tf.Tensor, progress: Progress) -> Progress:
+        def advance(time: tf.Tensor, progress: Progress, step: Any = model.step) -> Progress:
             state, total, weight, alive, held, excess = progress
             action = tf.gather(actions, time, axis=1)
             if model.shapes.masked:
                 own = luck.split(time).split("allowed")
                 action = restrict(model.shapes, action, model.action_mask(state), own)
-            reached, reward, discount = model.step(state, action, luck.split(time))
+            reached, reward, discount = step(state, action, luck.split(time))
             move, gamma = Move(state, action, reached, context), model.discount(state)
             if self.objective:
                 reward = self.objective(move)
@@ -208,7 +208,11 @@ class MPPI(Behavior):
         start = Progress(
             repeat_rows(state, count * particles), zeros, zeros + 1, zeros + 1, zeros, zeros
         )
-        end = repeat(advance, start, horizon)
+        begun, copies = 0, count * particles
+        if isinstance(model, Branching):
+            start = advance(0, start, lambda _, action, __: model.branch(state, action, copies))
+            begun = 1
+        end = repeat(lambda time, progress: advance(begun + time, progress), start, horizon - begun)
         total = end.total
         if not self.objective:
             total += earn(end.weight, self.guide.value(end.state, luck.split("value")))

@@ -9,7 +9,7 @@ import tensorflow_probability as tfp
 from tfwm.contracts import Shapes
 from tfwm.core.config.schema import TDMPC2Config
 from tfwm.nn.distributions import Head, Joined, TanhNormal, TwoHot, draw, one_hot, tfd
-from tfwm.nn.layers import MLP, TDMPC2_STYLE, Hidden, drop
+from tfwm.nn.layers import MLP, TDMPC2_STYLE, Hidden, Split, drop
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import detach, swap_axes
 from tfwm.ops.noise import Noise
@@ -41,34 +41,37 @@ class QEnsemble(tf.Module):
         def own(*weights: tf.Tensor) -> list[tf.Tensor]:
             return [x if members is None else tf.gather(x, members) for x in weights]
 
-        config, x = self.config, tf.concat([features, action], -1)
+        # Split, so that the prior's gradient reaches the action alone.
+        x: Any = Split(features, action)
         for layer in (self.first, *self.rest.hidden):
             x = layer.dense.apply(x, *own(layer.dense.kernel, layer.dense.bias))
             if dropout is not None and layer is self.first:
-                x = drop(x, config.dropout, swap_axes(dropout.expand(config.critics)))
+                x = drop(x, self.config.dropout, swap_axes(dropout.expand(x.shape[0])))
             x = layer.activation(layer.norm.apply(x, *own(*layer.norm.weights)))
         last = self.rest.output
         assert last is not None
         return TwoHot(last.apply(x, *own(last.kernel, last.bias)), LIMIT)
 
     def pair(
-        self, features: tf.Tensor, action: tf.Tensor, noise: Noise, *, dropout: bool = False
+        self, features: tf.Tensor, action: tf.Tensor, choice: Noise, dropout: Noise | None = None
     ) -> tf.Tensor:
-        """[N, 2]: the values that two random members expect."""
-        values = self(features, action, noise.split("dropout") if dropout else None).mean()
-        return random_pair(swap_axes(values), noise.split("pair"))
+        """[N, 2]: the values that two members expect. The single key of `choice` draws them."""
+        members = None
+        if self.config.critics > 2:
+            members = random_pair(tf.range(self.config.critics)[None], Noise(choice.keys[None]))[0]
+        return swap_axes(self(features, action, dropout, members).mean())
 
-    def shared_pair(self, features: tf.Tensor, action: tf.Tensor, noise: Noise) -> tf.Tensor:
-        """Equals `pair`, but runs only two members if all rows draw them, as in one decision."""
+    def pair_by_row(self, features: tf.Tensor, action: tf.Tensor, choices: Noise) -> tf.Tensor:
+        """`pair` with a key for each row. It is as quick if they agree, as in one decision."""
+
+        def differing() -> tf.Tensor:
+            return random_pair(swap_axes(self(features, action).mean()), choices)
+
         if self.config.critics == 2:
-            return self.pair(features, action, noise)
-        everyone = tf.range(self.config.critics) + tf.zeros_like(features[:, :1], tf.int32)
-        members = random_pair(everyone, noise.split("pair"))
-        return tf.cond(
-            tf.reduce_all(tf.equal(members, members[0])),
-            lambda: swap_axes(self(features, action, members=members[0]).mean()),
-            lambda: self.pair(features, action, noise),
-        )
+            return differing()
+        key = choices.keys[0]
+        agree = tf.reduce_all(tf.equal(choices.keys, key))
+        return tf.cond(agree, lambda: self.pair(features, action, Noise(key)), differing)
 
 
 class Proposal(Head):

@@ -51,7 +51,8 @@ class QPrior(Guide):
         return policy.draw(noise) if sample else policy.mode(), carry
 
     def value(self, state: State, noise: Noise) -> tf.Tensor:
-        return tf.reduce_mean(self.q.shared_pair(*self._follow_prior(state, noise), noise), -1)
+        pair = self.q.pair_by_row(*self._follow_prior(state, noise), noise.split("pair"))
+        return tf.reduce_mean(pair, -1)
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
         learn = self.execution.region(self._learn, pure=False)
@@ -61,9 +62,13 @@ class QPrior(Guide):
         """[B, H]: each move's reward, plus the cautious value of the state really reached."""
         reached = each(lambda x: x[:, 1:], states)
         reached, noise = merge_axes((reached, noise.expand(batch.reward.shape[1] - 1)))
-        pair = self.target.network.pair(*self._follow_prior(reached, noise), noise)
+        pair = self.target.network.pair(*self._follow_prior(reached, noise), self._choice("target"))
         ahead = split_axis((self.model.discount(reached), pair), batch.reward.shape[0], -1)
         return td_targets(batch.reward[:, 1:], batch.is_terminal[:, 1:], *ahead)
+
+    def _choice(self, purpose: str) -> Noise:
+        """Draws the members that a whole batch uses: anew each update, alike on all replicas."""
+        return Noise(tf.cast(self.q_optimizer.iterations, tf.int32)).split(purpose)
 
     def _follow_prior(self, state: State, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
         """Q's inputs: the features [N, F], and one action [N, A] drawn from the prior."""
@@ -109,7 +114,8 @@ class QPrior(Guide):
         features, noise = merge_axes((features, noise.expand(length)))
 
         def worth(action: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_mean(self.q.pair(features, action, noise, dropout=True), -1)
+            pair = self.q.pair(features, action, self._choice("prior"), noise.split("dropout"))
+            return tf.reduce_mean(pair, -1)
 
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.prior.trainable_variables)

@@ -9,7 +9,7 @@ from tfwm.core.config.schema import RSSMConfig
 from tfwm.nn.execution import read
 from tfwm.nn.layers import ACTIVATIONS, Dense, Hidden, Normalization, Style
 from tfwm.nn.scope import Scope
-from tfwm.ops.products import MANY_ROWS, product, side_by_side, transposed
+from tfwm.ops.products import MANY_ROWS, side_by_side, transposed
 
 BLOCKS = 8
 
@@ -100,7 +100,7 @@ class BlockDense(tf.Module):
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         dtype = self.execution.dtype
-        y = product(tf.cast(x, dtype), read(self.kernel, dtype))
+        y = self.execution.product(tf.cast(x, dtype), read(self.kernel, dtype))
         return y + tf.cast(self.bias[:, None], y.dtype)
 
 

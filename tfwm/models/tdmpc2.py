@@ -15,9 +15,9 @@ from tfwm.models.tdmpc2_networks import LatentEncoder, LatentMLP
 from tfwm.nn.convolutions import random_shift
 from tfwm.nn.distributions import TwoHot
 from tfwm.nn.heads import ScalarHead
-from tfwm.nn.layers import MLP, TDMPC2_STYLE
+from tfwm.nn.layers import MLP, TDMPC2_STYLE, Split
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import detach, each, merge_axes, split_axis
+from tfwm.ops.nests import detach, each, merge_axes, repeat_rows, split_axis
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import same_episode
 from tfwm.ops.tdmpc2_losses import BINS, LIMIT, consistency, model_loss
@@ -79,11 +79,15 @@ class LatentModel(WorldModel):
     def outcome(
         self, state: TaskLatent, action: tf.Tensor, reached: TaskLatent
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        discount = self.discount(state)
-        if self.termination is not None:
-            ends = self.termination(self.features(reached)).logits > 0
-            discount = tf.where(ends, 0.0, discount)
-        return self._reward(self.features(state), action).mean(), discount
+        return self._reward(self.features(state), action).mean(), self._discount_into(reached)
+
+    def branch(
+        self, state: TaskLatent, actions: tf.Tensor, count: int
+    ) -> tuple[TaskLatent, tf.Tensor, tf.Tensor]:
+        """See `Branching`. The first layers see each state only once."""
+        inputs = Split(self.features(state), actions, count)
+        reached = TaskLatent(self.dynamics(inputs), repeat_rows(state.task, count))
+        return reached, TwoHot(self.reward(inputs), LIMIT).mean(), self._discount_into(reached)
 
     def features(self, state: TaskLatent) -> tf.Tensor:
         return self._with_task(state.latent, state.task)
@@ -144,6 +148,12 @@ class LatentModel(WorldModel):
             shifts = merge_axes(noise.expand(length))
             observation["image"] = random_shift(observation["image"], shifts)
         return split_axis(self.encode(observation), size, length)
+
+    def _discount_into(self, reached: TaskLatent) -> tf.Tensor:
+        if self.termination is None:
+            return self.discount(reached)
+        ends = self.termination(self.features(reached)).logits > 0
+        return tf.where(ends, 0.0, self.discount(reached))
 
     def _reward(self, features: tf.Tensor, action: tf.Tensor) -> TwoHot:
         return TwoHot(self.reward(tf.concat([features, action], -1)), LIMIT)

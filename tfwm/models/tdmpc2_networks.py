@@ -10,7 +10,7 @@ from tfwm.contracts import Observation, Shapes
 from tfwm.core.config.schema import Config, TDMPC2Config
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.encoders import make_encoder
-from tfwm.nn.layers import MLP, TDMPC2_STYLE, Normalization, Style
+from tfwm.nn.layers import MLP, TDMPC2_STYLE, Normalization, Split, Style
 from tfwm.nn.scope import Scope
 from tfwm.ops.planning import simnorm
 
@@ -28,7 +28,7 @@ class LatentMLP(tf.Module):
             scope / "out", latent, TDMPC2_STYLE.norm, TDMPC2_STYLE.norm_epsilon
         )
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor | Split) -> tf.Tensor:
         return simnorm(self.norm(self.network(x)))
 
 

@@ -17,7 +17,8 @@ from tensorflow_probability import distributions as tfd
 from tfwm.core.errors import UsageError
 from tfwm.ops.gradients import custom_gradient
 from tfwm.ops.noise import Noise
-from tfwm.ops.transforms import straight_through, symexp, symlog
+from tfwm.ops.products import fence
+from tfwm.ops.transforms import softmax, straight_through, symexp, symlog
 
 _INSIDE = 1 - 1e-6
 _Tensor = tfp.util.ParameterProperties
@@ -60,7 +61,7 @@ def one_hot(
     if allowed is not None:
         logits = tf.where(allowed > 0, logits, -1e9)
         floor = unimix * allowed / tf.reduce_sum(allowed, -1, keepdims=True) + 1e-20
-    probs = (1 - unimix) * tf.nn.softmax(logits) + floor
+    probs = (1 - unimix) * softmax(logits) + floor
     return StraightThroughOneHot(probs=probs, dtype=tf.float32)
 
 
@@ -173,6 +174,7 @@ class TwoHot(Head):
     def __init__(self, logits: tf.Tensor, limit: float, *, raw: bool = False) -> None:
         super().__init__({"logits": logits, "limit": limit, "raw": raw}, logits[..., 0], 0)
         self.logits, self._limit, self._raw = logits, limit, raw
+        logits = fence(logits)
         # A softmax in parts, so that several targets share one backward pass over the bins.
         self._shifted = logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
         self._odds = tf.exp(self._shifted)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import tensorflow as tf
 
 from tfwm.ops.gradients import custom_gradient, stop_recording
+from tfwm.ops.products import FEW_ROWS, product, thin_product
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,7 +18,7 @@ _TRAINING = contextvars.ContextVar("training", default=False)
 _STEPPING_BACK = contextvars.ContextVar("stepping_back", default=False)
 _LOOP = contextvars.ContextVar[tuple[Any, Any]]("loop", default=(None, None))  # Body, outside.
 
-is_training, is_stepping_back = _TRAINING.get, _STEPPING_BACK.get
+is_training = _TRAINING.get
 
 
 def training(active: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -74,6 +75,7 @@ class Execution:
         concurrent: Whether independent parts of an update are compiled apart, to run on different
             cores. The operations of a small model are too short to be shared among them.
         pairs_images: Whether oneDNN may be asked to convolve a single image. See `on_images`.
+        on_gpu: Whether products stay plain, and are not arranged for a CPU's kernels.
     """
 
     _holds_nothing = True
@@ -84,6 +86,7 @@ class Execution:
     strategy: tf.distribute.Strategy | None = None
     concurrent: bool = False
     pairs_images: bool = False
+    on_gpu: bool = False
 
     @property
     def dtype(self) -> tf.DType:
@@ -93,6 +96,14 @@ class Execution:
     @property
     def replicas(self) -> int:
         return self.strategy.num_replicas_in_sync if self.strategy else 1
+
+    def product(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """`x` [N, I] or [M, N, I] times `kernel` [I, O] or [M, I, O], as suits the device."""
+        if self.on_gpu:
+            return x @ kernel
+        if _STEPPING_BACK.get() and kernel.shape.rank == 2 and x.shape[0] <= FEW_ROWS:
+            return thin_product(x, kernel)
+        return product(x, kernel)
 
     def placement(self) -> contextlib.AbstractContextManager[Any]:
         """Variables are made inside this."""

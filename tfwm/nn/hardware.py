@@ -24,7 +24,8 @@ def choose_execution(config: Config, *, has_images: bool) -> Execution:
     jit = config.jit is not False
     whole = jit and strategy is None and (config.jit is True or on_gpu or not has_images)
     concurrent = whole and not on_gpu and _cores() > 1
-    return Execution(dtype, jit, whole, strategy, concurrent, pairs_images=not (jit or on_gpu))
+    pairs_images = not (jit or on_gpu)
+    return Execution(dtype, jit, whole, strategy, concurrent, pairs_images, on_gpu)
 
 
 def describe(execution: Execution) -> str:

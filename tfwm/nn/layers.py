@@ -5,16 +5,16 @@ Layers take any leading axes and compute in the execution's type. Output layers 
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfwm.core.config.schema import Activation, Init, NetworkConfig, Norm
-from tfwm.nn.execution import is_stepping_back, read
+from tfwm.nn.execution import read
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import leading_shape
+from tfwm.ops.nests import leading_shape, repeat_rows
 from tfwm.ops.noise import Noise
-from tfwm.ops.products import FEW_ROWS, product, thin_product
 from tfwm.ops.transforms import mish
 
 _NARROW = 255  # Outputs, as of the widest two-hot head. More are latents or observations.
@@ -43,6 +43,18 @@ class Style:
 
 
 TDMPC2_STYLE = Style("mish", "layer", "small", norm_epsilon=1e-5)
+
+
+class Split(NamedTuple):
+    """A layer's input in two parts, as if side by side. Each has a product of its own.
+
+    So a gradient to one part spares the other, and a row of `first` that serves `copies`
+    neighbouring rows of `second` is multiplied once.
+    """
+
+    first: tf.Tensor  # [N, F]
+    second: tf.Tensor  # [N * copies, A]
+    copies: int = 1
 
 
 class Dense(tf.Module):
@@ -75,19 +87,22 @@ class Dense(tf.Module):
     def dtype(self) -> tf.DType:
         return self.execution.dtype
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor | Split) -> tf.Tensor:
         return self.apply(x, self.kernel, self.bias)
 
-    def apply(self, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    def apply(self, x: tf.Tensor | Split, kernel: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
         """The same with the weights as arguments, such as those of a few members."""
+        if isinstance(x, Split):
+            upper, lower = tf.split(read(kernel, self.dtype), [x.first.shape[-1], -1], -2)
+            y = self.apply(x.first, upper, bias)
+            y = repeat_rows(y, x.copies) if x.copies > 1 else y
+            return y + self.apply(x.second, lower, None)
         x, kernel = tf.cast(x, self.dtype), read(kernel, self.dtype)
         if kernel.shape.rank == 2 and x.shape.rank != 2:
-            rows = product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
+            rows = self.execution.product(tf.reshape(x, [-1, x.shape[-1]]), kernel)
             y = tf.reshape(rows, [*leading_shape(x, -1), kernel.shape[-1]])
-        elif is_stepping_back() and kernel.shape.rank == 2 and x.shape[0] <= FEW_ROWS:
-            y = thin_product(x, kernel)
         else:
-            y = product(x, kernel)
+            y = self.execution.product(x, kernel)
         return y if bias is None else y + tf.cast(bias, y.dtype)
 
 
@@ -153,7 +168,7 @@ class Hidden(tf.Module):
         self.norm = Normalization(scope, outputs, style.norm, style.norm_epsilon, members=members)
         self.activation = ACTIVATIONS[style.activation]
 
-    def __call__(self, x: tf.Tensor, extra: tf.Tensor | None = None) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor | Split, extra: tf.Tensor | None = None) -> tf.Tensor:
         """`extra` [..., outputs] is the product of further inputs, worked out ahead of a loop."""
         y = self.dense(x)
         return tf.cast(self.activation(self.norm(y if extra is None else y + extra)), y.dtype)
@@ -185,7 +200,7 @@ class MLP(tf.Module):
             else None
         )
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor | Split) -> tf.Tensor:
         for layer in self.hidden:
             x = layer(x)
         return x if self.output is None else self.output(x)

@@ -5,6 +5,7 @@ every weight's gradient, a bfloat16 product falls back on a slower float32 kerne
 right operand, that one is rearranged first, which for a few rows costs more than the product.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,9 +18,8 @@ FEW_ROWS, MANY_ROWS = 32, 128
 
 def product(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """`x` [N, I] or [M, N, I] times `kernel` [I, O] or [M, I, O]."""
-    if x.dtype != tf.bfloat16 or (x.shape[-2] or 0) < MANY_ROWS:
-        return x @ kernel
-    return _product(x, kernel)
+    gains = x.dtype == tf.bfloat16 or x.shape.rank < kernel.shape.rank
+    return _product(x, kernel) if gains and (x.shape[-2] or 0) >= MANY_ROWS else x @ kernel
 
 
 @custom_gradient
@@ -32,6 +32,14 @@ def thin_product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[.
         return to_x, tf.matmul(x, upstream, transpose_a=True)
 
     return x @ kernel, gradient
+
+
+def fence(result: tf.Tensor) -> tf.Tensor:
+    """A product's `result`, unchanged if finite, behind an operation that stops XLA's fusion.
+
+    Fused with a reduction that follows, a product runs on one core, and slowly even there.
+    """
+    return tf.where(result > -math.inf, result, math.nan)
 
 
 def transposed(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:

@@ -1,8 +1,11 @@
 """Elementwise transforms and small statistics."""
 
+import functools
 import math
 
 import tensorflow as tf
+
+_FEW_CLASSES = 8
 
 
 def symlog(x: tf.Tensor) -> tf.Tensor:
@@ -19,6 +22,15 @@ def mish(x: tf.Tensor) -> tf.Tensor:
     power = tf.exp(tf.minimum(x, 5.0 if x.dtype == tf.float16 else 20.0))
     numerator = power * (power + 2)
     return x * (numerator / (numerator + 2))
+
+
+def softmax(logits: tf.Tensor) -> tf.Tensor:
+    """Over the last axis. A short one is written out, since XLA reduces it a row at a time."""
+    if logits.shape[-1] > _FEW_CLASSES:
+        return tf.nn.softmax(logits)
+    top = functools.reduce(tf.maximum, tf.unstack(tf.stop_gradient(logits), axis=-1))
+    odds = tf.exp(logits - top[..., None])
+    return odds * (1 / functools.reduce(tf.add, tf.unstack(odds, axis=-1)))[..., None]
 
 
 def straight_through(value: tf.Tensor, surrogate: tf.Tensor) -> tf.Tensor:
