@@ -145,6 +145,13 @@ def test_at_the_time_limit_a_job_saves_before_it_is_requeued(script, tmp_path, m
     assert job.trial.last_words() == "saved" and requeued.value.code.function.trial == job.trial
 
 
+def test_a_run_does_not_begin_if_its_sweep_was_killed_while_starting_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.getppid", lambda: -1)
+    trial = Trial(tmp_path, ("--help",), 1, 0)
+    assert trial.start().wait() == 128 + signal.SIGTERM
+    assert trial.last_words() == f"$ {trial.command}"
+
+
 @pytest.mark.slow
 def test_a_killed_sweep_finishes_on_the_same_command_and_repeats_no_run(tmp_path, capsys):
     words = [

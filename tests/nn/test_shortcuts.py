@@ -175,7 +175,8 @@ def test_a_written_out_softmax_equals_tensorflows(classes, scale):
 def test_a_fence_changes_no_finite_number_and_hides_no_broken_one():
     x = 1e30 * normal(4, 5)
     assert_equivalent(lambda: fence(x), lambda: x, [x])
-    assert not np.isfinite(fence(tf.constant([np.nan, np.inf, -np.inf]))).any()
+    extremes = fence(tf.constant([np.nan, np.inf, -np.inf]))  # The last is a logit of no chance.
+    np.testing.assert_array_equal(extremes, [np.nan, np.nan, -np.inf])
 
 
 def test_a_thin_product_has_the_gradients_of_a_plain_one():

@@ -16,12 +16,11 @@ def load_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # The imports make nearly a million lasting objects, which each collection would visit again.
+    # The import makes a great many lasting objects, which each collection would visit again.
     gc.disable()
     try:
         with _stderr_only_on_failure():
             importlib.import_module("tensorflow")
-        importlib.import_module("tensorflow_probability.python.distributions")
         gc.freeze()
     finally:
         gc.enable()

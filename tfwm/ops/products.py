@@ -35,11 +35,11 @@ def thin_product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[.
 
 
 def fence(result: tf.Tensor) -> tf.Tensor:
-    """A product's `result`, unchanged if finite, behind an operation that stops XLA's fusion.
+    """A product's `result` behind an operation that stops XLA's fusion. +inf becomes NaN.
 
     Fused with a reduction that follows, a product runs on one core, and slowly even there.
     """
-    return tf.where(result > -math.inf, result, math.nan)
+    return tf.where(result < math.inf, result, math.nan)
 
 
 def transposed(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:

@@ -61,10 +61,14 @@ class Trial:
         self, cores: Collection[int] = (), variables: Mapping[str, str] | None = None
     ) -> "subprocess.Popen[bytes]":
         """Trains in a new process, which saves and ends if this one is killed."""
+        parent = os.getpid()
 
         def prepare() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The sweep's handler would swallow it.
             if sys.platform == "linux":
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+            if os.getppid() != parent:  # It was killed before that took effect.
+                os._exit(128 + signal.SIGTERM)
             # Slurm's warning of the time limit goes to every process, and is for the parent.
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
             if cores:
