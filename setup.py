@@ -52,7 +52,7 @@ setup(
         "imageio>=2.33.0",
         "keras>=3.5.0",
         "mujoco>=3.0.0",
-        "numpy>=1.26.0",
+        "numpy>=1.26.0,<2.6",  # TensorFlow 2.22 fails at import with 2.6.
         "pillow>=10.0.0",
         "protobuf>=4.25.3",
         "psutil>=5.9.4",
