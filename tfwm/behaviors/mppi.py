@@ -171,10 +171,11 @@ class MPPI(Behavior):
         at which the task ended, so that no offset in it makes ending worth seeking or avoiding.
         """
         model, (count, horizon), particles = self.model, plans.shape[1:3], self.config.particles
+        copies = count * particles
         actions = repeat_rows(merge_axes(plans), particles)
         luck = merge_axes(repeat_rows(luck.expand(particles), count))
         if context is not None and context.shape[1]:
-            context = repeat_rows(context, count * particles)
+            context = repeat_rows(context, copies)
         else:
             context = tf.zeros([tf.shape(actions)[0], 0])
 
@@ -205,10 +206,8 @@ class MPPI(Behavior):
             return tf.reduce_mean(split_axis(amount, -1, count, particles), -1)
 
         zeros = tf.zeros_like(luck.keys, tf.float32)
-        start = Progress(
-            repeat_rows(state, count * particles), zeros, zeros + 1, zeros + 1, zeros, zeros
-        )
-        begun, copies = 0, count * particles
+        start = Progress(repeat_rows(state, copies), zeros, zeros + 1, zeros + 1, zeros, zeros)
+        begun = 0
         if isinstance(model, Branching):
             start = advance(0, start, lambda _, action, __: model.branch(state, action, copies))
             begun = 1
