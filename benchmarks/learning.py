@@ -4,7 +4,8 @@
     python benchmarks/learning.py walker_walk --seeds 0 --published curves.csv
 
 Each suite leaves SUITE.png under --logdir. `--published` adds points from a CSV file with the
-columns method, input, task, frames and mean_return.
+columns method, input, task, frames and mean_return. `lunar_lander` and `tdmpc2_pixels` need the
+`video` extra, and the former `pip install box2d`.
 """
 
 import argparse
@@ -51,6 +52,7 @@ SUITES = {
     "rescaled": Suite("--task pendulums.py:rescaled --steps 6000", 1, 50, reward_unit=1e-3),
     "no_velocity": Suite("--task pendulums.py:no_velocity --steps 12000", 1, 50),
     "tdmpc2_pendulum": Suite(f"{TDMPC2} {PENDULUM}", episodes=20),
+    "tdmpc2_pixels": Suite(f"{TDMPC2} {PENDULUM} --observation.inputs image", 1, 20),
     "tdmpc2_cartpole": Suite(f"{TDMPC2} --task gym_CartPole-v1 --steps 15000", 1),
     "tdmpc2_swingup": Suite(f"{TDMPC2} dmc_proprio --task dmc_cartpole_swingup --steps 60000", 1),
     "lunar_lander": Suite("--task gym_LunarLander-v3 --steps 50000", episodes=50),

@@ -1,7 +1,7 @@
 """The figures of docs/planning.md that benchmarks/learning.py does not cover.
 
     python -m benchmarks.planning pendulum cartpole_swingup   the planner beside the RSSM's actor
-    python -m benchmarks.planning two_tasks pixels            TD-MPC2
+    python -m benchmarks.planning two_tasks                   one TD-MPC2 agent on two tasks
 
 Agents are kept under --logdir, so `--mppi '{"horizon": 8}'` tries another planner on the same ones.
 """
@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tfwm
-from tfwm.run.metrics import read_metrics
 
 
 class Comparison(NamedTuple):
@@ -63,21 +62,11 @@ def two_tasks(seed: int) -> None:
         print(f"{task}: {scores[0]:.1f}, and {scores[1]:.1f} for Random")
 
 
-def pixels(seed: int, logdir: Path) -> None:
-    run = logdir / f"pixels-{seed}"
-    settings: dict[str, Any] = {"prefill": 2000, "pretrain": 0, "eval_every": 250, "eval_eps": 0}
-    agent = tfwm.Agent("dmc_walker_walk", ["dmc_vision", *LAPTOP], seed=seed, **settings)
-    agent.fit(steps=4000, verbose=0, logdir=run)
-    for record in read_metrics(run):
-        if losses := {k: round(v, 4) for k, v in record.items() if k.endswith("loss")}:
-            print(record["frames"], losses)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("names", nargs="+", choices=[*COMPARISONS, "two_tasks", "pixels"])
+    parser.add_argument("names", nargs="+", choices=[*COMPARISONS, "two_tasks"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--logdir", type=Path, default=Path("logdir/planning"))
     parser.add_argument("--mppi", type=json.loads, default={})
@@ -85,8 +74,6 @@ def main() -> None:
     for name in args.names:
         if name == "two_tasks":
             two_tasks(args.seeds[0])
-        elif name == "pixels":
-            pixels(args.seeds[0], args.logdir)
         else:
             print("| task | frames | seed | actor | planner | gain |\n" + "|---" * 6 + "|")
             for seed in args.seeds:
