@@ -88,6 +88,12 @@ def test_training_says_the_worst_once_even_across_a_resume(tmp_path, caplog):
     assert [message.partition(".")[0] for message in caplog.messages] == ["It scores below random"]
 
 
+@pytest.mark.parametrize(("evaluations", "said"), [([-1500], False), ([-1500, -1500], True)])
+def test_training_calls_a_run_worse_than_random_only_at_its_second_evaluation(evaluations, said):
+    (finding,) = diagnose(History(lines(evaluations), SETTINGS))
+    assert (finding.name, finding.urgent) == ("below_random", said)
+
+
 @pytest.mark.parametrize("speed", [0.02, 0.5])
 def test_a_model_must_beat_the_last_observation(speed):
     rng = np.random.default_rng(0)

@@ -151,7 +151,8 @@ def _against_random(history: History) -> Finding | None:
             "If it cannot look far enough ahead to see the harm, raise discount.",
             "Otherwise lower the learning rates.",
         )
-        return Finding("below_random", "It scores below random", evidence, advice, urgent=True)
+        lasted = len(recent) > 1  # One lucky episode of the prefill can beat a first evaluation.
+        return Finding("below_random", "It scores below random", evidence, advice, lasted)
     advice = (
         "Deal with any other finding first. With none, it may only need more steps.",
         "Check that the observation holds what the reward depends on, with tfwm check.",
