@@ -298,7 +298,7 @@ recipe+pixels:
   batch_size: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
-  world_model: {representation_scale: 0.1, reward_from: state, reward_gradient: full}
+  world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full}
 
 # Domains
 

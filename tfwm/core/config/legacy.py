@@ -81,6 +81,7 @@ RETUNED: dict[str, dict[str, tuple[Any, ...]]] = {
         "normalize_reward": ("scale",),
         "ibc.optimizer": ("auto",),
         "world_model.reward_head": ("twohot",),
+        "world_model.reward_scale": (1,),
         "actor_critic.critic_head": ("twohot",),
         "actor_critic.slow_critic": ("none",),
         "actor_critic.slow_rate": (0.02,),
