@@ -28,7 +28,6 @@ from tfwm.data.dataset import (
 )
 from tfwm.data.load import load_tasks
 from tfwm.data.readers import logs
-from tfwm.data.top_up import top_up
 from tfwm.envs.contract import close_env
 from tfwm.envs.group import EnvGroup, open_group
 from tfwm.envs.group.clocked import ClockedGroup
@@ -106,9 +105,7 @@ class Sources(contextlib.ExitStack):
         return Provenance(code, self.fingerprints, files=files, is_split=self.is_split)
 
     def prepare_training(self, config: Config) -> None:
-        """Decodes the datasets' videos, and tops up a short log that only a model learns from."""
-        if self.datasets and not self.tasks[0].spaces.rewarded:
-            self.datasets = [top_up(data, config.top_up, config.seed) for data in self.datasets]
+        """Decodes the datasets' videos."""
         side = config.observation.image_size
         self.datasets = [cache_frames(dataset, side) for dataset in self.datasets]
         self.held_out = [cache_frames(dataset, side) for dataset in self.held_out]
