@@ -14,7 +14,6 @@ from tfwm.core.rows import FLAGS, Array, Rows
 Kind = Literal["vector", "image", "discrete"]
 
 SMALLEST_IMAGE = 16  # The least height and width at which an array is taken for an image.
-_UNSET = [("elements", ()), ("rewarded", True), ("signals", ())]  # Left out when spaces are stored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +30,9 @@ class Leaf:
         low: Flat, inclusive, per element. Set for actions and for discrete observations.
         high: Likewise.
         channels_first: Whether an image is [..., C, H, W].
+        pixel_range: The lowest and highest value that a uint8 image declares.
         elements: What a log calls each element. Leaves are equal whatever these are.
+        categories: The text of each choice from `low` on, where a dataset has them. Likewise.
     """
 
     path: tuple[str | int, ...]
@@ -41,7 +42,9 @@ class Leaf:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     channels_first: bool = False
+    pixel_range: tuple[int, int] = (0, 255)
     elements: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    categories: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def size(self) -> int:
@@ -101,6 +104,9 @@ class Spaces:
         action_repeat: The frames in a decision, where that is known.
         rewarded: False for an agent that has only a world model, from data without rewards.
         signals: Which of `action_mask` and `cost` are recorded from the environment.
+        mask_order: The action's leaves, by index, as its space lists them. Empty if by path.
+        bounds_from_data: Whether the action's bounds were read off a dataset, and no environment
+            has given them.
     """
 
     observation: tuple[Leaf, ...]
@@ -109,6 +115,8 @@ class Spaces:
     action_repeat: int | None = None
     rewarded: bool = True
     signals: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    mask_order: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    bounds_from_data: bool = dataclasses.field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         for name, prefix in (("observation", "obs"), ("action", "action")):
@@ -222,25 +230,19 @@ class Spaces:
                 )
 
     def to_json(self) -> dict[str, Any]:
-        def without_unset(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {key: value for key, value in fields if (key, value) not in _UNSET}
-
-        return dataclasses.asdict(self, dict_factory=without_unset)
+        return dataclasses.asdict(self)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Spaces":
-        def leaf(fields: dict[str, Any]) -> Leaf:
-            sequences = fields.keys() & {"path", "shape", "low", "high", "elements"}
-            return Leaf(**{**fields, **{key: tuple(fields[key]) for key in sequences}})
+        leaves = {
+            part: [_restore(Leaf, leaf) for leaf in stored[part]]
+            for part in ("observation", "action")
+        }
+        return _restore(cls, stored | leaves)
 
-        return cls(
-            tuple(map(leaf, stored["observation"])),
-            tuple(map(leaf, stored["action"])),
-            stored["episode_length"],
-            stored["action_repeat"],
-            stored.get("rewarded", True),
-            tuple(stored.get("signals", ())),
-        )
+
+def _restore(cls: Any, stored: dict[str, Any]) -> Any:
+    return cls(**{key: tuple(x) if isinstance(x, list) else x for key, x in stored.items()})
 
 
 def bounds(leaves: Sequence[Leaf]) -> tuple[Array, Array]:
