@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfwm.core.config.keys import Settings, text_keys
-from tfwm.core.config.legacy import ADDED
+from tfwm.core.config.legacy import stored_settings
 from tfwm.core.config.loading import defaults
 from tfwm.core.config.values import Names, coerce
 from tfwm.core.config.yaml_files import plain, read_mapping
@@ -121,7 +121,7 @@ def _runs_below(folder: Path) -> Iterator[Run]:
 
 @functools.cache
 def _unstated() -> Settings:
-    return dict(_dotted(plain(defaults() | ADDED)))
+    return dict(_dotted(plain(defaults() | stored_settings({}, ""))))
 
 
 def _dotted(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -68,7 +68,6 @@ def require_same_data(run: Path, stored: Provenance, data: Sequence[str]) -> Non
 def with_own_code(
     config: Config,
     stored: Provenance,
-    run: Path | None,
     *,
     typed: Collection[str] = (),
     exempt: Collection[str] = (),
@@ -85,8 +84,6 @@ def with_own_code(
         found = source_files(reference)
         here = found[-1] if found else None
         if reference not in stored.code:
-            if here and run and key not in typed:
-                _require_home(reference, here, run, config.logdir)
             continue
         own, digest = Path(stored.code[reference][0]), stored.code[reference][1]
         if here == own or (here and _digest(here) == digest):
@@ -104,23 +101,6 @@ def with_own_code(
         elif here:
             log.warning("%s is %s here, but the run was trained with %s.", reference, here, own)
     return config
-
-
-def _require_home(reference: str, here: Path, run: Path, logdir: str) -> None:
-    """With no record of the file, a relative `logdir` still shows where the run was started."""
-    source, parts = reference.rpartition(":")[0], Path(logdir).parts
-    if Path(source).is_absolute():
-        return
-    if not parts or Path(logdir).is_absolute() or run.resolve().parts[-len(parts) :] != parts:
-        log.info("Taking %s from %s.", reference, here)
-        return
-    home = run.resolve().parents[len(parts) - 1]
-    own = home / (source if source.endswith(".py") else f"{source.replace('.', '/')}.py")
-    if own.is_file() and _digest(own) != _digest(here):
-        raise UsageError(
-            f"{run} names {reference}, which here is {here} and not its own {own}. "
-            f"Run the command in {home}."
-        )
 
 
 def _digest(path: Path) -> str:

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from tfwm.agents.pairing import check_behaviors
 from tfwm.core.config.keys import Settings, merge, to_config, to_settings
-from tfwm.core.config.legacy import ADDED, RETUNED
 from tfwm.core.config.loading import built_in, is_file, load_config, requested, resolve_preset
 from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import plain
@@ -49,15 +48,6 @@ class Request:
         """What a new run would have."""
         return to_settings(check_behaviors(load_config(self.presets, self.chosen, pixels=pixels)))
 
-    def released_defaults(self) -> Settings:
-        """The settings that release 0.1.0 gave to the same request, where today's may differ."""
-        by_presets = requested(self.presets, {})
-        earlier = {k: v[0] for k, v in RETUNED["defaults"].items() if k not in by_presets}
-        for name in self.presets:
-            earlier |= {k: v[0] for k, v in RETUNED.get(name, {}).items() if len(v) == 1}
-        own = {*self.chosen, *MAY_CHANGE}
-        return {key: value for key, value in (ADDED | earlier).items() if key not in own}
-
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
@@ -75,16 +65,7 @@ class StoredRun:
     @property
     def chosen(self) -> list[str]:
         """The keys that its user set, as opposed to the defaults of its day."""
-        if self.stored.chosen is not None:
-            return self.stored.chosen
-        presets, own = self.stored.presets, to_settings(self.checkpoint.config)
-        usual = to_settings(load_config(presets, pixels=self._has_images))
-        earlier = [RETUNED.get(name, {}) for name in ("defaults", *presets)]
-        return [
-            key
-            for key in learning_changes(usual, own)
-            if key not in ADDED and not any(own[key] in values.get(key, ()) for values in earlier)
-        ]
+        return self.stored.chosen or []
 
     def is_answer_to(self, request: Request) -> bool:
         """Whether it is the same experiment: every key that either user chose is equal."""
@@ -103,7 +84,7 @@ class StoredRun:
         if kept := self._departures(request, before):
             kept.sort(key=lambda key: key not in self.chosen)
             log.warning("Keeping the run's %s.", listing(f"{k} {plain(before[k])}" for k in kept))
-        config = with_own_code(config, self.checkpoint.provenance, self.path, typed=request.chosen)
+        config = with_own_code(config, self.checkpoint.provenance, typed=request.chosen)
         if not trust:
             require_trusted(config, self.path, self.path, request.chosen)
         return config
@@ -156,9 +137,7 @@ def open_agent(
     """
     checkpoint, folder = read_agent(source, which), folder_of(source)
     exempt = [*exempt, "callbacks"]  # They belong to the run, and are left behind with it.
-    checkpoint.config = with_own_code(
-        checkpoint.config, checkpoint.provenance, folder, exempt=exempt
-    )
+    checkpoint.config = with_own_code(checkpoint.config, checkpoint.provenance, exempt=exempt)
     if not trust:
         require_trusted(checkpoint.config, source, folder, exempt)
     return checkpoint
