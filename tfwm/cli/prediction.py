@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
 from tfwm.agents.pairing import can_decode
@@ -13,7 +12,7 @@ from tfwm.data.dataset import Dataset, conform
 from tfwm.data.load import load_tasks
 from tfwm.run.checkpoints import Checkpoint
 from tfwm.run.prediction_error import PREDICTORS, prediction_error
-from tfwm.run.provenance import fingerprint
+from tfwm.run.provenance import fingerprint, recorded_data
 from tfwm.run.sources import open_sources
 
 log = logging.getLogger("tfwm")
@@ -43,7 +42,7 @@ def _find_data(args: argparse.Namespace, run: Checkpoint) -> tuple[Dataset | Non
     arguments = stored.files[0][1] if stored.files else config.dataset_args
     given = load_tasks(args.dataset, arguments=arguments) if args.dataset else []
     is_own = bool(given) and list(map(fingerprint, given)) == stored.data
-    own, training = given if is_own else _own_data(run), None
+    own, training = given if is_own else recorded_data(stored, config), None
     if own:
         with open_sources(config, data=own, tasks=run.tasks) as sources:
             training = sources.datasets[0]
@@ -63,16 +62,6 @@ def _find_data(args: argparse.Namespace, run: Checkpoint) -> tuple[Dataset | Non
         f"The data that {args.run} learned from ({places}) is gone or has changed. Give it or "
         "other data with --dataset, or an environment to act in with --task."
     )
-
-
-def _own_data(run: Checkpoint) -> list[Dataset]:
-    """From where it was, or else by its name from this folder. Empty unless it is unchanged."""
-    named = [(path, run.config.dataset_args) for path in run.config.dataset]
-    for files in (run.provenance.files, named):
-        if files and all(Path(path).expanduser().exists() for path, _ in files):
-            data = [x for path, columns in files for x in load_tasks(path, arguments=columns)]
-            return data if list(map(fingerprint, data)) == run.provenance.data else []
-    return []
 
 
 def _text(result: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -14,8 +15,9 @@ from tfwm.core.config.keys import Settings, merge, to_config, to_settings
 from tfwm.core.config.loading import built_in, is_file, load_config, requested, resolve_preset
 from tfwm.core.config.schema import Config
 from tfwm.core.config.yaml_files import plain
-from tfwm.run.checkpoints import Checkpoint, folder_of, read_agent, read_latest
-from tfwm.run.provenance import with_own_code
+from tfwm.core.errors import UsageError
+from tfwm.run.checkpoints import Checkpoint, read_agent, read_latest
+from tfwm.run.provenance import edited_files, require_same_code, with_recorded_paths
 from tfwm.run.settings import (
     MAY_CHANGE,
     StoredSettings,
@@ -24,7 +26,7 @@ from tfwm.run.settings import (
     read_settings,
     require_same_learning,
 )
-from tfwm.run.trust import require_trusted
+from tfwm.run.trust import objection
 
 log = logging.getLogger("tfwm")
 
@@ -84,9 +86,16 @@ class StoredRun:
         if kept := self._departures(request, before):
             kept.sort(key=lambda key: key not in self.chosen)
             log.warning("Keeping the run's %s.", listing(f"{k} {plain(before[k])}" for k in kept))
-        config = with_own_code(config, self.checkpoint.provenance, typed=request.chosen)
-        if not trust:
-            require_trusted(config, self.path, self.path, request.chosen)
+        provenance = self.checkpoint.provenance
+        config = with_recorded_paths(config, provenance, request.chosen)
+        # --trust overcomes both objections, so the user must see both before giving it.
+        untrusted = "" if trust else objection(config, self.path, request.chosen)
+        try:
+            require_same_code(self.path, provenance, config, trust=trust)
+        except UsageError as error:
+            raise UsageError(f"{error}\n{untrusted}".strip()) from None
+        if untrusted:
+            raise UsageError(untrusted)
         return config
 
     def _departures(self, request: Request, own: Settings) -> list[str]:
@@ -105,7 +114,7 @@ def default_run(
     """The directory for a command with no `logdir`, and the run in it.
 
     It is named after the task, the presets and the seed. If another experiment has that name, a
-    digest of the user's own settings is added.
+    digest of the user's own settings is added, and for each further version of its code a number.
     """
     subjects = config.task or [Path(path).stem for path in config.dataset]
     names = [Path(task).name.replace(".py:", "_") if ".py:" in task else task for task in subjects]
@@ -115,12 +124,22 @@ def default_run(
     own = [(key, plain(settings[key])) for key in sorted(request.chosen) if key not in MAY_CHANGE]
     usual = Path("logdir", name)
     other = Path("logdir", f"{name}-{hashlib.sha256(repr(own).encode()).hexdigest()[:6]}")
-    if not other.exists():
-        run = StoredRun.read(usual)
-        if run is None or run.is_answer_to(request):
-            return usual, run
-        log.info("%s holds a run with other settings.", usual)
-    return other, StoredRun.read(other)
+    versions = itertools.chain([other], (Path(f"{other}-{n}") for n in itertools.count(2)))
+    taken = list(itertools.takewhile(Path.exists, versions))
+    notice = ""
+    for path in [*reversed(taken), usual]:
+        run = StoredRun.read(path)
+        if run and path == usual and not run.is_answer_to(request):
+            notice = notice or f"{usual} holds a run with other settings."
+        elif run and (edited := edited_files(run.checkpoint.provenance, config)):
+            notice = notice or (
+                f"{path} was trained with another version of {' and '.join(edited)}, so this is a "
+                f"new run. To go on with that one, add --logdir {path} --trust."
+            )
+        else:
+            return path, run
+    log.warning("%s", notice)
+    return Path(f"{other}-{len(taken) + 1}") if taken else other, None
 
 
 def open_agent(
@@ -135,9 +154,11 @@ def open_agent(
     Args:
         exempt: The keys whose stored value will not be used.
     """
-    checkpoint, folder = read_agent(source, which), folder_of(source)
+    checkpoint = read_agent(source, which)
     exempt = [*exempt, "callbacks"]  # They belong to the run, and are left behind with it.
-    checkpoint.config = with_own_code(checkpoint.config, checkpoint.provenance, exempt=exempt)
-    if not trust:
-        require_trusted(checkpoint.config, source, folder, exempt)
+    checkpoint.config = with_recorded_paths(checkpoint.config, checkpoint.provenance, exempt)
+    if not trust and (untrusted := objection(checkpoint.config, source, exempt)):
+        raise UsageError(untrusted)
+    for file in edited_files(checkpoint.provenance, checkpoint.config):
+        log.warning("%s was trained with another version of %s.", source, file)
     return checkpoint

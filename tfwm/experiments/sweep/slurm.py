@@ -5,8 +5,10 @@ import logging
 import math
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,7 +68,8 @@ class Cluster:
             log.info("%d are already in Slurm's queue.", len(trials) - len(wanted))
         if not wanted:
             return 0
-        executor = self._submitit.SlurmExecutor(folder / ".slurm", max_num_timeout=_MOST_REQUEUES)
+        python = shlex.join([sys.executable, "-P"])  # Nothing is imported from the working folder.
+        executor = self._submitit.SlurmExecutor(folder / ".slurm", _MOST_REQUEUES, python=python)
         cpus = self._options.get("cpus_per_task")
         executor.update_parameters(
             job_name="tfwm",

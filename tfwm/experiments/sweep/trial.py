@@ -79,7 +79,7 @@ class Trial:
             with self.log.open("a", encoding="utf-8", errors="replace") as output:
                 print(f"$ {self.command}", file=output, flush=True)
                 return subprocess.Popen(
-                    [sys.executable, "-m", "tfwm", "train", *self.words],
+                    [sys.executable, "-P", "-m", "tfwm", "train", *self.words],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
