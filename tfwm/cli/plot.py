@@ -31,7 +31,9 @@ def plot(args: argparse.Namespace) -> int:
     y, (key, unit) = choose_metric(runs, args.y, points=2), _AXES[x]
     runs = _with_curves(without_repeats(runs, y), key, y)
     normalize = not args.raw and y in RETURNS and all(run.atari_scores for run in runs)
-    groups = group_runs(runs, over_tasks=args.over_tasks)
+    groups = group_runs(
+        runs, over_tasks=args.over_tasks, show_args=getattr(args, "show_args", False)
+    )
     if args.over_tasks:
         _check_tasks(groups, runs, y in RETURNS and not share_a_scale(runs, raw=args.raw))
 
@@ -43,14 +45,14 @@ def plot(args: argparse.Namespace) -> int:
     for index, group in enumerate(groups):
         tasks = group.by_task.values()
         steps, values = align([r.curve(key, y, normalize=normalize) for x in tasks for r in x])
-        strata = np.split(values, np.cumsum([len(own) for own in tasks])[:-1])
+        strata = np.split(values, np.cumsum([len(seeds) for seeds in tasks])[:-1])
         lines.append(_draw(axes, index, steps / unit, strata, STATISTICS[stat]))
         labels.append(group.label + _seeds(strata))
     # Names are users' text, so they must not be read as mathtext.
     legend = figure.legend(lines, labels, loc="outside lower left", frameon=False, fontsize=9)
     for text in legend.get_texts():
         text.set_parse_math(False)
-    if any(len(own) > 1 for group in groups for own in group.by_task.values()):
+    if any(len(seeds) > 1 for group in groups for seeds in group.by_task.values()):
         title = f"{'Mean' if stat == 'mean' else 'Interquartile mean'} and 95% bootstrap interval"
         axes.set_title(title, fontsize=10, loc="left")
     axes.set_xlabel(x)

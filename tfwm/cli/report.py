@@ -25,18 +25,20 @@ def report(args: argparse.Namespace) -> int:
     from tfwm.experiments.report.examination import Examination
     from tfwm.experiments.report.page import render
 
-    examination = Examination(run)
-    if examination.can_open(which, trust=args.trust):
+    examination = Examination(run, which, trust=args.trust, film=args.video)
+    if examination.checkpoint:
         load_tensorflow()
-        examination.probe_agent(which, trust=args.trust, film=args.video)
-    page = render(examination)
+        examination.probe_agent(examination.checkpoint)
+    page = render(examination, show_args=getattr(args, "show_args", False))
     with atomic_write(out) as file:
         file.write(page.encode(errors="replace"))
     for note in examination.notes:
-        log.info("%s", note)
+        log.info("%s", " ".join(note).strip())
     for finding in examination.findings:
         print(f"{finding.title}. {finding.evidence}")
-    if not examination.findings:
+    if not examination.is_complete:
+        print("Not every check could be made, so this does not show that the run is sound.")
+    elif not examination.findings:
         print("No findings.")
     log.info("Wrote %s", out)
     return 0

@@ -26,7 +26,7 @@ CODE_KEYS = (
 )
 
 user_modules: dict[str, str] = {}
-"""Each module that the user's code has asked for and that is not installed, and from what folder."""
+"""Each module that the user's code has asked for and is not installed, with that code's folder."""
 
 _given: dict[str, Callable[..., Any]] = {}  # What this process was handed as an object.
 

@@ -1,6 +1,8 @@
 """Scores groups of runs after equal training, and says which differences the seeds support."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,10 @@ from tfwm.experiments.intervals import Interval
 from tfwm.experiments.runs import RETURNS, Run, choose_metric
 
 HUMAN_NORMALISED = "human-normalised score"
+_DIRECTION = re.compile(
+    r"(?:(?P<higher>return|reward|success|fps)"
+    r"|(?P<lower>error|loss|cost|skipped|late_share|_ms|seconds))(?:/|$)"
+)
 
 
 @dataclasses.dataclass
@@ -24,8 +30,9 @@ class Result:
         seeds: Over several tasks, the fewest that any has.
         interval: Of the mean.
         at: The frames, or offline updates, at which it was scored. None over several tasks.
-        difference: The interval of its mean less the leader's. None for the leader.
-        verdict: `leads`, `behind`, `undecided` or `too few seeds`. None with nothing to compare.
+        difference: The interval of its mean less the leader's, widened for the number of groups.
+        verdict: `leads`, `behind`, `undecided` or `too few seeds`. None with nothing to compare,
+            or if it is not known which way is better.
     """
 
     label: str
@@ -56,24 +63,39 @@ class Comparison:
     notes: list[str]
 
 
-def compare(runs: Sequence[Run], metric: str | None, at: int | None, *, raw: bool) -> Comparison:
-    """Scores each task's runs at `at`, or else at the latest point that all of them reached."""
+def compare(
+    runs: Sequence[Run],
+    metric: str | None,
+    at: int | None,
+    *,
+    raw: bool,
+    better: str | None = None,
+    show_args: bool = False,
+) -> Comparison:
+    """Scores each task's runs at `at`, or else at the latest point that all of them reached.
+
+    Args:
+        better: `higher` or `lower`. By default the metric's name says which.
+    """
     metric = choose_metric(runs, metric)
+    if not better and (known := _DIRECTION.search(metric)):
+        better = known.lastgroup
     collected = any(record.get("frames") for run in runs for record in run.records)
     scorer = _Scorer(metric, "frames" if collected else "updates", raw)
     runs = without_repeats(runs, metric)
-    subjects = list(dict.fromkeys(run.subject for run in runs))
-    for subject in subjects:
+    for subject in dict.fromkeys(run.subject for run in runs):
         scorer.read([run for run in runs if run.subject == subject], at)
     if not (scored := [run for run in runs if run in scorer.scores]):
         raise UsageError(f"No run has {metric} at {at or 0:,} {scorer.axis}. Give another --at.")
-    groups, subjects = group_runs(scored), list(scorer.points)
-    results = [
-        result
-        for subject in subjects
-        for result in scorer.rank([group for group in groups if subject in group.by_task])
-    ]
-    pooled = scorer.pool(scored) if len(subjects) > 1 else []
+    groups = group_runs(scored, show_args=show_args)
+    tables = [[x for x in groups if subject in x.by_task] for subject in scorer.points]
+    overall = scorer.pool(scored, show_args) if len(tables) > 1 else []
+    # The scores pick the leader, so any pair in a table could be the one that is judged.
+    pairs = sum(math.comb(len(table), 2) for table in [*tables, overall])
+    results = [result for table in tables for result in scorer.rank(table, better, pairs)]
+    pooled = scorer.rank(overall, better, pairs)
+    if pairs and not better:
+        scorer.notes.append(f"For verdicts on {metric}, add --better higher or --better lower.")
     if any(not result.enough_seeds for result in pooled or results):
         scorer.notes.append(
             f"There are too few seeds to tell: with fewer than {intervals.FEWEST_SEEDS}, an "
@@ -116,9 +138,9 @@ class _Scorer:
                 when = f"at {at:,} {self.axis}" if run in ends else "yet"
                 self.notes.append(f"{run.path} is left out: it has no {self.metric} {when}.")
 
-    def pool(self, runs: Sequence[Run]) -> list[Result]:
-        """Results over all tasks, for the settings that were run on each."""
-        groups = group_runs(runs, over_tasks=True)
+    def pool(self, runs: Sequence[Run], show_args: bool) -> list[Group]:
+        """The settings that were run on every task."""
+        groups = group_runs(runs, over_tasks=True, show_args=show_args)
         complete = [group for group in groups if len(group.by_task) == len(self.points)]
         if not complete:
             return []
@@ -127,17 +149,16 @@ class _Scorer:
                 self.notes.append(f"{group.label} lacks some tasks, so it has no score over all.")
         if self.metric in RETURNS and not share_a_scale(runs, raw=not self.normalize):
             self.notes.append("Over all tasks, the one with the largest returns weighs the most.")
-        return self.rank(complete)
+        return complete
 
-    def rank(self, groups: Sequence[Group]) -> list[Result]:
+    def rank(self, groups: Sequence[Group], better: str | None, pairs: int) -> list[Result]:
         """Groups with the same tasks, the best first, each held against that one."""
-        lower_is_better = self.metric.endswith(("error", "loss", "cost"))
         rows = [(self._result(group), self._strata(group)) for group in groups]
-        rows.sort(key=lambda row: row[0].mean, reverse=not lower_is_better)
-        leader, best = rows[0]
-        for result, strata in rows[1:]:
+        rows.sort(key=lambda row: row[0].mean, reverse=better != "lower")
+        for result, strata in rows[1:] if better else ():
+            leader, best = rows[0]
             leader.verdict = "leads"
-            result.difference = gap = intervals.difference_interval(strata, best)
+            result.difference = gap = intervals.difference_interval(strata, best, pairs)
             if gap and result.enough_seeds and leader.enough_seeds:
                 result.verdict = "undecided" if gap[0] <= 0 <= gap[1] else "behind"
             else:

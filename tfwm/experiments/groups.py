@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfwm.core.config.keys import Settings
-from tfwm.experiments.runs import Run
+from tfwm.experiments.runs import Run, is_argument
 from tfwm.run.settings import LOGGING
 
 _SAME_CURVE = (*LOGGING, "seed", "steps", "jit", "strategy")
@@ -30,21 +30,28 @@ class Group:
         return {name: [run for run in self.runs if run.subject == name] for name in subjects}
 
 
-def group_runs(runs: Sequence[Run], *, over_tasks: bool = False) -> list[Group]:
+def group_runs(
+    runs: Sequence[Run], *, over_tasks: bool = False, show_args: bool = False
+) -> list[Group]:
     """With `over_tasks`, the runs of a group may also differ in their task."""
-    identities: list[Settings] = []
-    members: list[list[Run]] = []
+    groups: list[Group] = []
     for run in runs:
         identity = _identity(run, over_tasks)
-        if identity not in identities:
-            identities.append(identity)
-            members.append([])
-        members[identities.index(identity)].append(run)
-    examples = [(own[0], identity) for own, identity in zip(members, identities, strict=True)]
-    groups = []
-    for (example, identity), own in zip(examples, members, strict=True):
-        settings = _differences(example, identity, examples)
-        groups.append(Group(_label(settings, own), settings, own))
+        alike = [group for group in groups if group.settings == identity]
+        if same := [x for x in alike if not any(_conflicts(run, other) for other in x.runs)]:
+            same[0].runs.append(run)
+            continue
+        if alike and not over_tasks:
+            other, what = next((x, c) for x in alike[0].runs if (c := _conflicts(run, x)))
+            log.warning("%s is no seed of %s: %s differs.", run.path, other.path, what[0])
+        groups.append(Group("", identity, [run]))
+    for group, settings in [(group, _differences(group, groups)) for group in groups]:
+        for key, value in settings.items():
+            # Text may be a password. A sweep's value is in its folder's name already.
+            is_private = is_argument(key) and '"' in json.dumps(value, default=str)
+            if is_private and not show_args and f"{key}=" not in str(group.runs[0].path):
+                settings[key] = "hidden"
+        group.label, group.settings = _label(settings, group.runs), settings
     labels = [group.label for group in groups]
     for group in groups:
         if labels.count(group.label) > 1:
@@ -73,28 +80,32 @@ def show(value: Any) -> str:
 
 
 def _identity(run: Run, over_tasks: bool) -> Settings:
-    ignored = {*_SAME_CURVE, *["task"] * over_tasks}
+    ignored = set(_SAME_CURVE)
     if not run.settings["dataset"]:  # A dataset's budget also sets how the rates decay.
         ignored.add("updates")
-    return {key: value for key, value in run.settings.items() if key not in ignored}
+    settings = {key: value for key, value in run.settings.items() if key not in ignored}
+    if run.subject != "+".join(run.settings["dataset"]):
+        settings["task"] = list(run.tasks) or [run.subject]
+    return settings | {"task": None} if over_tasks else settings
 
 
-def _differences(run: Run, own: Settings, examples: Sequence[tuple[Run, Settings]]) -> Settings:
+def _conflicts(run: Run, other: Run) -> list[str]:
+    return [name for name, x in run.versions.items() if other.versions.get(name, x) != x]
+
+
+def _differences(group: Group, groups: Sequence[Group]) -> Settings:
     """What a preset or a task brings with it goes unsaid, since their names say it."""
-    named: Settings = {}
-    if any(other.get("task") != own.get("task") for _, other in examples):
-        named["task"] = own["task"]
-    if any(sorted(other.presets) != sorted(run.presets) for other, _ in examples):
-        named["configs"] = run.presets
-    for other, theirs in examples:
-        alike = sorted(other.presets) == sorted(run.presets) and own.get("task") == theirs.get(
-            "task"
-        )
-        for key in own | theirs:
-            if own.get(key) != theirs.get(key) and (alike or run.was_chosen(key)):
-                named.setdefault(key, own.get(key))
-    first = sorted(named, key=lambda key: (key not in ("task", "configs"), not run.was_chosen(key)))
-    return {key: named[key] for key in first}
+    run, ours, named = group.runs[0], group.settings, {}
+    for other in groups:
+        theirs, same_presets = other.settings, sorted(other.runs[0].presets) == sorted(run.presets)
+        if not same_presets:
+            named["configs"] = run.presets
+        alike = same_presets and ours["task"] == theirs["task"]
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key) and (alike or key == "task" or run.was_chosen(key)):
+                named[key] = ours.get(key)
+    order = sorted(named, key=lambda k: (k != "task", k != "configs", not run.was_chosen(k)))
+    return {key: named[key] for key in order}
 
 
 def _label(settings: Settings, runs: Sequence[Run]) -> str:
@@ -108,10 +119,10 @@ def _label(settings: Settings, runs: Sequence[Run]) -> str:
 
 
 def _repeats(run: Run, other: Run, metric: str) -> bool:
-    if run.settings["seed"] != other.settings["seed"]:
+    if run.settings["seed"] != other.settings["seed"] or _conflicts(run, other):
         return False
     if _identity(run, False) != _identity(other, False):
         return False
-    own, theirs = (dict(each.curve("step", metric).T) for each in (run, other))
-    shared = own.keys() & theirs.keys()
-    return bool(shared) and all(own[step] == theirs[step] for step in shared)
+    ours, theirs = (dict(each.curve("step", metric).T) for each in (run, other))
+    shared = ours.keys() & theirs.keys()
+    return bool(shared) and all(ours[step] == theirs[step] for step in shared)

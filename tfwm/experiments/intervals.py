@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from tfwm.core.rows import Array
 
@@ -27,9 +27,7 @@ def mean(strata: Strata) -> Array:
 
 def interquartile_mean(strata: Strata) -> Array:
     """The mean of all runs but the lowest and the highest quarter."""
-    ranked = np.sort(np.concatenate(strata, -1), -1)
-    cut = ranked.shape[-1] // 4
-    return ranked[..., cut : ranked.shape[-1] - cut].mean(-1)
+    return stats.trim_mean(np.concatenate(strata, -1), 0.25, axis=-1)
 
 
 STATISTICS: dict[str, Statistic] = {"mean": mean, "iqm": interquartile_mean}
@@ -47,10 +45,18 @@ def interval(strata: Strata, statistic: Statistic, resamples: int = RESAMPLES) -
     return float(low), float(high)
 
 
-def difference_interval(first: Strata, second: Strata) -> Interval | None:
-    """For the mean of `first` less that of `second`."""
-    count = len(first)
-    return interval([*first, *second], lambda both: mean(both[:count]) - mean(both[count:]))
+def difference_interval(first: Strata, second: Strata, comparisons: int = 1) -> Interval | None:
+    """Welch's, for the mean of `first` less that of `second`.
+
+    With Bonferroni's correction, all of that many `comparisons` hold together with `CONFIDENCE`.
+    Resampling a few seeds cannot reach so far into the tails.
+    """
+    if min(map(len, [*first, *second])) < 2:
+        return None
+    variance, freedom, _ = _welch([*first, *second])
+    quantile = stats.t.isf((1 - CONFIDENCE) / 2 / comparisons, freedom)
+    gap, margin = mean(first) - mean(second), quantile * np.sqrt(variance) / len(first)
+    return float(gap - margin), float(gap + margin)
 
 
 def expanded_tail(strata: Strata) -> float:
@@ -59,13 +65,7 @@ def expanded_tail(strata: Strata) -> float:
     Plain percentiles cover about 90% with ten seeds: resampling understates the variance, and
     ignores that it is estimated. This corrects both, with Welch's degrees of freedom.
     """
-    sizes = np.array([len(scores) for scores in strata])
-    variances = np.array([scores.var(ddof=1) for scores in strata]) / sizes
-    if not variances.any():
-        return (1 - CONFIDENCE) / 2
-    shares = variances / variances.sum()
-    freedom = 1 / np.sum(shares**2 / (sizes - 1))
-    narrowing = np.sqrt(np.sum(shares * (sizes - 1) / sizes))
+    _, freedom, narrowing = _welch(strata)
     return float(special.ndtr(special.stdtrit(freedom, (1 - CONFIDENCE) / 2) / narrowing))
 
 
@@ -73,3 +73,12 @@ def has_enough_seeds(strata: Strata) -> bool:
     """Over several tasks, fewer seeds of each will do."""
     sizes = [len(scores) for scores in strata]
     return min(sizes) >= FEWEST_SEEDS or (min(sizes) >= 3 and len(sizes) >= 5)
+
+
+def _welch(strata: Strata) -> tuple[float, float, float]:
+    """The summed variance of the means, its degrees of freedom, and how resampling narrows it."""
+    sizes = np.array([len(scores) for scores in strata])
+    variances = np.array([scores.var(ddof=1) for scores in strata]) / sizes
+    shares = variances / variances.sum() if variances.any() else np.ones(len(sizes)) / len(sizes)
+    freedom = 1 / np.sum(shares**2 / (sizes - 1))
+    return variances.sum(), freedom, np.sqrt(np.sum(shares * (sizes - 1) / sizes))

@@ -1,7 +1,9 @@
-"""Reads the settings and logs of runs, finished or not, without their checkpoints."""
+"""Reads the settings and logs of runs, finished or not. No TensorFlow."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,9 +18,12 @@ from tfwm.core.config.values import Names, coerce
 from tfwm.core.config.yaml_files import plain, read_mapping
 from tfwm.core.errors import UsageError, suggest
 from tfwm.core.files import check_version
+from tfwm.core.imports import CODE_KEYS
 from tfwm.core.rows import Array
 from tfwm.experiments.atari_scores import reference_scores
+from tfwm.run.checkpoints import read_latest
 from tfwm.run.metrics import read_metrics, series
+from tfwm.run.provenance import Provenance
 
 SCORES = ("eval_return", "train_return", "held_out_error")
 RETURNS = SCORES[:2]
@@ -57,10 +62,33 @@ class Run:
     def tasks(self) -> Names:
         return coerce("task", self.settings["task"], Names)
 
-    @property
+    @functools.cached_property
     def subject(self) -> str:
         """What it is scored on: its tasks, or else its datasets."""
-        return "+".join(self.tasks or coerce("dataset", self.settings["dataset"], Names))
+        names, provenance = self._learned_from
+        datasets = coerce("dataset", self.settings["dataset"], Names)
+        return "+".join(self.tasks or provenance.environments or datasets or names) or str(
+            self.path
+        )
+
+    @functools.cached_property
+    def versions(self) -> dict[str, Any]:
+        """The digests of its code and its data, where they are known."""
+        provenance, callbacks = self._learned_from[1], self.settings["callbacks"]
+        code = {name: entry[1] for name, entry in provenance.code.items() if name not in callbacks}
+        return code | ({"its data": provenance.data} if provenance.data else {})
+
+    @functools.cached_property
+    def _learned_from(self) -> tuple[list[str], Provenance]:
+        """The names of its tasks, and their provenance. Checkpoints are read only if need be."""
+        names_code = any(":" in str(self.settings.get(key)) for key in CODE_KEYS)
+        with contextlib.suppress(UsageError):  # A damaged run still has a log.
+            is_needed = names_code or self.settings["dataset"] or not self.tasks
+            if is_needed and (latest := read_latest(self.path)):
+                marks = [latest.provenance.data, [task.spaces.to_json() for task in latest.tasks]]
+                mark = hashlib.sha256(repr(marks).encode()).hexdigest()[:6]
+                return [f"{task.name} ({mark})" for task in latest.tasks], latest.provenance
+        return [], Provenance()
 
     @property
     def atari_scores(self) -> tuple[float, float] | None:
@@ -82,7 +110,7 @@ def find_runs(folders: Sequence[str]) -> list[Run]:
     """The runs that are `folders` or lie below them, each once."""
     runs: dict[Path, Run] = {}
     for folder in folders:
-        found = list(_runs_below(Path(folder).expanduser()))
+        found = list(_runs_below(Path(folder).expanduser(), set()))
         if not found:
             raise UsageError(f"{folder} is not a run directory, and holds none.")
         runs |= {run.path.resolve(): run for run in found}
@@ -111,12 +139,21 @@ def align(curves: Sequence[Array]) -> tuple[Array, Array]:
     return steps, np.array([np.interp(steps, *curve) for curve in curves])
 
 
-def _runs_below(folder: Path) -> Iterator[Run]:
-    for parent, children, _ in os.walk(folder):
-        run = Run.read(Path(parent))
-        children[:] = [] if run else sorted(name for name in children if name[0] != ".")
-        if run:
-            yield run
+def is_argument(key: str) -> bool:
+    """Whether a dotted key lies within `task_args` or its like, whose values may be secret."""
+    return "_args." in key
+
+
+def _runs_below(folder: Path, seen: set[Path]) -> Iterator[Run]:
+    """Follows links, but enters no folder twice."""
+    if not (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)) or folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    if run := Run.read(folder):
+        yield run
+    else:
+        for child in sorted(folder.glob("[!.]*")):
+            yield from _runs_below(child, seen)
 
 
 @functools.cache

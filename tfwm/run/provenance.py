@@ -155,7 +155,7 @@ def with_recorded_paths(config: Config, stored: Provenance, exempt: Collection[s
 
 
 def _describe(env: gymnasium.Env) -> str:
-    """Its name, and a digest of its class's source and the arguments that Gymnasium made it with."""
+    """Its name, and a digest of its class's source and of what `gymnasium.make` passed to it."""
     kind, spec, source = type(env.unwrapped), env.unwrapped.spec, ""
     with contextlib.suppress(OSError, TypeError):  # A class from a notebook or an extension.
         source = inspect.getsource(kind)

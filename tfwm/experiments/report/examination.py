@@ -1,9 +1,9 @@
 """Gathers what a report shows. Whatever cannot be had becomes a note, and the rest goes on."""
 
 import contextlib
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from tfwm.data.load import load_dataset
 from tfwm.data.readers.run import find_tasks
 from tfwm.experiments.report import probes, verdicts
 from tfwm.experiments.runs import Run
+from tfwm.run.checkpoints import Checkpoint
 from tfwm.run.findings import Finding, History, diagnose
+from tfwm.run.provenance import recorded_data
 from tfwm.run.resuming import open_agent
 from tfwm.run.sources import open_sources
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from tfwm.api import Agent
 
 _MOST_CHUNKS = 8  # Of the replay, spread over the run.
-_NOT_LOADED = "The agent was not loaded, so its model and actor were not checked"
+_NOT_LOADED = "The agent was not loaded, so its model and actor were not checked."
 _BAD_SCORES = ("below_random", "like_random", "collapsed")
 
 
@@ -31,58 +33,57 @@ class Examination:
     """The log's findings at once, and after `probe_agent` the agent's too.
 
     Attributes:
+        notes: What is missing, each with the error that caused it, which may quote an argument.
+        is_complete: Whether every check was made.
         videos: GIFs by their captions.
-        step: That of the checkpoint that was probed.
+        checkpoint: The one that is probed, if it can be opened.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.history = run, History(run.records, run.settings)
+    def __init__(self, run: Run, which: Any, *, trust: bool, film: bool | None) -> None:
+        self.run, self.history, self._films = run, History(run.records, run.settings), film
         self.findings = diagnose(self.history)
-        self.notes: list[str] = []
+        self.notes: list[tuple[str, str]] = []
+        self.is_complete = True
         self.forecast: probes.Forecast | None = None
         self.actions: probes.Actions | None = None
-        self.step: int | None = None
         self.videos: dict[str, bytes] = {}
-        self._tasks: tuple[Task, ...] = ()
+        self.checkpoint: Checkpoint | None = None
         self._has_policy_video = self._add_stored_video("policy", "The policy")
         self._add_stored_video("open_loop", "Truth, open-loop prediction and their difference")
         if not self.history.had_a_chance:
-            self.notes.append("The run is too young for most checks.")
+            self._skip("The run is too young for most checks.")
         elif self.history.frames and not self.history.random_level:
-            self.notes.append("No random episode was logged, so there is no random level.")
-
-    def can_open(self, which: Any, *, trust: bool) -> bool:
-        """Reads the checkpoint, which needs no TensorFlow."""
+            self._skip("No random episode was logged, so there is no random level.")
         with self._noting(_NOT_LOADED):
-            checkpoint = open_agent(self.run.path, which, (), trust=trust)
-            self._tasks, self.step = checkpoint.tasks, checkpoint.progress.step
-        return self.step is not None
+            self.checkpoint = open_agent(run.path, which, (), trust=trust)
 
-    def probe_agent(self, which: Any, *, trust: bool, film: bool | None) -> None:
+    def probe_agent(self, checkpoint: Checkpoint) -> None:
         """By default only a built-in simulator is filmed: one's own task may drive a machine."""
-        from tfwm.api import load
+        from tfwm.api.agent import from_checkpoint
 
         # These few calls take less time than XLA would to compile them.
         execution = {"jit": False, "precision": "float32", "strategy": "single"}
         with self._noting(_NOT_LOADED):
-            agent = load(self.run.path, which, trust=trust, **execution)
-            with self._noting("The model and actor were not checked, for want of recorded steps"):
-                self._probe(agent, self._data(agent))
-            own_code = any(":" in task for task in self.run.tasks)
-            lacks_video = film is None and self.run.tasks and not self._has_policy_video
-            if film or (lacks_video and not own_code):
-                self._film(agent)
+            agent = from_checkpoint(checkpoint, execution)
+            with self._noting("The model and actor were not checked, for want of recorded steps."):
+                self._probe(agent, checkpoint.tasks, self._data(checkpoint))
+            names_code = any(":" in task for task in self.run.tasks)
+            lacks_video = self._films is None and self.run.tasks and not self._has_policy_video
+            if self._films or (lacks_video and not names_code):
+                self._film(agent, checkpoint)
             elif lacks_video:
-                self.notes.append("For a video, add --video. It plays one episode of the task.")
+                self.notes.append(
+                    ("For a video, add --video. It plays one episode of the task.", "")
+                )
 
-    def _probe(self, agent: "Agent", data: Dataset) -> None:
-        (name, spaces), history = self._tasks[0], self.history
+    def _probe(self, agent: "Agent", tasks: Sequence[Task], data: Dataset) -> None:
+        (name, spaces), history = tasks[0], self.history
         windows = probes.sample_windows(data)
-        if len(self._tasks) > 1:
-            self.notes.append(f"The actions and the video are those of the first task, {name}.")
-        with self._noting("There are no open-loop predictions"):
+        if len(tasks) > 1:
+            self._skip(f"The actions and the video are those of the first task, {name}.")
+        with self._noting("There are no open-loop predictions."):
             self.forecast = probes.forecast(agent, spaces, windows)
-        with self._noting("The actor was not checked"):
+        with self._noting("The actor was not checked."):
             self.actions = probes.try_actions(agent, spaces, windows, name)
         if not history.had_a_chance:
             return
@@ -96,7 +97,7 @@ class Examination:
             count = min(4 * len(data), 2**27 // spaces.row_bytes)
             self._add(verdicts.judge_rewards(data.sample(count, 1, np.random.default_rng(0))))
 
-    def _data(self, agent: "Agent") -> Dataset:
+    def _data(self, checkpoint: Checkpoint) -> Dataset:
         if stored := find_tasks(self.run.path):
             places = np.unique(np.linspace(0, len(stored[0]) - 1, _MOST_CHUNKS).round().astype(int))
             parts = []
@@ -106,20 +107,21 @@ class Examination:
                     parts.append(load_dataset(stored[0][place].path))
             if parts:
                 return merge(parts)
-        if not agent.config.dataset:
-            raise UsageError("The run has stored no episodes, and names no dataset.")
-        with open_sources(agent.config, data=agent.config.dataset, tasks=self._tasks) as sources:
+        if not (data := recorded_data(checkpoint.provenance, checkpoint.config)):
+            raise UsageError("The run has no episodes, and no data that is still in its files.")
+        with open_sources(checkpoint.config, data=data, tasks=checkpoint.tasks) as sources:
             return sources.datasets[0]
 
-    def _film(self, agent: "Agent") -> None:
-        with self._noting("There is no video"), tempfile.TemporaryDirectory() as folder:
+    def _film(self, agent: "Agent", checkpoint: Checkpoint) -> None:
+        caption = f"A new episode of the policy of step {checkpoint.progress.step:,}"
+        with self._noting("There is no video.", is_check=False), TemporaryDirectory() as folder:
             video = Path(folder, "policy.gif")
-            agent.evaluate(episodes=1, task=self._tasks[0].name, video=video)
-            self.videos[f"A new episode of the policy of step {self.step:,}"] = video.read_bytes()
+            agent.evaluate(episodes=1, task=checkpoint.tasks[0].name, video=video)
+            self.videos[caption] = video.read_bytes()
 
     def _add_stored_video(self, name: str, caption: str) -> bool:
         latest = max((self.run.path / "videos").glob(f"{name}-{'[0-9]' * 9}*.gif"), default=None)
-        if latest:
+        if latest and self._films is not False:
             step = latest.stem.partition("-")[2].lstrip("0") or "0"
             self.videos[f"{caption}, at step {step}"] = latest.read_bytes()
         return latest is not None
@@ -127,10 +129,15 @@ class Examination:
     def _add(self, finding: Finding | None) -> None:
         self.findings += [finding] if finding else []
 
+    def _skip(self, consequence: str) -> None:
+        self.notes.append((consequence, ""))
+        self.is_complete = False
+
     @contextlib.contextmanager
-    def _noting(self, consequence: str) -> Iterator[None]:
+    def _noting(self, consequence: str, *, is_check: bool = True) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # A broken run is the one that most needs its report.
             explained = isinstance(error, UsageError | RunError)
-            self.notes.append(f"{consequence}. {error if explained else repr(error)}")
+            self.notes.append((consequence, str(error) if explained else repr(error)))
+            self.is_complete &= not is_check

@@ -13,14 +13,15 @@ from tfwm.experiments.groups import show
 from tfwm.experiments.report import figures
 from tfwm.experiments.report.examination import Examination
 from tfwm.experiments.report.probes import Forecast
-from tfwm.experiments.runs import SCORES, Run
+from tfwm.experiments.runs import SCORES, Run, is_argument
 from tfwm.run.findings import figure
 
 _NOT_DRAWN = ("step", "frames", "decisions", "updates", "seconds", "train_episodes", *SCORES)
 _MOST_METRICS = 60
 
 
-def render(examination: Examination) -> str:
+def render(examination: Examination, *, show_args: bool) -> str:
+    """The page is made to be passed on, so it has the values of arguments only if asked."""
     run, forecast, actions = examination.run, examination.forecast, examination.actions
     with mpl.rc_context(figures.STYLE):
         metrics = _metric_names(run)
@@ -42,6 +43,7 @@ def render(examination: Examination) -> str:
     return environment.get_template("page.html").render(
         examination=examination,
         run=run,
+        hidden=[key for key in run.settings if is_argument(key) and not show_args],
         facts=_facts(examination),
         charts=charts,
         field_errors=_field_errors(forecast) if forecast else [],

@@ -41,8 +41,8 @@ class Forecast:
         errors = {}
         for key, leaf in self.spaces.observations.items():
             if leaf.kind != "discrete":
-                own = field_errors(self.truth[key], self.predicted[key])
-                errors[key] = own.mean(-1, keepdims=True) if leaf.kind == "image" else own
+                entries = field_errors(self.truth[key], self.predicted[key])
+                errors[key] = entries.mean(-1, keepdims=True) if leaf.kind == "image" else entries
         return errors
 
     def relative_errors(self) -> Array | None:
