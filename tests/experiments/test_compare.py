@@ -100,8 +100,8 @@ def test_labels_name_what_differs_and_not_what_a_preset_brings(tmp_path):
 
 
 def test_plot_draws_groups_and_keeps_names_as_text(tmp_path):
-    write_seeds(tmp_path / "a", [1, 2, 3], task_args={"name": r"$\oops$"})
-    write_seeds(tmp_path / "b", [4], task_args={"name": "_plain"})
+    write_seeds(tmp_path / "task_args.name=a", [1, 2, 3], task_args={"name": r"$\oops$"})
+    write_seeds(tmp_path / "task_args.name=b", [4], task_args={"name": "_plain"})
     assert (
         cli("plot", tmp_path, "--x", "minutes", "--stat", "iqm", "--out", tmp_path / "a.svg") == 0
     )

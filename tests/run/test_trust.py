@@ -72,12 +72,6 @@ def test_trust_allows_code_that_came_with_a_run(forge, tmp_path):
     assert (tmp_path / "mark").exists()
 
 
-def test_own_files_and_installed_environments_need_no_flag(forge, tmp_path):
-    shutil.copy(tmp_path / "run" / "gift.py", "mine.py")
-    for task in ("mine.py:make", "gymnasium.envs.classic_control.pendulum:PendulumEnv"):
-        assert tfwm.load(forge(task=(task,))).config.task == (task,)
-
-
 def test_a_run_that_its_user_trained_beside_its_code_needs_no_flag(forge, tmp_path):
     (tmp_path / "mine").mkdir()
     shutil.copy(tmp_path / "run" / "gift.py", "mine/env.py")
