@@ -247,6 +247,14 @@ class OldStep(Base):
         return observation, reward, terminated or truncated, info
 
 
+class SixValues(Base):
+    """Returns a cost after the reward, as Safety-Gymnasium does."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward, 0.0, *rest
+
+
 class OldReset(Base):
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=seed)[0]

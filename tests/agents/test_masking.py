@@ -4,16 +4,14 @@ import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
-from gymnasium.spaces import Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete
 from gymnasium.vector import AsyncVectorEnv
 
 import tfwm
 from benchmarks.problems import Jobs
 from tests.helpers import ROOT, cli, quick_first, tiny_agent
-from tests.toy_envs import Base, unit_box
+from tests.toy_envs import Base
 from tfwm.envs.group import open_group
-from tfwm.envs.gym_spaces import describe_spaces
-from tfwm.envs.masks import ActionMask, flatten_mask
 from tfwm.envs.options import EnvOptions
 from tfwm.ops.noise import Noise
 
@@ -57,25 +55,6 @@ def test_random_actions_are_made_legal_and_stored_as_executed(vector, repeat):
         source.close()
 
 
-def test_masks_come_flat_or_by_choice_and_a_misfit_is_named():
-    space = Dict(gears=MultiDiscrete([2, 3]), push=unit_box(1))
-    mask = ActionMask(describe_spaces(unit_box(1), space, EnvOptions()))
-    for given in (
-        [0, 1, 1, 0, 0],
-        ([0, 1], [1, 0, 0]),
-        {"gears": ([0, 1], [1, 0, 0]), "push": None},
-    ):
-        mask.read(None, {"action_mask": given})
-        np.testing.assert_array_equal(mask.legal(np.float32([0, 2, 0.5]), [0]), [1, 0, 0.5])
-    batch = flatten_mask(({"a": [[1, 0, 0]] * 2, "b": [[0, 1]] * 2}, None), rows=2)
-    np.testing.assert_array_equal(batch, [[1, 0, 0, 0, 1]] * 2)
-    mask.read({"action_mask": [0, 0, 0, 1, 0]}, {})
-    assert mask.allowed.tolist() == [1, 1, 0, 1, 0]
-    with pytest.warns(UserWarning, match="has 2 entries.*needs 5"):
-        mask.read(None, {"action_mask": [0, 1]})
-    assert mask.allowed.all()
-
-
 def test_check_keeps_to_the_mask():
     assert cli("check", "--task", f"{ROOT}/benchmarks/problems.py:Jobs") == 0
 
@@ -103,8 +82,10 @@ def test_a_mask_in_info_is_learned_for_imagination_and_exported(tmp_path):
     allowed = np.arange(3) == np.arange(30)[:, None] % 3  # Whatever it would have liked.
     actions, _ = agent.predict(np.zeros(30, int), action_masks=allowed)
     np.testing.assert_array_equal(actions - 5, np.arange(30) % 3)
-    with pytest.raises(tfwm.UsageError, match="expected 3 for each"):
+    with pytest.raises(tfwm.UsageError, match=r"has 2 entries.*needs 3"):
         agent.predict(0, action_masks=[1, 0])
+    with pytest.raises(tfwm.UsageError, match="learned with action masks"):
+        agent.predict(0)
 
     learner, noise = agent._assembly.learner, Noise(tf.range(64))
     seen = {"vector": tf.one_hot([0] * 64, 3), "action_mask": tf.constant([[0.0, 1, 1]] * 64)}

@@ -148,16 +148,16 @@ def test_frame_stacks_train_film_imagine_and_export(shape, dtype, tmp_path):
     np.testing.assert_allclose(served["action"][0], agent.predict(observation)[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("frame_stacks", [True, False])
-def test_a_dataset_of_frame_stacks_is_read_as_its_environment_is(frame_stacks):
+@pytest.mark.parametrize("layouts", [{}, {"obs": "vector"}])
+def test_a_dataset_of_frame_stacks_is_read_as_its_environment_is(layouts):
     env = Stacked((2, 16, 16, 3))
     data = tfwm.Dataset.from_arrays(
         np.array([env.observe() for _ in range(40)]),
         np.linspace(-1, 1, 40, dtype=np.float32)[:, None],
         timeouts=np.arange(1, 41) % 20 == 0,
     )
-    agent = tiny_agent(data, "diffusion_bc", **{"observation.frame_stacks": frame_stacks})
-    assert agent._assembly.tasks[0].spaces.has_images == frame_stacks
+    agent = tiny_agent(data, "diffusion_bc", **{"observation.layouts": layouts})
+    assert agent._assembly.tasks[0].spaces.has_images == (not layouts)
     assert np.isfinite(agent.fit(data, updates=2, verbose=0).history["loss"]).all()
     assert agent.evaluate(env, 1)["mean_return"] == 20
 

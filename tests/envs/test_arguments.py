@@ -1,14 +1,14 @@
 import functools
 import importlib.util
 from pathlib import Path
-from typing import Literal, Optional
 
 import gymnasium
 import numpy as np
 import pytest
 
 from tests.toy_envs import Base
-from tfwm.envs.booleans import read_booleans
+from tfwm.core.errors import UsageError
+from tfwm.envs.arguments import read_arguments
 from tfwm.envs.factory import construct, make_task
 from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
@@ -21,7 +21,7 @@ def test_every_copy_gets_the_same_arguments_here_and_in_workers():
         "gains": np.array([[1, 2]], np.int16),
         "limits": [float("nan"), float("inf"), None],
         "file": Path("maps/a.txt"),
-        "word": "no",
+        "word": "north",
     }
     expected = repr(arguments)
     for count in (1, 1, 2):
@@ -38,7 +38,7 @@ class Parent(Base):
 
 
 class Child(Parent):
-    def __init__(self, icy: bool, **rest):
+    def __init__(self, icy=False, **rest):
         super().__init__(**rest)
         self.icy = icy
 
@@ -49,14 +49,11 @@ def test_words_reach_a_base_class_as_booleans(constructor):
     assert (env.icy, env.windy, env.country) == (False, False, "no")
 
 
-def annotated(
+def make(
+    required: bool,
     default=False,
-    optional: Optional[bool] = None,  # noqa: UP045
-    quoted: "bool | None" = None,
-    either: bool | str = False,
-    choice: Literal["on", "off"] = "on",
+    choice="on",
     plain=None,
-    flags: dict[str, bool] | None = None,
     pair=(True, False),
     settings={"fog": True, "lights": "on"},  # noqa: B006
     **rest,
@@ -68,21 +65,23 @@ def annotated(
     ("name", "given", "expected"),
     [
         ("default", "yes", True),
+        ("default", "NO", False),
         ("default", "soft", "soft"),
-        ("default", {"mode": "off"}, {"mode": "off"}),
-        ("optional", "on", True),
-        ("quoted", "NO", False),
-        ("either", "off", "off"),
         ("choice", "off", "off"),
-        ("plain", "no", "no"),
-        ("unknown", "no", "no"),
-        ("flags", {"a": "no"}, {"a": False}),
+        ("plain", False, False),
         ("pair", ["no", "yes"], [False, True]),
         ("settings", {"fog": "off", "lights": "off"}, {"fog": False, "lights": "off"}),
     ],
 )
-def test_words_are_booleans_only_where_one_is_expected(name, given, expected):
-    assert read_booleans(annotated, {name: given}) == {name: expected}
+def test_words_take_the_type_of_the_default(name, given, expected):
+    assert read_arguments(make, {name: given}, "make") == {name: expected}
+
+
+@pytest.mark.parametrize("given", ["no", "On", "false", {"a": "no"}, [1, "off"]])
+@pytest.mark.parametrize("name", ["required", "plain", "unknown"])
+def test_a_word_that_could_be_either_is_refused(name, given):
+    with pytest.raises(UsageError, match=rf"task_args\.{name}.*Write true or false"):
+        read_arguments(make, {name: given}, "make")
 
 
 def test_registered_tasks_read_booleans(monkeypatch):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.wrappers import TimeLimit
 
 from tests import toy_envs as toys
 from tests.helpers import TOY
@@ -143,3 +144,26 @@ def test_an_exit_is_a_finding(where, capsys):
     config = config_for("Quitter", where=where)
     assert check(config, config) == 2
     assert "Error: The environment called sys.exit(0)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("env", "suspect"),
+    [
+        (toys.FiveSteps(terminate=True), True),
+        (toys.Clock(length=1000), True),
+        (toys.FiveSteps(terminate=False), False),
+        (toys.ShortEpisodes(), False),
+        (toys.Clock(length=1), False),
+    ],
+)
+def test_a_time_limit_given_as_terminated_is_pointed_out(env, suspect):
+    findings = audit(env, EnvOptions())
+    assert ["report it as truncated" in x.message and not x.fatal for x in findings] == [
+        True
+    ] * suspect
+
+
+@pytest.mark.parametrize("env", [toys.SixValues(), TimeLimit(toys.SixValues(), 5)])
+def test_a_sixth_value_is_not_blamed_on_old_gym(env):
+    (finding,) = audit(env, EnvOptions())
+    assert finding.fatal and "info['cost']" in finding.message and "old" not in finding.message

@@ -1,6 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from gymnasium.wrappers import TimeLimit, TransformObservation
 
 from tests import toy_envs as toys
@@ -77,6 +78,12 @@ def transformed(env, function):
         (toys.WrongShape(), UsageError, r"shape \[8\], but received \[7\]"),
         (transformed(toys.Toy(), lambda x: x[None]), UsageError, r"\[3\], but received \[1, 3\]"),
         (transformed(toys.Toy("image"), lambda x: x / 255), UsageError, "uint8 values.*float64"),
+        (
+            transformed(toys.Base(Box(0, 1, (16, 16), np.uint8)), lambda x: 255 * x),
+            UsageError,
+            "0 to 1, but received 255",
+        ),
+        (toys.SixValues(), UsageError, r"received 6 values.*info\['cost'\]"),
         (toys.OldStep(), UsageError, "5 values.*received 4 values"),
         (TimeLimit(toys.OldStep(), 5), UsageError, "5 values.*received 4 values"),
         (toys.OldReset(), UsageError, r"\(observation, info\), but received one ndarray"),

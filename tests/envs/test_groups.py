@@ -125,8 +125,7 @@ def frozen_normalizer(env):
     [
         (SyncVectorEnv, AutoresetMode.NEXT_STEP, frozen_normalizer),
         (AsyncVectorEnv, AutoresetMode.NEXT_STEP, frozen_normalizer),
-        (SyncVectorEnv, AutoresetMode.NEXT_STEP, Forgetful),
-        (SyncVectorEnv, AutoresetMode.DISABLED, Forgetful),
+        (SyncVectorEnv, AutoresetMode.NEXT_STEP, wrappers.RecordEpisodeStatistics),
         (SyncVectorEnv, AutoresetMode.DISABLED, wrappers.FlattenObservation),
         (SyncVectorEnv, AutoresetMode.SAME_STEP, wrappers.DictInfoToList),
     ],
@@ -135,20 +134,23 @@ def frozen_normalizer(env):
 def test_wrapped_members_are_reset_alone(kind, mode, wrapper, options):
     with contextlib.closing(wrapper(kind([make_clock] * 3, autoreset_mode=mode))) as env:
         assert_same_as_local(env, EnvOptions(**options))
-        assert "reset" not in vars(env) | vars(env.unwrapped)
 
 
-def test_a_wrapper_that_refuses_lone_resets_is_named():
-    with pytest.warns(UserWarning, match="Strict refuses"):
-        assert_same_as_local(Strict(SyncVectorEnv([make_clock] * 3)), EnvOptions(action_repeat=2))
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])
+@pytest.mark.parametrize("wrapper", [Strict, Forgetful])
+def test_a_wrapper_that_cannot_reset_members_alone_is_named(wrapper, mode):
+    env = wrapper(SyncVectorEnv([make_clock] * 3, autoreset_mode=mode))
+    with pytest.raises(UsageError, match=f"{wrapper.__name__}.*must pass on `options`"):
+        collect(open_group(env, EnvOptions(action_repeat=2)))
 
 
-def test_a_wrapper_under_a_normalizer_keeps_the_statistics_of_the_other_members():
-    statistics = wrappers.RecordEpisodeStatistics(SyncVectorEnv([make_clock] * 2))
-    group = open_group(wrappers.NormalizeObservation(statistics), EnvOptions(time_limit=9))
-    collect(group, calls=5)
-    assert statistics.episode_lengths.tolist() == [1, 0]
-    assert list(statistics.length_queue) == [2, 3]
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_the_autoreset_mode_is_not_taken_from_shared_metadata(mode):
+    env = SyncVectorEnv([make_clock] * 3, autoreset_mode=mode)
+    # As Gymnasium 1.2 and 1.3 leave it once another vector environment has been made.
+    other = AutoresetMode.NEXT_STEP if mode is AutoresetMode.SAME_STEP else AutoresetMode.SAME_STEP
+    env.metadata = {"autoreset_mode": other}
+    assert_same_as_local(VectorWrapper(env), EnvOptions(time_limit=4))
 
 
 def test_a_wrapped_member_can_be_cut_off():

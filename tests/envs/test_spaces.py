@@ -1,9 +1,19 @@
+import json
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text, Tuple
 
-from tests.toy_envs import MixedObservations, Stacked, UnusualImage, unit_box, unusual_action_spaces
+from tests.toy_envs import (
+    Base,
+    MixedObservations,
+    Stacked,
+    UnusualImage,
+    unit_box,
+    unusual_action_spaces,
+)
 from tfwm.core.errors import UsageError
+from tfwm.core.spaces import Spaces
 from tfwm.envs.frames import observed_frame
 from tfwm.envs.gym_spaces import (
     action_leaves,
@@ -132,13 +142,36 @@ def test_a_frame_stack_is_an_image_and_shows_its_last_frame(shape, newest):
     np.testing.assert_array_equal(observed_frame(spaces, {"obs": stack}), newest(stack))
 
 
-def test_without_frame_stacks_only_three_axes_make_an_image():
-    assert describe(Stacked((4, 20, 24)), frame_stacks=False).has_images
-    flat, stacked = (describe(Stacked(), frame_stacks=x).observation for x in (False, True))
-    assert (flat[0].kind, flat[0].stored_dtype) == ("vector", "float32")
-    assert select_leaves(stacked, EnvOptions(frame_stacks=False)) == flat
-    assert select_leaves(flat, EnvOptions()) == stacked
-    assert select_leaves(flat, EnvOptions(layouts={"obs": "vector"})) == flat
+def test_a_frame_stack_can_be_read_as_a_vector():
+    (leaf,) = describe(Stacked(), layouts={"obs": "vector"}).observation
+    assert (leaf.kind, leaf.stored_dtype) == ("vector", "float32")
+
+
+@pytest.mark.parametrize(
+    ("space", "kind"),
+    [
+        (Box(-np.inf, np.inf, (30, 20)), "vector"),
+        (Box(0, 1, (30, 20)), "vector"),
+        (Box(-1, 1, (100, 40)), "vector"),
+        (Box(0, np.tile(np.arange(1, 41, dtype=np.float32), (100, 1))), "vector"),
+        (Box(0, 10, (48, 64)), "image"),
+        (Box(0, 5000, (48, 64), np.uint16), "image"),
+        (Box(0, 255, (30, 20), np.uint8), "image"),
+    ],
+)
+def test_a_table_of_readings_is_no_image(space, kind):
+    spaces = describe(Base(space))
+    assert spaces.observation[0].kind == kind
+    recorded = observation_leaf((), space.shape, space.dtype, EnvOptions())
+    spaces.require_same(Spaces((recorded,), spaces.action), "the task", "its dataset")
+
+
+def test_bytes_keep_their_declared_range():
+    space = Box(1, 3, (16, 16), np.uint8)
+    spaces = Spaces.from_json(json.loads(json.dumps(describe(Base(space)).to_json())))
+    assert to_gymnasium(spaces.observation) == space
+    frame = observed_frame(spaces, {"obs": np.resize(np.uint8([1, 2, 3]), (16, 16))})
+    assert frame[0, :3, 0].tolist() == [0, 127, 255]
 
 
 def test_small_arrays_with_many_axes_are_vectors_unless_told_otherwise():

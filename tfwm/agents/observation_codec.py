@@ -83,8 +83,14 @@ class ObservationCodec(tf.Module):
         return symexp(x) if self.config.normalize == "symlog" else x
 
     def _encode_image(self, key: str, x: tf.Tensor) -> tf.Tensor:
-        x = tf.cast(_channels_last(self.images[key], x), tf.float32)
-        x = self.moments[key].standardize(x) / 4 if key in self.moments else x * (1 / 255) - 0.5
+        leaf = self.images[key]
+        x = tf.cast(_channels_last(leaf, x), tf.float32)
+        if key in self.moments:
+            x = self.moments[key].standardize(x) / 4
+        else:
+            low, high = leaf.pixel_range
+            scale = 1 / max(high - low, 1)
+            x = x * scale - (0.5 + low * scale)
         return _resize(x, self.config.image_size, self.config.image_size)
 
     def _decode_image(self, key: str, x: tf.Tensor) -> tf.Tensor:
@@ -93,8 +99,10 @@ class ObservationCodec(tf.Module):
         if key in self.moments:
             x = self.moments[key].restore(4 * x)
         else:
-            x = tf.saturate_cast(tf.round((x + 0.5) * 255), tf.uint8)
-        return _own_order(leaf, x)
+            low, high = leaf.pixel_range
+            x = tf.round((x + 0.5) * (high - low) + low)
+            x = tf.cast(tf.clip_by_value(x, low, high), tf.uint8)
+        return _native_order(leaf, x)
 
 
 def _width(leaf: Leaf) -> int:
@@ -118,7 +126,7 @@ def _channels_last(leaf: Leaf, x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [-1, *leaf.resolution, before * after])
 
 
-def _own_order(leaf: Leaf, x: tf.Tensor) -> tf.Tensor:
+def _native_order(leaf: Leaf, x: tf.Tensor) -> tf.Tensor:
     """The inverse of `_channels_last`, up to a reshape."""
     before, pixels, after = _blocks(leaf)
     if before == 1:

@@ -43,8 +43,8 @@ class DreamEnv(gymnasium.Env):
                     self._row[key] = resample(self._row[key], leaf.shape)
         else:
             raise UsageError(
-                "This agent has seen no episode start. Fit it first, or call "
-                'reset(options={"observation": ...}).'
+                "This agent holds no first observation to start from. Call "
+                'reset(options={"observation": ...}), fit it, or save it with include_private=True.'
             )
         first = {**self._row, "action": np.zeros(self._spaces.action_size, np.float32)}
         self._state, _ = self._dreams.observe(None, index_rows(first, None), self.np_random)

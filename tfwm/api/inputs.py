@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 from tfwm.agents.policy import Policy
 from tfwm.core.config.values import Natural, coerce
 from tfwm.core.errors import UsageError
+from tfwm.core.masks import flatten_masks, masks_in
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.data.dataset import Dataset
-from tfwm.envs.masks import flatten_mask
 
 
 def sort_source(source: Any) -> tuple[list[Any], list[Any]]:
@@ -35,11 +35,12 @@ def read_count(name: str, value: Any) -> int:
 
 def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int, ...]]:
     """Its columns, and the leading axes that they share."""
-    rows = spaces.flatten_observation(_by_field(spaces.observation, observation))
-    leading = set()
+    observation = _by_field(spaces.observation, observation)
+    rows, leading = spaces.flatten_observation(observation), set()
     for key, leaf in spaces.observations.items():
         leading.add(rows[key].shape[: rows[key].ndim - len(leaf.shape)])
-        _require_finite(rows[key], f"observation {leaf.label}".strip())
+        require_finite(rows[key], f"observation {leaf.label}".strip())
+        _require_inside(leaf, observation, "observation")
     if len(leading) > 1:
         raise UsageError(
             f"The observation's fields have different batch shapes: {sorted(leading)}."
@@ -49,12 +50,15 @@ def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int,
 
 def read_action(spaces: Spaces, action: Any, name: str, leading: tuple[int, ...] | None) -> Array:
     """Raw and flat, with the `leading` axes if those are given."""
-    flat = spaces.flatten_action(_by_field(spaces.action, action))
+    action = _by_field(spaces.action, action)
+    flat = spaces.flatten_action(action)
     if leading is not None and flat.shape[:-1] != leading:
         raise UsageError(
             f"{name} has the leading shape {list(flat.shape[:-1])}; expected {list(leading)}."
         )
-    _require_finite(flat, name)
+    require_finite(flat, name)
+    for leaf in spaces.action:
+        _require_inside(leaf, action, name)
     return flat
 
 
@@ -72,25 +76,51 @@ def read_context(policy: Policy, context: Any, rows: int | None = None) -> Array
     if values.shape[:-1] not in ((), (1,), (rows,)):
         each = f", or [{rows}, C] for each row's own" if rows else ""
         raise UsageError(f"context has the shape {list(values.shape)}; expected [C]{each}.")
-    _require_finite(values, "context")
+    require_finite(values, "context")
     return values
 
 
-def read_masks(policy: Policy, masks: Any, rows: int) -> Array:
-    """Bool [rows, K]."""
-    if not policy.codec.shapes.masked:
-        raise UsageError(
-            "This agent takes no masks. That needs choices among its actions, and an agent that "
-            "was made for an environment with action_masks on."
-        )
-    size = sum(policy.codec.spaces.choices)
-    with contextlib.suppress(ValueError):
-        if (flat := flatten_mask(masks, rows)).shape == (rows, size):
-            return flat
-    raise UsageError(
-        f"action_masks does not fit; expected {size} for each of {rows} observation(s), one flag "
-        "for each value of each choice."
-    )
+def read_masks(spaces: Spaces, masks: Sequence[Any], leading: tuple[int, ...]) -> Array:
+    """Bool [B, K], from `masks` that each have the `leading` axes, () or (B,)."""
+    if not spaces.choices:
+        raise UsageError("This agent takes no action_masks, as it has no discrete actions.")
+    batches = [_by_row(mask, leading[0]) if leading else [mask] for mask in masks]
+    return np.array([flatten_masks(spaces, row) for row in zip(*batches, strict=True)])
+
+
+def observed_masks(observation: Any) -> list[Any]:
+    """The masks in an observation or a batch of them, whether or not the networks see them."""
+    if isinstance(observation, list | tuple):
+        return [list(batch) for batch in zip(*map(masks_in, observation), strict=False)]
+    return masks_in(observation)
+
+
+def require_finite(values: Array, name: str) -> None:
+    if not np.isfinite(values).all():
+        raise UsageError(f"The {name} holds NaN or infinity. Replace those values first.")
+
+
+def _by_row(masks: Any, rows: int) -> list[Any]:
+    """Each row's mask, from a sequence of them or from a dict or tuple of batches."""
+    if masks is None:
+        return [None] * rows
+    if isinstance(masks, Mapping):
+        parts = {key: _by_row(part, rows) for key, part in masks.items()}
+        return [{key: part[row] for key, part in parts.items()} for row in range(rows)]
+    if isinstance(masks, tuple) and _holds_batches(masks):
+        return list(zip(*(_by_row(part, rows) for part in masks), strict=True))
+    if isinstance(masks, list | tuple) or np.ndim(masks):
+        if len(masks) == rows:
+            return list(masks)
+        if rows == 1:
+            return [masks]
+    raise UsageError(f"action_masks must hold one mask for each of the {rows} observations.")
+
+
+def _holds_batches(masks: Any) -> bool:
+    if isinstance(masks, Mapping | tuple):
+        return any(map(_holds_batches, masks.values() if isinstance(masks, Mapping) else masks))
+    return np.ndim(masks) > 1
 
 
 def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:
@@ -112,6 +142,9 @@ def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:
     return fields
 
 
-def _require_finite(values: Array, name: str) -> None:
-    if not np.isfinite(values).all():
-        raise UsageError(f"The {name} holds NaN or infinity. Replace those values first.")
+def _require_inside(leaf: Leaf, nest: Any, name: str) -> None:
+    if leaf.stored_dtype == "float32":
+        return
+    if (wrong := leaf.outside(np.asarray(leaf.pick(nest)))).size:
+        where = f"{name} {leaf.label}".strip()
+        raise UsageError(f"The {where} holds {wrong[0]}, but its space has {leaf.allowed}.")

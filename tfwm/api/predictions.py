@@ -1,6 +1,5 @@
 """`Agent.predict` and `Agent.imagine`: native observations and actions in, the same out."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,19 @@ import tensorflow as tf
 from tfwm.agents.dreams import Dreams
 from tfwm.agents.model_based import Belief
 from tfwm.agents.policy import Policy
-from tfwm.api.inputs import read_action, read_context, read_masks, read_observation
+from tfwm.api.inputs import (
+    observed_masks,
+    read_action,
+    read_context,
+    read_masks,
+    read_observation,
+    require_finite,
+)
 from tfwm.contracts import State
 from tfwm.core.errors import UsageError
 from tfwm.core.images import sized_like
 from tfwm.core.rows import Array, Rows, index_rows, stack_rows
+from tfwm.envs.masks import ActionMask
 from tfwm.ops.nests import repeat_rows
 
 
@@ -41,23 +48,36 @@ def predict(
             f"episode_start {size} value(s); received {list(state.shape)} and {len(starts)}. "
             "Pass the state that predict returned, or None to begin."
         )
+    starts = np.broadcast_to(starts, size).astype(bool)
+    require_finite(state[~starts], "state")
+    state = np.where(np.isfinite(state), state, 0)  # A row that begins again has no use for it.
     if previous_action is not None:
         executed = read_action(spaces, previous_action, "previous_action", leading)
         state = policy.with_previous(state, executed.reshape(size, -1)).numpy()
-    if action_masks is None and policy.codec.needs_mask and isinstance(observation, Mapping):
-        action_masks = observation.get("action_mask")  # The networks may not be shown it.
+    masks = observed_masks(observation) if policy.codec.shapes.masked else []
     if action_masks is not None:
-        rows["action_mask"] = read_masks(policy, action_masks, size)
+        masks.append(action_masks)
+    if masks:
+        rows["action_mask"] = read_masks(spaces, masks, leading)
+    elif policy.codec.needs_mask:
+        raise UsageError(
+            "This agent learned with action masks, and without one it may take a forbidden choice. "
+            "Pass action_masks=info['action_mask'] or env.action_masks(), or ones to allow all."
+        )
     if context is not None:
         policy = policy.given(read_context(policy, context, size))
     assert state is not None
     state = state if rng is None else policy.reseed(state, rng)
-    action, state = policy(rows, state, np.broadcast_to(starts, size).astype(bool))
-    return (
-        (spaces.nest_action(action), state)
-        if leading
-        else (spaces.nest_action(action[0]), state[0])
-    )
+    action, state = policy(rows, state, starts)
+    if masks and not policy.codec.shapes.masked:  # It learned without, so it cannot plan for them.
+        mask, action = ActionMask(spaces), action.copy()
+        for row in range(size):
+            mask.allowed = rows["action_mask"][row]
+            action[row] = mask.legal(action[row], [])
+        state = policy.with_previous(state, action).numpy()
+    if leading:
+        return spaces.nest_action(action), state
+    return spaces.nest_action(action[0]), state[0]
 
 
 def imagine(
@@ -92,6 +112,7 @@ def imagine_from(
             f"state has the shape {list(state.shape)}; expected [{policy.state_size}] or "
             f"[B, {policy.state_size}]. Pass the state that this agent's predict returned."
         )
+    require_finite(state, "state")
     future = _read_plans(dreams, future_actions, list(state.shape[:-1]))
     carry = policy.carry(tf.constant(np.atleast_2d(state)))
     if not isinstance(carry, Belief):

@@ -14,15 +14,15 @@ def overlaps(old: int, new: int) -> Array:
 
 def resample(images: Array, shape: tuple[int, ...]) -> Array:
     """Images [..., H, W] or [..., H, W, C], each at `shape`, as floats unless they are bytes."""
-    leading, own = images.shape[: -len(shape)], images.shape[-len(shape) :]
-    if own == shape:
+    leading, given = images.shape[: -len(shape)], images.shape[-len(shape) :]
+    if given == shape:
         return images
-    down, across = overlaps(own[0], shape[0]).T, overlaps(own[1], shape[1]).T
+    down, across = overlaps(given[0], shape[0]).T, overlaps(given[1], shape[1]).T
     is_bytes = images.dtype == np.uint8
     result = np.empty((*leading, *shape), np.uint8 if is_bytes else np.float32)
     for index in np.ndindex(leading):
-        lines = down @ images[index].reshape(own[0], -1).astype(np.float32)
-        image = (across @ lines.reshape(shape[0], own[1], -1)).reshape(shape)
+        lines = down @ images[index].reshape(given[0], -1).astype(np.float32)
+        image = (across @ lines.reshape(shape[0], given[1], -1)).reshape(shape)
         result[index] = np.rint(image) if is_bytes else image
     return result
 

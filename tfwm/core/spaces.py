@@ -14,6 +14,7 @@ from tfwm.core.rows import FLAGS, Array, Rows
 Kind = Literal["vector", "image", "discrete"]
 
 SMALLEST_IMAGE = 16  # The least height and width at which an array is taken for an image.
+MASK_KEYS = ("action_mask", "action_masks")  # Of a mask in an observation or in `info`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +83,23 @@ class Leaf:
     def key(self, prefix: str) -> str:
         """Its name in rows and in exports. The prefix keeps users' keys apart from ours."""
         return re.sub(r"[^A-Za-z0-9]", "_", "_".join([prefix, *map(str, self.path)]))
+
+    def outside(self, values: Array) -> Array:
+        """Those of `values` [..., *shape] that a choice or a pixel cannot be."""
+        if self.kind == "discrete":
+            low, high = np.reshape(self.low, self.shape), np.reshape(self.high, self.shape)
+        elif self.stored_dtype == "uint8":
+            low, high = np.array(self.pixel_range, np.uint8)
+        else:
+            return np.zeros(0)
+        wrong = (values < low) | (values > high)
+        return values[wrong | (values % 1 != 0) if values.dtype.kind == "f" else wrong]
+
+    @property
+    def allowed(self) -> str:
+        """What `outside` lets through, in words."""
+        ends = self.low + self.high or self.pixel_range
+        return f"{self.dtype} values from {min(ends):g} to {max(ends):g}"
 
     def pick(self, nest: Any) -> Any:
         for part in self.path:
@@ -173,8 +191,10 @@ class Spaces:
         return {key: np.zeros([*leading, *shape], dtype) for key, (shape, dtype) in layouts}
 
     def recording(self, *, masks: bool, costs: bool) -> "Spaces":
-        """These spaces with just those signals. Only choices can be masked."""
-        wanted = {"action_mask": masks and self.choices, "cost": costs}
+        """These spaces with just those signals, and with masks only if the task has any."""
+        observed = any(leaf.path and leaf.path[0] in MASK_KEYS for leaf in self.observation)
+        has_masks = self.choices and (observed or "action_mask" in self.signals)
+        wanted = {"action_mask": masks and has_masks, "cost": costs}
         return dataclasses.replace(self, signals=tuple(name for name in wanted if wanted[name]))
 
     def with_signals(self, rows: Rows) -> Rows:
@@ -271,11 +291,15 @@ def _check_names(leaves: Sequence[Leaf], name: str, prefix: str) -> None:
 
 
 def _outline(leaves: Sequence[Leaf]) -> str:
-    def choices(leaf: Leaf) -> str:
-        ranges = (f"{low:g}..{high:g}" for low, high in zip(leaf.low, leaf.high, strict=True))
-        return f" of {' '.join(ranges)}" if leaf.kind == "discrete" else ""
+    def outline(leaf: Leaf) -> str:
+        if leaf.kind == "discrete":
+            ranges = (f"{low:g}..{high:g}" for low, high in zip(leaf.low, leaf.high, strict=True))
+            return f"{leaf} of {' '.join(ranges)}"
+        # A table of floats is stored alike as either kind, and a dataset cannot tell which it is.
+        is_table = len(leaf.shape) == 2 and leaf.stored_dtype == "float32"
+        return str(dataclasses.replace(leaf, kind="vector") if is_table else leaf)
 
-    return ", ".join(f"{leaf}{choices(leaf)}" for leaf in leaves)
+    return ", ".join(map(outline, leaves))
 
 
 def _read(leaf: Leaf, nest: Any, name: str, dtype: str) -> Array:

@@ -6,6 +6,7 @@ Training stops at the first breach. The audit carries on past each, so that one 
 import contextlib
 import copy
 import inspect
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,20 +16,22 @@ import numpy as np
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.masks import masks_in
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.envs.contract import exit_as_failure
+from tfwm.envs.contract import checked_step, exit_as_failure
 from tfwm.envs.gym_spaces import (
     NUMERIC,
     action_leaves,
     bounds,
     is_excluded,
     label,
+    mask_order,
     observation_leaves,
     walk,
 )
 from tfwm.envs.info import read_cost
-from tfwm.envs.masks import ActionMask
+from tfwm.envs.masks import ActionMask, ask_for_masks
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import is_storable, read_reward
 from tfwm.envs.suites.graphics import explaining_opengl
@@ -52,14 +55,14 @@ class _Audit:
     def __init__(self, env: gymnasium.Env, options: EnvOptions) -> None:
         self._env = env
         self._options = options
-        # Our own, since an environment may replace or reseed its space on reset.
+        # A copy, since an environment may replace or reseed its space on reset.
         self._actions = copy.deepcopy(env.action_space)
         self._findings: dict[str, Finding] = {}
         self._fields: list[tuple[Leaf, Any]] = []
         self._earlier: dict[str, tuple[Array, Array]] = {}  # By label: an array, and its copy.
         self._steps = 0
-        self._spaces: Spaces | None = None  # Set if there may be masks.
-        self._latest: tuple[Any, Any] = None, None  # The observation and the info.
+        self._mask: ActionMask | None = None  # Set if there may be masks.
+        self._episodes: list[tuple[int, bool]] = []  # Each one's steps, and whether it terminated.
 
     def run(self) -> list[Finding]:
         self._check_spaces()
@@ -67,6 +70,7 @@ class _Audit:
             with exit_as_failure(), explaining_opengl():
                 self._check_seeding()
                 self._play()
+                self._check_endings()
         except (UsageError, RunError) as error:
             self._note("raised", str(error), fatal=True)
         except Exception as error:  # The user's code may raise anything.
@@ -89,9 +93,10 @@ class _Audit:
         except UsageError as error:
             self._note("observation space", str(error), fatal=True)
         try:
-            leaves = action_leaves(self._env.action_space)
-            if self._options.action_masks and any(leaf.kind == "discrete" for leaf in leaves):
-                self._spaces = Spaces(leaves, leaves)
+            leaves = action_leaves(self._actions)
+            spaces = Spaces(leaves, leaves, mask_order=mask_order(self._actions))
+            if self._options.action_masks and spaces.choices:
+                self._mask = ActionMask(spaces)
         except UsageError as error:
             self._note("action space", str(error), fatal=True)
 
@@ -122,14 +127,28 @@ class _Audit:
         return values
 
     def _play(self) -> None:
+        self._episodes.clear()
         self._reset(1)
         deadline = time.monotonic() + MOST_SECONDS
-        for count in range(MOST_STEPS):
+        for count in itertools.count(1):
             _, _, ended = self._step()
-            if time.monotonic() > deadline:
+            # It takes a second episode to tell a time limit from a termination.
+            waits = [terminated for _, terminated in self._episodes] == [True]
+            if time.monotonic() > deadline or count >= MOST_STEPS * (2 if waits else 1):
                 break
             if ended:
-                self._reset(count + 2)
+                self._reset(count + 1)
+
+    def _check_endings(self) -> None:
+        longest = max((steps for steps, _ in self._episodes), default=0)
+        count = self._episodes.count((longest, True))
+        if longest > 1 and count > max(len(self._episodes) / 2, 1):
+            self._note(
+                "time limit",
+                f"{count} of {len(self._episodes)} episodes were terminated at step {longest}, and "
+                "none lasted longer. If that is a time limit, report it as truncated alone: "
+                "terminated tells the agent that nothing more could have been earned.",
+            )
 
     def _reset(self, seed: int) -> Any:
         self._steps = 0
@@ -139,7 +158,8 @@ class _Audit:
             self._note("seed", "reset() must take the keywords seed and options.", fatal=True)
             result = self._env.reset()
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
-            self._latest, result = result, result[0]
+            self._read_masks(*result)
+            result = result[0]
         else:
             message = f"reset() must return (observation, info), not {type(result).__name__}."
             self._note("reset", message, fatal=True)
@@ -148,16 +168,11 @@ class _Audit:
 
     def _step(self) -> tuple[Any, Any, bool]:
         self._steps += 1
-        result = self._env.step(self._random_action())
-        if len(result) != 5:
-            self._note(
-                "step",
-                "step() must return 5 values (observation, reward, terminated, truncated, info), "
-                f"but returned {len(result)}.",
-                fatal=True,
-            )
-        observation, reward, *flags, info = result
-        self._latest = observation, info
+        observation, reward, *flags, info = checked_step(self._env, self._random_action())
+        if any(flags):
+            self._episodes.append((self._steps, bool(flags[0])))
+        else:
+            self._read_masks(observation, info)
         if self._options.costs and read_cost(info) is None:
             self._note(
                 "cost",
@@ -172,15 +187,16 @@ class _Audit:
             self._note("info", f"The info of step() should be a dict, not {type(info).__name__}.")
         return observation, reward, any(flags)
 
+    def _read_masks(self, observation: Any, info: Any) -> None:
+        if self._mask:
+            self._mask.read(masks_in(observation, info) + ask_for_masks(self._env))
+
     def _random_action(self) -> Any:
         action = self._actions.sample()
-        if self._spaces is None:
+        if not (self._mask and self._mask.is_given):
             return action
-        mask, flat = ActionMask(self._spaces), self._spaces.flatten_action(action)
-        mask.read(*self._latest)
-        if not mask.forbidden(flat).size:
-            return action
-        return self._spaces.nest_action(mask.legal(flat, [self._steps]))
+        spaces = self._mask.spaces
+        return spaces.nest_action(self._mask.legal(spaces.flatten_action(action), [self._steps]))
 
     def _check_reward(self, reward: Any) -> None:
         try:

@@ -10,7 +10,8 @@ import gymnasium
 from tfwm.core.errors import RunError, UsageError
 
 _RESET = "Expected reset(seed=..., options=...) to return (observation, info)"
-_STEP = "Expected step() to return 5 values (observation, reward, terminated, truncated, info)"
+_STEP = "step() must return 5 values (observation, reward, terminated, truncated, info)"
+_EXTRA_VALUE = "If one of them is a cost, as in Safety-Gymnasium, put it in info['cost']."
 _REMEDY = "Update the environment from Gym's old interface to Gymnasium's."
 OLD_GYM_REMEDY = (
     "Port the environment (import gymnasium as gym), or install shimmy and wrap it, as in "
@@ -64,12 +65,16 @@ def checked_step(env: gymnasium.Env, action: Any) -> Sequence[Any]:
     try:
         result = env.step(action)
     except ValueError as error:
-        # A wrapper, such as the time limit, meets the short tuple before we do.
+        # A wrapper, such as the time limit, meets the tuple before we do.
+        if "too many values to unpack (expected 5" in str(error):
+            raise UsageError(f"{_STEP}, but received more. {_EXTRA_VALUE}") from error
         if "(expected 5, got 4)" not in str(error):
             raise
         raise UsageError(f"{_STEP}, but received 4 values. {_REMEDY}") from error
     if not isinstance(result, tuple | list) or len(result) != 5:
-        raise UsageError(f"{_STEP}, but received {_outline(result)}. {_REMEDY}")
+        too_many = isinstance(result, tuple | list) and len(result) > 5
+        remedy = _EXTRA_VALUE if too_many else _REMEDY
+        raise UsageError(f"{_STEP}, but received {_outline(result)}. {remedy}")
     return result
 
 

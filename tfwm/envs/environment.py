@@ -8,14 +8,17 @@ import gymnasium
 import numpy as np
 
 from tfwm.core.errors import UsageError
+from tfwm.core.masks import masks_in
 from tfwm.core.rows import Array, Rows
+from tfwm.core.spaces import Spaces
 from tfwm.envs.contract import checked_reset, checked_step, close_env, exit_as_failure, require_env
 from tfwm.envs.frames import as_rgb, observed_frame, resize
 from tfwm.envs.gym_spaces import add_frame, describe_spaces, needs_frame
 from tfwm.envs.info import Info, read_info
+from tfwm.envs.masks import ask_for_masks, find_masks
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
-from tfwm.envs.suites.graphics import explaining_opengl
+from tfwm.envs.suites.graphics import explaining_opengl, prepare_mujoco
 
 CANNOT_RENDER = (
     "observation.inputs asks for images, but the environment's observation has none and it "
@@ -28,6 +31,7 @@ class Environment:
 
     def __init__(self, env: gymnasium.Env, options: EnvOptions) -> None:
         self._env = require_env(env, "the environment")
+        prepare_mujoco()  # Its constructor may have been the first to import it.
         self._image_size = options.image_size
         self._can_render = env.render_mode == "rgb_array"
         self._observes_frame = needs_frame(env.observation_space, options)
@@ -45,7 +49,7 @@ class Environment:
     def reset(self, seed: int | None = None) -> Rows:
         """Starts an episode and returns its first row."""
         observation, info = checked_reset(self._env, None if seed is None else int(seed))
-        self._recorder.read_mask(observation, info)
+        self._read_masks(observation, info)
         self._row = self._recorder.first_row(self._complete(observation))
         return self._row
 
@@ -56,11 +60,15 @@ class Environment:
         complete = False
         while not complete:
             observation, reward, terminated, truncated, self._info = checked_step(self._env, native)
-            self._recorder.read_mask(observation, self._info)
             complete = self._recorder.add_frame(reward, terminated, truncated, self._info)
+            self._read_masks(observation, self._info, ended=terminated or truncated)
             complete = complete or not self._recorder.may_repeat(native)
         self._row = self._recorder.row(self._complete(observation))
         return self._row, self._recorder.frames
+
+    def find_masks(self) -> Spaces:
+        """Its spaces, which are masked only if it has masks. Finding out may take a reset."""
+        return find_masks(self.spaces, lambda: self.reset(0))
 
     def info(self) -> Info:
         """What the latest step reported."""
@@ -78,6 +86,11 @@ class Environment:
 
     def close(self) -> None:
         close_env(self._env)
+
+    def _read_masks(self, observation: Any, info: Any, *, ended: bool = False) -> None:
+        if mask := self._recorder.mask:
+            # sb3-contrib never calls the method after an episode's end, so it need not work there.
+            mask.read(masks_in(observation, info) + ([] if ended else ask_for_masks(self._env)))
 
     def _complete(self, observation: Any) -> Any:
         self._frame = self._draw() if self._observes_frame else None
@@ -100,9 +113,9 @@ class Environment:
         return as_rgb(np.asarray(frame))
 
 
-def episode_length(own_limit: int | None, options: EnvOptions) -> int | None:
+def episode_length(frame_limit: int | None, options: EnvOptions) -> int | None:
     """The most decisions in an episode, given the environment's own limit in frames."""
-    limits = [limit for limit in (own_limit, options.time_limit) if limit]
+    limits = [limit for limit in (frame_limit, options.time_limit) if limit]
     return math.ceil(min(limits) / options.action_repeat) if limits else None
 
 

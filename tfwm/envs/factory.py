@@ -9,8 +9,12 @@ import gymnasium
 
 from tfwm.core.errors import UsageError
 from tfwm.core.imports import import_callable
-from tfwm.envs.arguments import blaming_arguments, check_arguments, own_copy, rendering_arguments
-from tfwm.envs.booleans import read_booleans
+from tfwm.envs.arguments import (
+    blaming_arguments,
+    copy_containers,
+    read_arguments,
+    rendering_arguments,
+)
 from tfwm.envs.contract import exit_as_failure, require_env
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.suites.atari import make_atari
@@ -31,11 +35,11 @@ SUITES: dict[str, Callable[[str, EnvOptions], gymnasium.Env]] = {
 @explaining_opengl()
 def make_task(name: str, options: EnvOptions) -> gymnasium.Env:
     """The environment called `SUITE_TASK`, `path.py:Name` or `module:Name`; a step is a frame."""
-    prepare_mujoco()
-    options = dataclasses.replace(options, task_args=own_copy(options.task_args))
+    options = dataclasses.replace(options, task_args=copy_containers(options.task_args))
     suite, _, task = name.partition("_")
     # `gym_module:Name-v0` is a registered ID, but `gym_env.py:Name` is the user's file.
     if ":" in name and (suite != "gym" or ".py:" in name):
+        prepare_mujoco(expected=options.wants_images)
         return construct(import_callable(name, "task"), options.task_args, name)
     if suite not in SUITES or not task:
         raise UsageError(f"Unknown task '{name}'. {_advice(name)}")
@@ -49,8 +53,8 @@ def construct(
 ) -> gymnasium.Env:
     """Calls the user's class or function, which errors refer to as `name`."""
     quieten_pygame()
-    check_arguments(constructor, arguments, name)
-    arguments = read_booleans(constructor, arguments)
+    prepare_mujoco()
+    arguments = read_arguments(constructor, arguments, name)
     with blaming_arguments(arguments, name):
         return require_env(constructor(**{**rendering_arguments(constructor), **arguments}), name)
 

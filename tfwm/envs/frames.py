@@ -29,6 +29,8 @@ def observed_frame(spaces: Spaces, row: Rows) -> Array | None:
     for key, leaf in spaces.observations.items():
         if leaf.kind == "image" and key in row:
             frame = _last_frame(leaf, row[key])
+            if leaf.pixel_range != (0, 255):
+                frame = np.interp(frame, leaf.pixel_range, (0, 255)).astype(np.uint8)
             return as_rgb(np.moveaxis(frame, 0, -1) if leaf.channels_first else frame)
     return None
 

@@ -23,6 +23,7 @@ LAYOUTS = ("vector", "channels_first", "channels_last")
 NUMERIC = (Box, Discrete, MultiDiscrete, MultiBinary)
 
 _UNBOUNDED = 1e30  # Some environments write the largest float32 to mean infinity.
+_SMALLEST_MAP = 32  # The least side at which two axes of floats are taken for an image.
 
 
 def describe_spaces(
@@ -31,9 +32,18 @@ def describe_spaces(
     options: EnvOptions,
     episode_length: int | None = None,
 ) -> Spaces:
-    """What the agent sees of an environment, the rendered frame included, and what it may do."""
-    observation = observation_leaves(observation_space, options)
-    spaces = Spaces(observation, action_leaves(action_space), episode_length, options.action_repeat)
+    """What the agent sees of an environment, the rendered frame included, and what it may do.
+
+    Masks are recorded wherever there are choices, since only a reset shows whether any are given.
+    """
+    spaces = Spaces(
+        observation_leaves(observation_space, options),
+        action_leaves(action_space),
+        episode_length,
+        options.action_repeat,
+        signals=("action_mask",),
+        mask_order=mask_order(action_space),
+    )
     return spaces.recording(masks=options.action_masks, costs=options.costs)
 
 
@@ -56,26 +66,38 @@ def observation_leaves(space: gymnasium.Space, options: EnvOptions) -> tuple[Lea
 
 
 def observation_leaf(
-    path: LeafPath, shape: Sequence[int], dtype: DTypeLike, options: EnvOptions
+    path: LeafPath,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    options: EnvOptions,
+    declared: tuple[Array, Array] | None = None,
 ) -> Leaf:
-    """An array of quantities as an image or a vector, by `options.layouts` or else by its shape."""
-    name, sides = label(path), tuple(map(int, shape))
-    guess = _guess_layout(sides) if options.frame_stacks or len(sides) <= 3 else "vector"
+    """An array of quantities as an image or a vector, by `options.layouts` or else by a guess.
+
+    Args:
+        declared: The lowest and highest value of each element, where a space says so.
+    """
+    name, sides, dtype = label(path), tuple(map(int, shape)), np.dtype(dtype).name
+    is_table = len(sides) == 2 and dtype not in ("uint8", "bool") and not _is_map(sides, declared)
+    guess = "vector" if is_table else _guess_layout(sides)
     layout = choose(str(options.layouts.get(name, guess)), LAYOUTS, "layout")
     if layout == "vector":
-        return Leaf(path, "vector", sides, np.dtype(dtype).name)
+        return Leaf(path, "vector", sides, dtype)
     if len(sides) < 2:
         raise UsageError(
             f"observation.layouts calls '{name}' {layout}, but its shape is {list(sides)}. "
             "An image has at least two axes."
         )
     channels_first = layout == "channels_first" and len(sides) > 2
-    return Leaf(path, "image", sides, np.dtype(dtype).name, channels_first=channels_first)
+    leaf = Leaf(path, "image", sides, dtype, channels_first=channels_first)
+    if declared is None or dtype != "uint8":
+        return leaf
+    return dataclasses.replace(leaf, pixel_range=(int(declared[0].min()), int(declared[1].max())))
 
 
 def select_leaves(leaves: Iterable[Leaf], options: EnvOptions) -> tuple[Leaf, ...]:
-    """The leaves that `options` let through, with frame stacks read as they say."""
-    by_path = {leaf.path: _reread_stack(leaf, options) for leaf in leaves}
+    """The leaves that `options.exclude` and `options.inputs` let through."""
+    by_path = {leaf.path: leaf for leaf in leaves}
     return _of_inputs([by_path[path] for path in _not_excluded(by_path, options)], options.inputs)
 
 
@@ -83,6 +105,12 @@ def action_leaves(space: gymnasium.Space) -> tuple[Leaf, ...]:
     """The leaves of an action space, sorted by path, each with finite bounds."""
     leaves = (_action_leaf(path, part) for path, part in walk(space))
     return tuple(sorted(leaves, key=lambda leaf: leaf.path))
+
+
+def mask_order(space: gymnasium.Space) -> tuple[int, ...]:
+    """The index in `action_leaves` of each leaf, in the order of the space."""
+    paths = [path for path, _ in walk(space)]
+    return tuple(map(sorted(paths).index, paths))
 
 
 def to_gymnasium(leaves: Sequence[Leaf]) -> gymnasium.Space:
@@ -101,7 +129,7 @@ def to_gymnasium(leaves: Sequence[Leaf]) -> gymnasium.Space:
 
 def needs_frame(observation_space: gymnasium.Space, options: EnvOptions) -> bool:
     """Whether the options ask for an image that only rendering can supply."""
-    return options.inputs in ("image", "both") and not any(
+    return options.wants_images and not any(
         _observed(path, space, options).kind == "image"
         for path, space in walk(observation_space)
         if isinstance(space, NUMERIC)
@@ -147,14 +175,11 @@ def bounds(space: Any) -> tuple[Array, Array]:
     return low, np.asarray(low + (space.n if isinstance(space, Discrete) else space.nvec) - 1)
 
 
-def _reread_stack(leaf: Leaf, options: EnvOptions) -> Leaf:
-    """Recorded leaves may have been classified under the other value of `frame_stacks`."""
-    is_binary = (leaf.kind, leaf.dtype) == ("vector", "int8")
-    if len(leaf.shape) <= 3 or leaf.kind == "discrete" or is_binary:
-        return leaf
-    if leaf.kind == "image" and options.frame_stacks:
-        return leaf
-    return observation_leaf(leaf.path, leaf.shape, leaf.dtype, options)
+def _is_map(shape: tuple[int, ...], declared: tuple[Array, Array] | None) -> bool:
+    """Depths and brightnesses share one range that is never negative. Sensors' readings do not."""
+    if declared is None or min(shape) < _SMALLEST_MAP:
+        return False
+    return declared[0].min() >= 0 and all(bound.min() == bound.max() for bound in declared)
 
 
 def _guess_layout(shape: tuple[int, ...]) -> str:
@@ -174,7 +199,7 @@ def _observed(path: LeafPath, space: Any, options: EnvOptions) -> Leaf:
         return _choices(path, space)
     if isinstance(space, MultiBinary) and label(path) not in options.layouts:
         return Leaf(path, "vector", tuple(map(int, space.shape)), "int8")
-    return observation_leaf(path, space.shape, space.dtype, options)
+    return observation_leaf(path, space.shape, space.dtype, options, bounds(space))
 
 
 def _not_excluded(paths: Collection[LeafPath], options: EnvOptions) -> list[LeafPath]:
@@ -254,6 +279,8 @@ def _flat(values: Array) -> tuple[float, ...]:
 
 def _leaf_space(leaf: Leaf) -> gymnasium.Space:
     dtype = np.dtype(leaf.dtype).type
+    if leaf.stored_dtype == "uint8":
+        return Box(*leaf.pixel_range, leaf.shape, dtype)
     if not leaf.low:
         return Box(*_widest(leaf.dtype), leaf.shape, dtype)
     low, high = (np.reshape(bound, leaf.shape) for bound in (leaf.low, leaf.high))

@@ -1,45 +1,49 @@
-"""Keeps the choices that an environment's `action_mask` forbids from ever reaching it."""
+"""Keeps the choices that an environment's mask forbids from ever reaching it."""
 
-import warnings
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfwm.core.rows import Array
+from tfwm.core.errors import UsageError
+from tfwm.core.masks import flatten_masks, observed_mask
+from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces, bounds
+
+METHOD = "action_masks"  # sb3-contrib's name.
 
 
 class ActionMask:
     """The latest mask of one environment.
 
     Attributes:
-        allowed: One flag for each value of each choice, side by side. Where the environment gives
-            no mask, or one that leaves a choice with no value, all of them are set.
+        allowed: bool [K], as `tfwm.core.masks` describes it.
+        is_given: Whether the environment has masks, as its first reset says.
     """
 
     def __init__(self, spaces: Spaces) -> None:
-        self._sizes = spaces.choices
+        self.spaces, self._sizes = spaces, spaces.choices
         self._starts = np.cumsum([0, *self._sizes[:-1]])
         self._entries = np.flatnonzero(spaces.is_choice)
         self._lowest = bounds(spaces.action)[0][self._entries]
         self._everything = self.allowed = np.ones(sum(self._sizes), bool)
+        self.is_given: bool | None = None
 
-    def read(self, observation: Any, info: Any) -> None:
-        """The observation's mask comes first."""
-        self.allowed = self._everything
-        given = [x.get("action_mask") for x in (observation, info) if isinstance(x, Mapping)]
-        if not (given := [mask for mask in given if mask is not None]):
-            return
-        flat = flatten_mask(given[0])[0]
-        if flat.shape != self.allowed.shape:
-            warnings.warn(
-                f"The action_mask is ignored: it has {flat.size} entries, and the space needs "
-                f"{self.allowed.size}, one for each value of each choice.",
-                stacklevel=2,
+    def read(self, masks: Sequence[Any]) -> None:
+        """Takes all the masks that came with one observation."""
+        if self.is_given is None:
+            self.is_given = bool(masks)
+        if masks and not self.is_given:
+            raise UsageError(
+                "The environment gave an action mask, but none at its first reset, so the agent "
+                "was made without masks. Give one at every reset, or set action_masks to false."
             )
-            return
-        self.allowed = flat | np.repeat(~np.logical_or.reduceat(flat, self._starts), self._sizes)
+        try:
+            self.allowed = flatten_masks(self.spaces, masks) if masks else self._everything
+        except UsageError as error:
+            raise UsageError(f"{error} To ignore it, set action_masks to false.") from error
 
     def forbidden(self, action: Array) -> Array:
         """Which choices of the flat `action`, by their order, are not allowed."""
@@ -56,12 +60,20 @@ class ActionMask:
         return action
 
 
-def flatten_mask(mask: Any, rows: int = 1) -> Array:
-    """[rows, K], from one array, or from one for each choice as Gymnasium has them."""
-    if isinstance(mask, Mapping):
-        mask = tuple(mask[key] for key in sorted(mask))
-    is_nested = isinstance(mask, list) or getattr(mask, "dtype", None) == np.dtype(object)
-    if isinstance(mask, tuple) or (is_nested and rows == 1):
-        parts = [flatten_mask(part, rows) for part in mask if part is not None]
-        return np.concatenate([np.zeros([rows, 0], bool), *parts], -1)
-    return np.reshape(mask, [rows, -1]) > 0
+def ask_for_masks(env: Any) -> list[Any]:
+    """What an environment's `action_masks` method says, if it has one."""
+    if not env.has_wrapper_attr(METHOD):
+        return []
+    found = env.get_wrapper_attr(METHOD)
+    return [found() if callable(found) else found]
+
+
+def find_masks(spaces: Spaces, reset: Callable[[], Rows]) -> Spaces:
+    """`spaces`, with the signal `action_mask` only if the environment gives one."""
+    if "action_mask" not in spaces.signals or observed_mask(spaces):
+        return spaces
+    with contextlib.suppress(UsageError, NotImplementedError):  # It may only declare its spaces.
+        if reset()["action_mask"].any():
+            return spaces
+    signals = tuple(name for name in spaces.signals if name != "action_mask")
+    return dataclasses.replace(spaces, signals=signals)

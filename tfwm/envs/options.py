@@ -18,10 +18,9 @@ class EnvOptions:
             it has no image, `image` and `both` add the rendered frame.
         exclude: Labels of leaves or subtrees to drop, as in `arm/joints`.
         layouts: `vector`, `channels_first` or `channels_last` by label, in place of the guess.
-        frame_stacks: Whether the guess may take an array of four or more axes for an image.
         task_args: Arguments for the environment's constructor.
         reward: `path.py:name` of a function that replaces the reward.
-        action_masks: Whether an `action_mask` is honoured and recorded.
+        action_masks: Whether action masks are honoured and recorded.
         costs: Whether `info["cost"]` is required and recorded.
     """
 
@@ -33,9 +32,12 @@ class EnvOptions:
     layouts: dict[str, str] = dataclasses.field(default_factory=dict)
     task_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     reward: str = ""
-    frame_stacks: bool = True
     action_masks: bool = True
     costs: bool = False
+
+    @property
+    def wants_images(self) -> bool:
+        return self.inputs in ("image", "both")
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -46,7 +48,6 @@ class EnvOptions:
             inputs=config.observation.inputs,
             exclude=config.observation.exclude,
             layouts=config.observation.layouts,
-            frame_stacks=config.observation.frame_stacks,
             task_args=config.task_args,
             reward=config.reward,
             action_masks=config.action_masks,

@@ -19,6 +19,8 @@ def summarize(spaces: Spaces, image_size: int) -> list[str]:
         name = f"Action {leaf.label}".strip()
         kind = "discrete" if leaf.kind == "discrete" else "continuous"
         lines.append(f"{name}: {kind} {list(leaf.shape)} {leaf.dtype}, {_ranges(leaf)}")
+    if "action_mask" in spaces.signals:
+        lines.append("Action masks: no choice that they forbid is taken")
     length = spaces.episode_length
     lines.append(f"Episode: at most {length:,} decisions" if length else "Episode: no known limit")
     return lines
@@ -56,6 +58,8 @@ def _encoder(leaf: Leaf, image_size: int) -> str:
         notes.append(f"resized from {height}x{width} to {image_size}x{image_size}")
     if leaf.stored_dtype != "uint8":
         notes.append("not scaled as pixels")
+    elif leaf.pixel_range != (0, 255):
+        notes.append(f"scaled from {leaf.pixel_range[0]} to {leaf.pixel_range[1]}")
     return ", ".join(notes)
 
 

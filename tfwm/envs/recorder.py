@@ -18,7 +18,7 @@ class Recorder:
     """Follows one environment through its episodes.
 
     An episode opens with `first_row`. Each decision is then `decide`, `add_frame` until that
-    returns true, and `row`. Each observation is first shown to `read_mask`.
+    returns true, and `row`. The masks of each observation first go to `mask`.
 
     Attributes:
         frames: How many the current decision has used.
@@ -40,10 +40,6 @@ class Recorder:
         self.mask = ActionMask(spaces) if "action_mask" in spaces.signals else None
         self._cost = 0.0
         self.totals: Info = {}
-
-    def read_mask(self, observation: Any, info: Any) -> None:
-        if self.mask:
-            self.mask.read(observation, info)
 
     def legal(self, action: Array) -> Array:
         """The nearest action in the space to float32 [A], with no choice that the mask forbids."""
@@ -115,7 +111,7 @@ class Recorder:
         row["is_terminal"] = np.array(self._terminated)
         row["is_padding"] = np.array(False)
         if self.mask:
-            row["action_mask"] = self.mask.allowed.copy()
+            row["action_mask"] = self.mask.allowed & bool(self.mask.is_given)
         if self._options.costs:
             row["cost"] = np.array(self._cost, np.float32)
         return row
@@ -155,13 +151,9 @@ class Recorder:
         given = stored if stored.dtype.kind == "f" else np.asarray(leaf.pick(observation))
         if given.dtype.kind == "f" and not np.isfinite(given).all():
             raise self._not_finite(f"observation '{label(leaf.path)}'")
-        if given.dtype != stored.dtype and (given != stored).any():
-            example = given[given != stored][0]
-            raise self._unexpected(leaf, f"{leaf.dtype} values", f"the {given.dtype} {example}")
-        if leaf.kind == "discrete":
-            for value, low, high in zip(stored.flat, leaf.low, leaf.high, strict=True):
-                if not low <= value <= high:
-                    raise self._unexpected(leaf, f"values from {low:g} to {high:g}", value)
+        if (wrong := leaf.outside(given)).size:
+            received = f"the {given.dtype} {wrong[0]}" if given.dtype.kind == "f" else wrong[0]
+            raise self._unexpected(leaf, leaf.allowed, received)
 
     def _unexpected(self, leaf: Leaf, expected: str, received: object) -> UsageError:
         return UsageError(

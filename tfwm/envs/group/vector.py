@@ -1,22 +1,26 @@
 """A group made of a Gymnasium vector environment."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
+from gymnasium.wrappers.vector import NormalizeObservation
 
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.masks import masks_in
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.contract import exit_as_failure
 from tfwm.envs.environment import CANNOT_RENDER, episode_length
 from tfwm.envs.frames import as_rgb, observed_frame, resize
-from tfwm.envs.group.base import EnvGroup, find_goal_reward
-from tfwm.envs.group.partial_reset import reset_members
+from tfwm.envs.goals import behind_wrappers, find_goal_reward
+from tfwm.envs.group.base import EnvGroup
 from tfwm.envs.gym_spaces import add_frame, describe_spaces, needs_frame
 from tfwm.envs.info import Info, final_step, member_info, read_info
+from tfwm.envs.masks import METHOD
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.recorder import Recorder
 
@@ -35,7 +39,9 @@ class VectorGroup(EnvGroup):
     def __init__(self, env: VectorEnv, options: EnvOptions) -> None:
         self._env = env
         self._image_size = options.image_size
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # Before Gymnasium 1.4, vector environments of the same task share one metadata dict.
+        mode = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", mode))
         self._resets_itself = (
             self._mode is AutoresetMode.NEXT_STEP
             and options.action_repeat == 1
@@ -56,7 +62,8 @@ class VectorGroup(EnvGroup):
         self.spaces = describe_spaces(observation_space, action_space, options, length)
         self._recorders = [Recorder(self.spaces, options) for _ in range(env.num_envs)]
         self._rows: dict[int, Rows] = {}
-        self._infos: dict[int, Any] = {}  # Everyone's, at each member's last decision.
+        self._infos: dict[int, Any] = {}  # At each member's last decision.
+        self._ask_for_masks = _mask_method(env) if "action_mask" in self.spaces.signals else None
 
     def __len__(self) -> int:
         return self._env.num_envs
@@ -70,7 +77,7 @@ class VectorGroup(EnvGroup):
         return rows, sum(recorder.frames for recorder in self._recorders)
 
     def info(self, member: int) -> Info:
-        return read_info(member_info(self._infos[member], member)) | self._recorders[member].totals
+        return read_info(self._infos[member]) | self._recorders[member].totals
 
     @exit_as_failure()
     def render(self) -> Array | None:
@@ -81,9 +88,11 @@ class VectorGroup(EnvGroup):
 
     def goal_reward(self) -> Any:
         env = self._env.unwrapped
-        if not isinstance(env, AsyncVectorEnv):
-            return find_goal_reward(env.envs[0]) if isinstance(env, SyncVectorEnv) else None
-        return self._spare(env.env_fns[0])
+        if isinstance(env, AsyncVectorEnv):
+            return behind_wrappers(self._spare(env.env_fns[0]), self._env)
+        if isinstance(env, SyncVectorEnv):
+            return behind_wrappers(find_goal_reward(env.envs[0]), self._env)
+        return None
 
     def close(self) -> None:
         self._close_spare()
@@ -118,21 +127,19 @@ class VectorGroup(EnvGroup):
             complete = []
             for index in deciding:
                 replaced = ended[index] and self._mode is AutoresetMode.SAME_STEP
-                own = member_info(final_step(info, index)[1] if replaced else info, index)
-                outcome = rewards[index], terminated[index], truncated[index], own
+                final, infos = final_step(info, index) if replaced else (None, info)
+                self._infos[index] = member_info(infos, index)
+                outcome = rewards[index], terminated[index], truncated[index], self._infos[index]
                 if self._recorders[index].add_frame(*outcome):
-                    complete.append(index)
+                    complete.append((index, final))
             observations = self._split(batch) if complete else []
-            for index in complete:
-                if ended[index] and self._mode is AutoresetMode.SAME_STEP:
-                    final, self._infos[index] = final_step(info, index)
-                else:
-                    final, self._infos[index] = observations[index], info
-                self._rows[index] = self._recorders[index].row(final)
+            for index, final in complete:
+                observation = observations[index] if final is None else final
+                self._rows[index] = self._recorders[index].row(observation)
                 deciding.remove(index)
             if self._mode is AutoresetMode.DISABLED and ended.any():
                 # Or it refuses to step again.
-                self._read_masks(*reset_members(self._env, ended), ended)
+                self._read_masks(*_reset_some(self._env, ended), ended)
         return observations
 
     def _reset(self, seeds: dict[int, int]) -> list[Any]:
@@ -142,16 +149,18 @@ class VectorGroup(EnvGroup):
         if mask.all():
             batch, info = self._env.reset(seed=seed, options=None)
         else:
-            batch, info = reset_members(self._env, mask, seed)
+            batch, info = _reset_some(self._env, mask, seed)
         self._read_masks(batch, info, mask)
         return self._split(batch)
 
     def _read_masks(self, batch: Any, info: Any, members: Array | None = None) -> None:
         if "action_mask" not in self.spaces.signals:
             return
+        asked = self._ask_for_masks() if self._ask_for_masks else None
         for index, observation in enumerate(iterate(self._env.observation_space, batch)):
-            if members is None or members[index]:
-                self._recorders[index].read_mask(observation, member_info(info, index))
+            if (mask := self._recorders[index].mask) and (members is None or members[index]):
+                masks = masks_in(observation, member_info(info, index))
+                mask.read(masks if asked is None else [*masks, asked[index]])
 
     def _split(self, batch: Any) -> list[Any]:
         observations = list(iterate(self._env.observation_space, batch))
@@ -162,6 +171,35 @@ class VectorGroup(EnvGroup):
             add_frame(observation, resize(as_rgb(frame), self._image_size))
             for observation, frame in zip(observations, frames, strict=True)
         ]
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """What gives all members' `action_masks()`: the outermost layer that has it, or they."""
+    if hasattr(env, METHOD):
+        return getattr(env, METHOD)
+    if isinstance(env, VectorWrapper):
+        return _mask_method(env.env)
+    if _resets_members(env) and all(env.call("has_wrapper_attr", METHOD)):
+        return functools.partial(env.call, METHOD)
+    return None
+
+
+def _reset_some(env: VectorEnv, mask: Array, seed: Any = None) -> tuple[Any, Any]:
+    """Resets the members in `mask` alone, and returns everyone's observations and info."""
+    if isinstance(env, NormalizeObservation):  # It refuses, though it keeps nothing per member.
+        batch, info = _reset_some(env.env, mask, seed)
+        return env.observations(batch), info
+    options = {"reset_mask": mask}
+    problem = f"A wrapper in {env} must pass on `options` as it is, to reset some members alone"
+    try:
+        result = env.reset(seed=seed, options=options)
+    except (ValueError, AssertionError, NotImplementedError) as error:
+        if not options:  # The members got the mask, so the error is theirs.
+            raise
+        raise UsageError(f"{problem}, but it raised {error!r}. {_ALTERNATIVE}") from error
+    if options and env is not env.unwrapped:  # Gymnasium takes the mask out as it obeys it.
+        raise UsageError(f"{problem}, but it did not. {_ALTERNATIVE}")
+    return result
 
 
 def _resets_members(env: VectorEnv) -> bool:

@@ -10,8 +10,7 @@ from gymnasium.spaces import Box, Dict
 
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array
-from tfwm.envs.arguments import blaming_arguments, check_arguments
-from tfwm.envs.booleans import read_booleans
+from tfwm.envs.arguments import blaming_arguments, read_arguments
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.suites.graphics import choose_mujoco_backend, no_opengl
 
@@ -31,12 +30,11 @@ def make_control(name: str, options: EnvOptions) -> gymnasium.Env:
     name = choose(f"dmc_{name}", tasks, "task")
     domain, task = tasks[name]
     constructor = getattr(suite, domain).SUITE[task]
-    check_arguments(constructor, options.task_args, name, "camera")
+    settings = {"flat_observation": False, "legacy_step": True}
+    defaults: dict[str, Any] = {"camera": _CAMERAS.get(domain, 0), "environment_kwargs": settings}
     # Some tasks draw their model as they load, and every copy must have the same one.
-    arguments = {"random": 0, **read_booleans(constructor, options.task_args)}
-    if isinstance(nested := arguments.get("environment_kwargs"), dict):
-        arguments["environment_kwargs"] = read_booleans(suite.control.Environment, nested)
-    camera = arguments.pop("camera", _CAMERAS.get(domain, 0))
+    arguments = {"random": 0, **read_arguments(constructor, options.task_args, name, defaults)}
+    camera = arguments.pop("camera", defaults["camera"])
     if options.time_limit:
         arguments["time_limit"] = math.inf
     with blaming_arguments(options.task_args, name):

@@ -10,8 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 from tfwm.core.errors import choose, import_extra
 from tfwm.core.rows import Array
-from tfwm.envs.arguments import blaming_arguments, check_arguments
-from tfwm.envs.booleans import read_booleans
+from tfwm.envs.arguments import blaming_arguments, read_arguments
 from tfwm.envs.options import EnvOptions
 
 FRAME_LIMIT = 10_000
@@ -21,12 +20,11 @@ def make_crafter(variant: str, options: EnvOptions) -> gymnasium.Env:
     """The variant `reward` or `noreward`. `task_args` go to `crafter.Env`."""
     name = choose(f"crafter_{variant}", ("crafter_reward", "crafter_noreward"), "task")
     crafter = import_extra("crafter", "crafter", f"The task {name}")
-    check_arguments(crafter.Env, options.task_args, name)
     arguments = {
         "size": options.image_size,
         "reward": name == "crafter_reward",
         "length": FRAME_LIMIT,
-        **read_booleans(crafter.Env, options.task_args),
+        **read_arguments(crafter.Env, options.task_args, name),
     }
     limit = arguments["length"] = options.time_limit or arguments["length"]
     with blaming_arguments(options.task_args, name):

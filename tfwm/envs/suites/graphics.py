@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -13,12 +13,10 @@ from tfwm.core.errors import UsageError
 
 OPENGL_ADVICE = (
     "Install a headless OpenGL (Debian and Ubuntu: apt install libegl1 libgl1-mesa-dri "
-    "libopengl0, or libosmesa6), and leave MUJOCO_GL unset or set it to egl or osmesa before "
-    "MuJoCo is imported."
+    "libopengl0, or libosmesa6), and set MUJOCO_GL to egl or osmesa before MuJoCo is imported."
 )
 
 _HEADLESS = ("egl", "osmesa")
-_PACKAGES = ("mujoco", "dm_control")
 # Without a display, GLFW gives no context and no error; only using the context shows that.
 _PROBE = (
     "import mujoco; c = mujoco.GLContext(16, 16); c.make_current(); "
@@ -27,17 +25,21 @@ _PROBE = (
 _PROBE_SECONDS = 60
 
 
-def prepare_mujoco() -> None:
-    """Lets any MuJoCo environment render without a display, whenever MuJoCo is imported.
+def prepare_mujoco(*, expected: bool = False) -> None:
+    """Lets MuJoCo render without a display, if it has been imported or is `expected` to be.
 
-    A program that never imports it pays nothing.
+    Finding a backend takes a second, which other programs should not pay.
     """
-    if sys.platform != "linux":
+    wanted = sys.modules.get("mujoco") or (expected and importlib.util.find_spec("mujoco"))
+    if sys.platform != "linux" or not wanted:
         return
-    if _ImportWatcher not in sys.meta_path:
-        sys.meta_path.insert(0, _ImportWatcher)
-    if sys.modules.get("mujoco"):
-        _prepare_headless("mujoco")
+    if not os.environ.get("MUJOCO_GL"):
+        if _names_a_display() and _works("glfw"):
+            return  # MuJoCo's own default will do.
+        if backend := next(filter(_works, _HEADLESS), None):
+            os.environ["MUJOCO_GL"] = backend
+    _follow_cuda("dm_control" if "dm_control" in sys.modules else "mujoco")
+    _rebind_context()
 
 
 def choose_mujoco_backend(package: str = "mujoco") -> None:
@@ -75,24 +77,6 @@ def quieten_pygame() -> None:
     if sys.platform == "linux" and not _names_a_display():
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-
-
-class _ImportWatcher:
-    """A finder that finds nothing. It is only there to act just before MuJoCo is imported."""
-
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if name in _PACKAGES:
-            _prepare_headless(name)
-
-
-def _prepare_headless(package: str) -> None:
-    if _names_a_display() and not os.environ.get("MUJOCO_GL") and _works("glfw"):
-        return  # MuJoCo's own default will do.
-    if not os.environ.get("MUJOCO_GL") and (backend := next(filter(_works, _HEADLESS), None)):
-        os.environ["MUJOCO_GL"] = backend
-    _follow_cuda(package)
-    _rebind_context()
 
 
 def _rebind_context() -> None:

@@ -1,6 +1,5 @@
 """Environments from Gymnasium's registry."""
 
-import importlib
 import sys
 
 import gymnasium
@@ -12,11 +11,11 @@ from gymnasium.envs.registration import (
 )
 
 from tfwm.core.errors import UsageError, import_extra, suggest
-from tfwm.envs.arguments import blaming_arguments, check_arguments, rendering_arguments
-from tfwm.envs.booleans import read_booleans
+from tfwm.core.imports import import_module
+from tfwm.envs.arguments import blaming_arguments, read_arguments, rendering_arguments
 from tfwm.envs.contract import OLD_GYM_REMEDY
 from tfwm.envs.options import EnvOptions
-from tfwm.envs.suites.graphics import choose_mujoco_backend, quieten_pygame
+from tfwm.envs.suites.graphics import choose_mujoco_backend, prepare_mujoco, quieten_pygame
 
 # The module that registers each namespace, and the extra that installs it.
 _EXTRAS = {"gym_pusht": ("gym_pusht", "pusht"), "ALE": ("ale_py", "atari")}
@@ -32,8 +31,9 @@ def make_registered(name: str, options: EnvOptions) -> gymnasium.Env:
         if "mujoco" in str(entry):
             choose_mujoco_backend()
         constructor = entry if callable(entry) else load_env_creator(str(entry))
-        check_arguments(constructor, options.task_args, task, "max_episode_steps")
-        given = read_booleans(constructor, options.task_args, spec.kwargs)
+        prepare_mujoco()
+        defaults = {"max_episode_steps": None, **spec.kwargs}
+        given = read_arguments(constructor, options.task_args, task, defaults)
         arguments = {**rendering_arguments(constructor), **given}
         limit = arguments.pop("max_episode_steps", None)
         with blaming_arguments(options.task_args, task):
@@ -51,7 +51,7 @@ def _find_spec(name: str) -> EnvSpec:
     if namespace in _EXTRAS:
         import_extra(*_EXTRAS[namespace], purpose=f"The task gym_{name}")
     if module:
-        importlib.import_module(module)
+        import_module(module)
     if version is None and (latest := find_highest_version(namespace, base)) is not None:
         env_id = f"{env_id}-v{latest}"
     if env_id not in gymnasium.registry:
