@@ -2,6 +2,7 @@
 #
 # A section called `a+b` applies when both are chosen, right after the later one. Some names are
 # chosen for you: `pixels` when the observation has an image, and `recipe` when no method is named.
+# `defaults` is neutral: whatever belongs to our own recipe is under `recipe`.
 # `constraint` and `objective` follow the `mppi` keys of those names, and yield to all others.
 
 defaults:
@@ -20,10 +21,12 @@ defaults:
   control_hz: 0             # decisions a second of wall time, with learning in the background; 0 is lock-step
   overlap: auto             # collect during updates, with the weights from before them; auto does with several envs
   replay_capacity: 1000000  # rows, one per decision
+  selector: uniform         # which rows an update learns from: uniform, recent, prioritized, path.py:Name
+  selector_args: {}         # its settings, such as half_life, exponent and uniform_share
   batch_size: 16            # windows per update
   batch_length: 32          # rows in a window
   discount: auto            # auto follows the episodes' length, within 0.95 and 0.995
-  normalize_reward: standard  # standard centres and scales; scale only scales; tanh; none
+  normalize_reward: none    # standard centres and scales; scale only scales; tanh; none
   cost_limit: none          # the most info["cost"] that an episode may add up to, on average
   smoothness: 0             # weight of a penalty on the squared change of continuous actions
   hindsight: 0.5            # share of episodes that get a goal they achieved, in a goal environment
@@ -36,13 +39,12 @@ defaults:
   expl_behavior: greedy     # who collects: greedy (the task behaviour), plan2explore, model_loss, random
   expl_until: 0             # the frame at which the task behaviour takes over; 0 is never
   expl_noise: 0             # std added to collected actions, and the chance of a random choice
-  expl_hold: 32             # the most decisions for which collection keeps the same noise
+  expl_hold: 1              # the most decisions for which collection keeps the same noise
 
   dataset: []               # recorded data or another run; nothing is collected unless online
   dataset_args: {}          # the columns of a CSV or Parquet log: observation, action, reward, episode, time
   updates: 20000            # updates on the dataset
   holdout: 0.05             # share of its episodes, or the end of a log, kept for the held-out error when there is no task
-  top_up: 5000              # rows to which a linear model lengthens a short log without rewards, if it fits; 0 is off
   online: false             # after those updates, collect and fine-tune for `steps` frames
   dataset_share: 0.5        # of each batch while fine-tuning; the rest comes from the replay
   init_from: ""             # a run or saved agent whose weights to start from
@@ -57,17 +59,15 @@ defaults:
 
   precision: auto           # float32, mixed_bfloat16, mixed_float16
   jit: auto                 # XLA: auto leaves convolutions out of it on a CPU
-  strategy: auto            # single, mirrored, multi_worker
+  strategy: auto            # auto and single take one device, mirrored every GPU; multi_worker
 
   auto_discount:
-    lookahead: 100          # 1 / (1 - discount) is this or a fifth of an episode, at most a whole one
-    measure: true           # with no declared limit, take the longest episode seen, and not 500
+    lookahead: 20           # 1 / (1 - discount) is this or a fifth of an episode, at most a whole one
 
   observation:
     inputs: auto            # vector, image or both; an image is rendered if the task has none
     exclude: []             # fields to leave out, such as arm/joints
     layouts: {}             # field: vector, channels_first or channels_last, where the guess is wrong
-    frame_stacks: true      # images with an axis of frames are images too; false flattens them
     image_size: 64          # images are resized to this square
     normalize: standard     # vectors: standard (running mean and std), symlog, none
 
@@ -101,52 +101,57 @@ defaults:
     classes: 0              # of each categorical variable; 0 makes the latent Gaussian
     unimix: 0.01            # share of uniform mixed into each categorical
     prior_layers: 1         # hidden layers that predict the latent
-    act_on: mode            # of the posterior, which keeps a controller calm; or a sample
+    act_on: sample          # of the posterior; or its mode, which keeps a controller calm
     boost_action: false     # scale a short action up, to weigh as much as the latent beside it
 
   world_model:
     dynamics: rssm          # or path.py:Name
     dynamics_args: {}       # settings for dynamics of your own
+    stored_states: false    # windows start from the state that an earlier update left with their row
     objective: reconstruction  # barlow needs no decoder
+    decoder: auto           # or path.py:Name
+    decoder_args: {}        # settings for a decoder of your own
+    heads: []               # path.py:Name of heads of your own, each of which adds losses
+    head_args: {}           # their settings
+    scales: {}              # name: weight, for their losses; 1 by default
     encoder_layers: 2
     decoder_layers: 2
     reward_layers: 1
     continue_layers: 1
-    reward_head: mean_twohot  # the reward's distribution
+    reward_head: normal     # the reward's distribution
     image_scale: 2          # the scales weigh squared errors summed over an observation
-    vector_scale: auto      # a number weighs all entries alike, and auto follows vector_weights
-    vector_weights: precision  # each as finely as it can be predicted; or count: 6000 / entries squared
+    vector_scale: auto      # a number weighs all entries alike, and auto each as finely as it can be predicted
     barlow_scale: 0.05      # weight of the correlations between different entries
     reward_scale: 1
-    reward_from: move       # the action and the states on both sides of it; or the state reached
-    reward_gradient: explained  # rewards shape the state as far as they are predictable; or full
+    reward_from: state      # the state reached; or move: the action and the states on both sides of it
+    reward_gradient: full   # or explained: rewards shape the state only as far as they are predictable
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
     free_nats: 1            # KL below this is not penalised
     free_nats_per: step     # or batch: the floor applies after averaging
-    muon: true              # orthogonalise the steps of its matrices: dearer, but fewer are needed
+    muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed
     lr: 2e-3
 
   actor_critic:
     horizon: 16             # of imagination
-    starts: 128             # states of a batch that imagination starts from; 0 is all
-    lead: 16                # moves that half of them first make, so that later states are met too
+    starts: 0               # states of a batch that imagination starts from; 0 is all
+    lead: 0                 # moves that half of them first make, so that later states are met too
     return_lambda: 0.95     # 0 trusts the critic, 1 the imagined rewards
-    gradient: auto          # dynamics for continuous actions, else reinforce; both mixes them
-    returns_from: start     # the returns that dynamics maximises; every_step overrates what pays later
+    gradient: auto          # dynamics for continuous actions, else reinforce
+    returns_from: every_step  # the returns that dynamics maximises; start does not overrate what pays later
     distribution: truncated_normal  # of continuous actions
     min_std: 0.2
-    saturation_scale: 0.01  # keeps the centre where tanh still passes a gradient
+    saturation_scale: 0     # keeps the centre where tanh still passes a gradient
     unimix: 0.01            # share of uniform mixed into each choice
     entropy: 3e-3           # weight of the entropy bonus
     discrete_entropy: 3e-3  # replaces entropy when an action has a discrete part
-    normalize_returns: true  # divide advantages by the spread of returns, if above 1
-    commit: true            # weigh returns more against that bonus while the entropy stays high
+    normalize_returns: false  # divide advantages by the spread of returns, if above 1
+    commit: false           # weigh returns more against that bonus while the entropy stays high
     actor_layers: 2
     critic_layers: 2
-    critic_head: mean       # the value's distribution
-    slow_critic: target     # a slow copy to bootstrap from (target) or to stay near (regularizer)
+    critic_head: normal     # the value's distribution
+    slow_critic: none       # a slow copy to bootstrap from (target) or to stay near (regularizer)
     slow_rate: 0.05         # share that the slow copy takes from the critic
     slow_every: 1           # updates between those steps
     replay_value_scale: 0   # a value loss on real steps, which trains the model too
@@ -162,9 +167,9 @@ defaults:
     log: false              # reward the logarithm of the disagreement
     intrinsic_scale: 1
     extrinsic_scale: 0      # above 0, the explorer also sees the task reward
-    random_share: 0.5       # of its episodes take random actions, which stay near the start
-    center: true            # pay only for more novelty than the batch has on average
-    momentum: 0.99          # of each reward's running size; 1 turns normalisation off
+    random_share: 0         # of its episodes take random actions, which stay near the start
+    center: false           # pay only for more novelty than the batch has on average
+    momentum: 1             # of each reward's running size; 1 turns normalisation off
     lr: 1e-3
 
   model_loss:
@@ -172,9 +177,9 @@ defaults:
     layers: 2
     intrinsic_scale: 1
     extrinsic_scale: 0
-    random_share: 0.5
-    center: true
-    momentum: 0.99
+    random_share: 0
+    center: false
+    momentum: 1
     lr: 1e-3
 
   mppi:
@@ -292,6 +297,26 @@ defaults:
     blocks: 2               # residual blocks
     lr: 3e-3
 
+# Our own recipe
+
+recipe:
+  normalize_reward: standard
+  expl_hold: 32
+  auto_discount: {lookahead: 100}
+  rssm: {act_on: mode}
+  world_model: {reward_head: mean_twohot, reward_from: move, reward_gradient: explained, muon: true}
+  actor_critic:
+    starts: 128
+    lead: 16
+    returns_from: start
+    saturation_scale: 0.01
+    normalize_returns: true
+    commit: true
+    critic_head: mean
+    slow_critic: target
+  plan2explore: &explorer {random_share: 0.5, center: true, momentum: 0.99}
+  model_loss: *explorer
+
 recipe+pixels:
   pretrain: 100
   train_every: 4
@@ -352,13 +377,11 @@ dreamer_v1:
   batch_size: 50
   batch_length: 50
   discount: 0.99
-  normalize_reward: none
   expl_noise: 0.3
-  expl_hold: 1
   observation: {normalize: standard}
   network: {units: 400, activation: elu, norm: none, init: glorot, cnn: unpadded, cnn_depth: 32}
   optimizer: {kind: adam, epsilon: 1e-7, clip: 100, adaptive_clip: 0, shrink: 0, warmup: 0}
-  rssm: {cell: gru, deter: 200, hidden: 200, stoch: 30, classes: 0, unimix: 0, prior_layers: 1, act_on: sample, boost_action: false}
+  rssm: {cell: gru, deter: 200, hidden: 200, stoch: 30, classes: 0, unimix: 0, prior_layers: 1}
   world_model: &v1_model
     objective: reconstruction
     encoder_layers: 4
@@ -369,30 +392,21 @@ dreamer_v1:
     image_scale: 0.5
     vector_scale: auto  # the paper has no vectors, so they are treated as in our recipe
     reward_scale: 1
-    reward_from: state
-    reward_gradient: full
     continue_scale: 10
     dynamics_scale: 1
     representation_scale: 1
     free_nats: 3
     free_nats_per: batch
-    muon: false
     lr: 6e-4
   actor_critic: &v1_actor_critic
     horizon: 15
-    starts: 0
-    lead: 0
     return_lambda: 0.95
     gradient: dynamics
-    returns_from: every_step
     distribution: tanh_normal
     min_std: 1e-4
-    saturation_scale: 0
     unimix: 0
     entropy: 0
     discrete_entropy: 0
-    normalize_returns: false
-    commit: false
     actor_layers: 4
     critic_layers: 3
     critic_head: normal
@@ -400,6 +414,8 @@ dreamer_v1:
     replay_value_scale: 0
     actor_lr: 8e-5
     critic_lr: 8e-5
+  plan2explore: *explorer  # Only DreamerV2 publishes explorers.
+  model_loss: *explorer
 
 dreamer_v1+dmc_vision: &v1_dmc {world_model: {continue_scale: 0}}
 dreamer_v1+dmc_proprio: *v1_dmc
@@ -414,11 +430,10 @@ dreamer_v2:
   batch_length: 50
   discount: 0.99
   normalize_reward: tanh
-  expl_hold: 1
   observation: {normalize: none}
   network: {units: 400, activation: elu, norm: none, init: glorot, cnn: unpadded, cnn_depth: 48}
   optimizer: {kind: adam, epsilon: 1e-5, clip: 100, adaptive_clip: 0, shrink: 1e-6, warmup: 0}
-  rssm: {cell: norm_gru, deter: 1024, hidden: 1024, stoch: 32, classes: 32, unimix: 0, prior_layers: 1, act_on: sample, boost_action: false}
+  rssm: {cell: norm_gru, deter: 1024, hidden: 1024, stoch: 32, classes: 32, unimix: 0, prior_layers: 1}
   world_model:
     <<: *v1_model
     reward_layers: 4
@@ -441,8 +456,8 @@ dreamer_v2:
     slow_rate: 1
     slow_every: 100
     critic_lr: 2e-4
-  plan2explore: {members: 10, layers: 4, target: stoch, log: false, random_share: 0, center: false, momentum: 1, lr: 3e-4}
-  model_loss: {layers: 4, random_share: 0, center: false, momentum: 1, lr: 3e-4}
+  plan2explore: {members: 10, layers: 4, target: stoch, log: false, lr: 3e-4}
+  model_loss: {layers: 4, lr: 3e-4}
 
 dreamer_v2+dmc_vision: &v2_dmc
   prefill: 2000
@@ -475,12 +490,10 @@ dreamer_v3: &v3
   batch_size: 16
   batch_length: 64
   discount: 0.996997
-  normalize_reward: none
-  expl_hold: 1
   observation: {normalize: symlog}
   network: {units: 1024, activation: silu, norm: rms, init: lecun, cnn: pooled, cnn_depth: 64}
   optimizer: {kind: laprop, epsilon: 1e-20, clip: 0, adaptive_clip: 0.3, shrink: 0, warmup: 1000}
-  rssm: {cell: block_gru, deter: 8192, hidden: 1024, stoch: 32, classes: 64, unimix: 0.01, prior_layers: 2, act_on: sample, boost_action: false}
+  rssm: {cell: block_gru, deter: 8192, hidden: 1024, stoch: 32, classes: 64, unimix: 0.01, prior_layers: 2}
   world_model: &v3_model
     objective: reconstruction
     encoder_layers: 3
@@ -491,30 +504,22 @@ dreamer_v3: &v3
     image_scale: 1
     vector_scale: 1
     reward_scale: 1
-    reward_from: state
-    reward_gradient: full
     continue_scale: 1
     dynamics_scale: 1
     representation_scale: 0.1
     free_nats: 1
     free_nats_per: step
-    muon: false
     lr: 4e-5
   actor_critic:
     horizon: 15
-    starts: 0
-    lead: 0
     return_lambda: 0.95
     gradient: reinforce
-    returns_from: every_step
     distribution: normal
     min_std: 0.1
-    saturation_scale: 0
     unimix: 0.01
     entropy: 3e-4
     discrete_entropy: 3e-4
     normalize_returns: true
-    commit: false
     actor_layers: 3
     critic_layers: 3
     critic_head: raw_twohot
@@ -524,6 +529,8 @@ dreamer_v3: &v3
     replay_value_scale: 0.3
     actor_lr: 4e-5
     critic_lr: 4e-5
+  plan2explore: *explorer
+  model_loss: *explorer
 
 r2dreamer:
   <<: *v3
@@ -556,9 +563,6 @@ tdmpc2:
   batch_size: 256
   batch_length: 4
   discount: auto
-  auto_discount: {lookahead: 20}
-  normalize_reward: none
-  expl_hold: 1
   observation: {normalize: none}
   optimizer: {kind: adam, epsilon: 1e-8, clip: 20, adaptive_clip: 0, shrink: 0, warmup: 0}
   mppi:
@@ -592,9 +596,7 @@ q_chunking:
   prefill: 0
   pretrain: 0
   train_every: 1
-  auto_discount: {lookahead: 20}
   normalize_reward: scale
-  expl_hold: 1
   offline: {chunk: 5, execute: 5}
   flow: {predict: velocity, steps: 5, units: 64, blocks: 1}
 
@@ -605,9 +607,7 @@ idql:
   prefill: 0
   pretrain: 0
   train_every: 1
-  auto_discount: {lookahead: 20}
   normalize_reward: scale
-  expl_hold: 1
   diffusion: {levels: 5, units: 64}
 
 ibc: {method: ibc, batch_size: 128, updates: 10000, normalize_reward: scale, network: {norm: none}}
@@ -712,6 +712,16 @@ tdmpc2+size5m: {tdmpc2: {encoder_units: 256, units: 512, latent: 512, encoder_la
 tdmpc2+size19m: {tdmpc2: {encoder_units: 1024, units: 1024, latent: 768, encoder_layers: 3, critics: 5}}
 tdmpc2+size48m: {tdmpc2: {encoder_units: 1792, units: 1792, latent: 768, encoder_layers: 4, critics: 5}}
 tdmpc2+size317m: {tdmpc2: {encoder_units: 4096, units: 4096, latent: 1376, encoder_layers: 5, critics: 8}}
+
+# What tfwm 0.1.0 gave an agent, so that its weight files fit. Runs and saved agents need no preset.
+
+release_0_1: {hindsight: 0, action_masks: false, ibc: {optimizer: auto}}
+recipe+release_0_1:
+  normalize_reward: scale
+  auto_discount: {lookahead: 20}
+  rssm: {act_on: sample}
+  world_model: {reward_head: twohot, reward_from: state}
+  actor_critic: {commit: false, critic_head: twohot, slow_critic: none}
 
 # Cost. These apply last, whatever the order.
 

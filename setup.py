@@ -22,7 +22,15 @@ FFMPEG = "imageio-ffmpeg>=0.6.0"  # Earlier ones bring an ffmpeg without -fps_mo
 CPU_EXTRAS = {
     "atari": ["ale-py>=0.10.0"],
     "crafter": ["crafter>=1.8.1"],
-    "datasets": ["google-crc32c>=1.5.0", "zarr>=3.1.0", "pandas>=2.2.2", "pyarrow>=16.0.0", FFMPEG],
+    "datasets": [
+        "charset-normalizer>=3.3.0",
+        "openpyxl>=3.1.2",
+        "google-crc32c>=1.5.0",
+        "zarr>=3.1.0",
+        "pandas>=2.2.2",
+        "pyarrow>=16.0.0",
+        FFMPEG,
+    ],
     "litert": ["ai-edge-litert>=1.0.1"],
     "onnx": ["onnx>=1.17.0", "onnxruntime>=1.20.1", "tf2onnx>=1.17.0"],
     "plot": ["jinja2>=3.1.6", "matplotlib>=3.8.4"],
@@ -47,6 +55,7 @@ setup(
     install_requires=[
         "dm_control>=1.0.15; python_version < '3.13'",  # Its labmaze has no wheel for 3.13.
         "filelock>=3.14.0",
+        "filetype>=1.2.0",
         "gymnasium>=1.2.2",
         "h5py>=3.11.0",
         "imageio>=2.33.0",
@@ -54,6 +63,7 @@ setup(
         "mujoco>=3.0.0",
         "numpy>=1.26.0,<2.6",  # TensorFlow 2.22 fails at import with 2.6.
         "pillow>=10.0.0",
+        "platformdirs>=4.0.0",
         "protobuf>=4.25.3",
         "psutil>=5.9.4",
         "ruamel.yaml>=0.17.21",
@@ -67,7 +77,10 @@ setup(
     extras_require={
         **CPU_EXTRAS,
         "all": sorted({name for names in CPU_EXTRAS.values() for name in names}),
-        "cuda": [f"tensorflow[and-cuda]>={TENSORFLOW}"],
+        "cuda": [  # Only this platform's wheel can use the CUDA libraries.
+            f"tensorflow[and-cuda]>={TENSORFLOW}; sys_platform == 'linux'"
+            " and platform_machine == 'x86_64'"
+        ],
         "dev": [
             "build>=1",
             "huggingface_hub>=1",  # For an example, as are mlflow, optuna and safetensors.

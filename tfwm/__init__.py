@@ -15,14 +15,18 @@ if TYPE_CHECKING:
         Batch,
         Behavior,
         Controller,
+        Decoder,
         Dynamics,
         Encoder,
         Experience,
         Feedback,
         Guide,
+        Head,
         Learner,
         Shapes,
+        SmallUpdates,
         Trajectory,
+        Update,
         Views,
         Window,
         WorldModel,
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
     from tfwm.core.registry import register_behavior, register_method
     from tfwm.data.dataset import Dataset
     from tfwm.data.load import load_dataset
+    from tfwm.data.selectors import RowSource, Selector
     from tfwm.nn.distributions import draw, one_hot
     from tfwm.nn.encoders import make_encoder
     from tfwm.nn.heads import ActionHead, ScalarHead
@@ -47,6 +52,7 @@ __all__ = [
     "Behavior",
     "Controller",
     "Dataset",
+    "Decoder",
     "Dense",
     "Dynamics",
     "Encoder",
@@ -54,16 +60,21 @@ __all__ = [
     "Explorer",
     "Feedback",
     "Guide",
+    "Head",
     "Learner",
     "Noise",
     "Optimizer",
     "Rollout",
+    "RowSource",
     "RunError",
     "ScalarHead",
     "Scope",
+    "Selector",
     "Shapes",
+    "SmallUpdates",
     "Style",
     "Trajectory",
+    "Update",
     "UsageError",
     "Views",
     "Window",
@@ -88,12 +99,13 @@ os.environ.setdefault(
 
 # Imported on first use, so that `tfwm --help` and simulator workers never wait for TensorFlow.
 _HOMES = {
-    "contracts": "Batch Behavior Controller Dynamics Encoder Experience Feedback Guide Learner "
-    "Shapes Trajectory Views Window WorldModel",
+    "contracts": "Batch Behavior Controller Decoder Dynamics Encoder Experience Feedback Guide "
+    "Head Learner Shapes SmallUpdates Trajectory Update Views Window WorldModel",
     "api": "Agent load",
     "api.conformance": "check_agent",
     "data.dataset": "Dataset",
     "data.load": "load_dataset",
+    "data.selectors": "RowSource Selector",
     "core.registry": "register_behavior register_method",
     "behaviors.explorer": "Explorer",
     "behaviors.actor_critic": "Rollout",

@@ -8,22 +8,23 @@ entries in [-1, 1] followed by one one-hot group per choice. Steps follow `tfwm.
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
 from tfwm.ops.noise import Noise
 
 Metrics: TypeAlias = dict[str, tf.Tensor]
+Losses: TypeAlias = dict[str, tf.Tensor]
+"""Terms [B, T] by name, not yet weighted."""
+
 State: TypeAlias = Any
 """A nest of tensors with the rows first. Only its maker looks inside."""
 
 Observation: TypeAlias = dict[str, tf.Tensor]
 """Whichever exist of `vector` [..., D], `image` [..., S, S, C] and, int32, `task` [...].
 
-Where `Shapes.masked`, also `action_mask` [..., K]: one for each value that a choice may take next,
-or all zeros if that is unknown. In a batch where `Shapes.penalized`, also `penalty` [...]: what
-`cost_limit` has taken off the reward.
+When acting where `Shapes.masked`, also `action_mask` [B, K], as in `Batch.extras`.
 """
 
 Mode = Literal["evaluate", "sample", "explore"]
@@ -95,7 +96,14 @@ class Window(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Windows [B, T, ...] of consecutive rows. They may run across episodes."""
+    """Windows [B, T, ...] of consecutive rows. They may run across episodes.
+
+    Attributes:
+        extras: Further columns. Where `Shapes.masked`, `action_mask` [B, T, K] has a one for each
+            value that a choice may take next, or all zeros if that is unknown. Where
+            `Shapes.penalized`, `penalty` is what `cost_limit` has taken off the reward. Each name
+            of `Learner.stored` has what an earlier update stored with the row, or zeros.
+    """
 
     observation: Observation
     action: tf.Tensor
@@ -103,6 +111,7 @@ class Batch(NamedTuple):
     is_first: tf.Tensor
     is_terminal: tf.Tensor
     is_padding: tf.Tensor
+    extras: Mapping[str, tf.Tensor] = {}
 
 
 class Views(NamedTuple):
@@ -140,7 +149,8 @@ class Trajectory(NamedTuple):
         features: [B, T, F], given the observations.
         prior: [B, T, P], the parameters of `distribution` before each observation is seen.
         posterior: Likewise, after it.
-        latents: Vectors that an explorer may predict, such as `stoch`, as in `latent_sizes`.
+        latents: Vectors that an explorer may predict, such as `stoch`, as in `latent_sizes`. A
+            `Head` also finds the observations' embedding there, as `embed`.
         predicted: [B, T, F], the features to expect without each step's observation. With them,
             each entry of the vector is weighed by how well the model itself predicts it.
     """
@@ -189,11 +199,40 @@ class Dynamics(tf.Module, abc.ABC):
     def observe_sequence(
         self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, noise: Noise
     ) -> Trajectory:
-        """Filters windows [B, T, ...], forgetting at `is_first`. `noise` has keys [B, T]."""
+        """Filters windows [B, T, ...], forgetting at `is_first`. `noise` has keys [B, T].
+
+        With `world_model.stored_states` it must also take `start=`, the state before each window.
+        """
 
     def starts(self, states: State, steps: slice) -> State:
         """The states [B, S, ...] at some `steps` of a `Trajectory`, to imagine from."""
         return tf.nest.map_structure(lambda x: x[:, steps], states)
+
+
+class Head(tf.Module, abc.ABC):
+    """Adds losses to the world model, which trains it. Made as `Head(scope, config, model)`.
+
+    Its settings are `config.world_model.head_args`, and `world_model.scales` weighs its losses.
+    """
+
+    @abc.abstractmethod
+    def losses(self, batch: Batch, seen: Trajectory, noise: Noise) -> Losses:
+        """Terms [B, T] by name. Padding rows are left out for you. `noise` has keys [B]."""
+
+
+class Decoder(tf.Module, abc.ABC):
+    """Made as `Decoder(scope, config, model)`. Its settings are `world_model.decoder_args`."""
+
+    @abc.abstractmethod
+    def __call__(self, features: tf.Tensor) -> Observation:
+        """[N, F] to whichever `model.shapes` has of `vector` [N, D] and `image` [N, S, S, C].
+
+        Both are float32, and pixels are from -0.5 to 0.5. N may be unknown while tracing.
+        """
+
+    def vector(self, features: tf.Tensor) -> tf.Tensor:
+        """The vector alone, where that is cheaper."""
+        return self(features)["vector"]
 
 
 class Experience(NamedTuple):
@@ -203,14 +242,16 @@ class Experience(NamedTuple):
         states: The model's state at each row, given the observations. See `WorldModel.starts`.
         features: What its heads were trained on.
         latents: Named vectors to predict: `embed`, `stoch`, `deter`, `feat`.
-        losses: Each step's unweighted losses, by name.
+        losses: Each step's unweighted losses by name, and their weighted sum as `total`.
+        extras: What the model stores with each row; see `Learner.stored`.
     """
 
     batch: Batch
     states: State
     features: tf.Tensor
     latents: dict[str, tf.Tensor]
-    losses: dict[str, tf.Tensor]
+    losses: Losses
+    extras: Mapping[str, tf.Tensor] = {}
 
 
 class Feedback(NamedTuple):
@@ -226,11 +267,18 @@ class Feedback(NamedTuple):
 
 
 class WorldModel(tf.Module, abc.ABC):
-    """Filters observations into a state, and imagines how actions change it."""
+    """Filters observations into a state, and imagines how actions change it.
+
+    Attributes:
+        stored: As `Learner.stored`.
+        branches: Whether it has no noise, and its `branch` is quicker than `step`.
+    """
 
     shapes: Shapes
     feature_size: int
     latent_sizes: dict[str, int]
+    stored: Mapping[str, int] = {}
+    branches = False
 
     @abc.abstractmethod
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -266,6 +314,12 @@ class WorldModel(tf.Module, abc.ABC):
         """Imagines one step: the next state, the reward [N] and the discount [N]."""
         reached = self.transition(state, action, noise)
         return reached, *self.outcome(state, action, reached)
+
+    def branch(
+        self, state: State, actions: tf.Tensor, count: int
+    ) -> tuple[State, tf.Tensor, tf.Tensor]:
+        """`step` with `count` neighbouring `actions` [N * count, A] for each state [N]."""
+        raise NotImplementedError
 
     def estimate(
         self, state: State, action: tf.Tensor, observation: Observation, noise: Noise
@@ -303,18 +357,17 @@ class WorldModel(tf.Module, abc.ABC):
         """Runs after each optimiser step."""
 
 
-@runtime_checkable
-class Branching(Protocol):
-    """A world model without noise, which saves work when several actions leave one state."""
-
-    def branch(
-        self, state: State, actions: tf.Tensor, count: int
-    ) -> tuple[State, tf.Tensor, tf.Tensor]:
-        """`step` with `count` neighbouring `actions` [N * count, A] for each state [N]."""
-
-
 class Behavior(tf.Module, abc.ABC):
-    """Chooses actions from a world model's state. Made as `Behavior(scope, config, model)`."""
+    """Chooses actions from a world model's state. Made as `Behavior(scope, config, model)`.
+
+    Attributes:
+        default_context: If not None, `act` also takes `context=` [B, C], which is this by default.
+        takes_previous: Whether `act` also takes `previous=` [B, A], the last executed action.
+    """
+
+    default_context: tuple[float, ...] | None = None
+    takes_previous = False
+    trains_model = True  # False promises that `update` returns no `feature_gradient`.
 
     def initial(self, rows: int | tf.Tensor) -> State:
         """Zeros in the shape of whatever it carries from step to step."""
@@ -357,6 +410,28 @@ class Controller(NamedTuple):
     coasts: bool = False
 
 
+class Update(NamedTuple):
+    """What `Learner.update` returns if it has more than metrics, for the rows that it was given.
+
+    Attributes:
+        priority: How much is left to learn, for a `Selector` that needs it: [B, T] for every row,
+            or [B] for the first row of each window.
+        extras: [B, T, size] for names of `Learner.stored`.
+    """
+
+    metrics: Metrics
+    priority: tf.Tensor | None = None
+    extras: Mapping[str, tf.Tensor] = {}
+
+
+class SmallUpdates(NamedTuple):
+    """A `number` of calls of `small_update` after each `update`, each on a batch of its own."""
+
+    number: int
+    batch_size: int
+    window: Window
+
+
 class Learner(tf.Module, abc.ABC):
     """Anything that the training loop can train, made as `Learner(scope, config, shapes)`.
 
@@ -364,13 +439,24 @@ class Learner(tf.Module, abc.ABC):
 
     Attributes:
         window: The rows of each example. By default one observation and the action taken there.
+        stored: The size of each vector that it keeps with a row, such as a recurrent state, by
+            name. `Update.extras` writes them, and they come back in `Batch.extras`.
+        small_updates: A `SmallUpdates`, if a cheap part should learn more often than the rest.
     """
 
     window = Window(2, observed=(0,))
+    stored: Mapping[str, int] = {}
+    small_updates: SmallUpdates | None = None
+    penalty: Any = None  # Predicts a move's `Batch.extras["penalty"]`, for `imagine`.
+    concurrent_update: Any = None  # `update` as programs that may run side by side.
 
     @abc.abstractmethod
-    def update(self, batch: Batch, noise: Noise) -> Metrics:
+    def update(self, batch: Batch, noise: Noise) -> Metrics | Update:
         """One training step. `noise` has one key per window [B]."""
+
+    def small_update(self, batch: Batch, noise: Noise) -> Metrics | Update:
+        """Likewise, if it has `small_updates`. Only the last of each round is logged."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:

@@ -1,26 +1,24 @@
 """A learner with its preprocessing, compiled: everything in an agent that TensorFlow runs."""
 
 import functools
-import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.codec import build_codecs
 from tfwm.agents.dreams import Dreams
-from tfwm.agents.graph_cache import GraphCache
-from tfwm.agents.model_based import ModelBased
 from tfwm.agents.observation_codec import Columns
 from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks, require_purpose
 from tfwm.agents.policy import Policy
 from tfwm.agents.rehearsal import rehearse
-from tfwm.agents.sampler import Sampler
+from tfwm.agents.sampler import PRIORITY, STORED, Notebook, Sampler, Selection, TaskSources
 from tfwm.agents.snapshot import Snapshot
-from tfwm.contracts import Batch, Learner, Metrics, Mode
+from tfwm.contracts import Batch, Learner, Metrics, Mode, Update, Window
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, require_memory
+from tfwm.core.migrations import complete_weights
 from tfwm.core.program_cache import caching_programs
 from tfwm.core.registry import find_learner, method_of
 from tfwm.core.rows import Array, Rows
@@ -32,7 +30,13 @@ from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
 
-log = logging.getLogger("tfwm")
+
+class Draw(NamedTuple):
+    """What one update learns from, and the `small` updates after it."""
+
+    batches: list[Rows]
+    selections: Sequence[Sequence[Selection]] = ()
+    small: Sequence["Draw"] = ()
 
 
 class Assembly:
@@ -53,21 +57,22 @@ class Assembly:
                 self.learner: Learner = self.scope.make(
                     find_learner(self.config), self.config, shapes
                 )
-        length = self.learner.window.length + shapes.history - 1
-        self.sample = Sampler(config, length, self.tasks, self.execution)
-        self.metric_names: list[str] = []
-        separable = isinstance(self.learner, ModelBased) and self.learner.is_separable
-        self.is_concurrent = self.execution.concurrent and separable
+        self._notebook = Notebook(config, self.learner.stored)
+        self.sample = self._sampler(config.batch_size, self.learner.window)
+        self._metric_names: dict[str, list[str]] = {"update": [], "small": []}
+        self.is_concurrent = bool(self.execution.concurrent and self.learner.concurrent_update)
         self.compiled_update = (
             self.execution.link(self._trace_concurrent)
             if self.is_concurrent
             else self.execution.compile_replicated(self.trace)
         )
+        self._small_samplers: list[Sampler] = []
+        if small := self.learner.small_updates:
+            self._small_samplers = [self._sampler(small.batch_size, small.window)] * small.number
+        self._compiled_small = self.execution.compile_replicated(self._trace_small)
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
         self._lagged: tuple[dict[tuple[Mode, int], Policy], Snapshot] | None = None
-        self._cache = GraphCache.open(self.config, self.tasks, self.scope)
-        self._stored_updates: dict[str, Any] = {}
         if self.scope.parts:
             rehearse(self)
 
@@ -83,16 +88,28 @@ class Assembly:
         needed = rows * row_bytes + 2 * seen * outputs
         require_memory(needed, f"A batch of {rows:,} rows", "Lower batch_size or batch_length.")
 
-    def update(self, batches: list[Rows]) -> dict[str, float]:
-        return self.read_metrics(self.start_update(batches))
+    def draw(self, sources: TaskSources, rng: np.random.Generator) -> Draw:
+        """Rows to learn from, as `selector` chooses them. `sample` is always uniform."""
+        draws = []
+        for sampler in (self.sample, *self._small_samplers):
+            selections = sampler.select(sources, rng) if self._notebook.is_needed else []
+            draws.append(Draw(sampler(sources, rng, selections), selections))
+        return draws[0]._replace(small=draws[1:])
 
-    def start_update(self, batches: list[Rows]) -> tf.Tensor:
+    def update(self, batches: Draw | list[Rows]) -> dict[str, float]:
+        draw = batches if isinstance(batches, Draw) else Draw(batches)
+        return self.read_metrics(self.start_update(draw))
+
+    def start_update(self, draw: Draw) -> tf.Tensor:
         """Returns the metrics as a tensor, which a device may still be computing."""
-        if not self._cache or tf.config.functions_run_eagerly():
-            return self.compiled_update(batches)
-        graph = self.trace_update(batches)
-        inputs = [tf.convert_to_tensor(column) for column in tf.nest.flatten(batches)]
-        return graph._call_flat(inputs, graph.captured_inputs)
+        metrics = self._run(self.compiled_update, self.sample, draw)
+        pairs = zip(self._small_samplers, draw.small, strict=True)
+        small = [self._run(self._compiled_small, *pair) for pair in pairs]
+        return tf.concat([metrics, small[-1]], 0) if small else metrics
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*self._metric_names["update"], *self._metric_names["small"]]
 
     def read_metrics(self, values: tf.Tensor) -> dict[str, float]:
         """What `start_update` returned. This waits for the device."""
@@ -101,24 +118,23 @@ class Assembly:
     @property
     def can_run_beside(self) -> bool:
         """Whether updates may run in a thread, while another uses TensorFlow."""
-        return self.execution.strategy is None and not tf.config.functions_run_eagerly()
+        # The next batch could not be drawn before an update had written back to the replay.
+        waits = self._notebook.hears_updates or tf.config.functions_run_eagerly()
+        return self.execution.strategy is None and not waits
 
     def trace_update(self, batches: list[Rows]) -> Any:
         """The update's graph. This fills `metric_names` without making an update."""
-        trace = functools.partial(self.compiled_update.get_concrete_function, batches)
-        if not self._cache:
-            return trace()
-        form = repr(
-            [[(k, tuple(x.shape), x.dtype.name) for k, x in sorted(b.items())] for b in batches]
-        )
-        if form not in self._stored_updates:
-            graph = self._cache.get(form, trace, lambda: self.metric_names)
-            self._stored_updates[form] = graph
-            self.metric_names = getattr(graph, "notes", self.metric_names)
-        return self._stored_updates[form]
+        self.trace_small_update()
+        return self.compiled_update.get_concrete_function(batches)
+
+    def trace_small_update(self) -> list[Any]:
+        """Its graph in a list, which is empty for a learner that has none."""
+        return [
+            self._compiled_small.get_concrete_function(x.blank()) for x in self._small_samplers[:1]
+        ]
 
     def error(self, batches: list[Rows]) -> float:
-        return float(self._compiled_error(batches))
+        return float(self._compiled_error(batches)[0])
 
     def policy(self, mode: Mode, task: int = 0, action_noise: float = 0.0, hold: int = 1) -> Policy:
         key = (mode, task, action_noise, hold)
@@ -152,19 +168,25 @@ class Assembly:
         """The world model as a simulator, if there is one that decodes its states."""
         if not can_decode(self.config):
             return None
-        penalty = self.learner.penalty if isinstance(self.learner, ModelBased) else None
-        return Dreams(self.learner.model, self.codecs[0], self.execution, penalty)
+        return Dreams(self.learner.model, self.codecs[0], self.execution, self.learner.penalty)
 
     def get_weights(self) -> dict[str, Array]:
         """Every variable by name, in order: weights, targets, optimisers and normalisers."""
         return {name: value.numpy() for name, value in sorted(self.scope.variables.items())}
 
+    def stored_weights(self) -> dict[str, Array]:
+        """`get_weights` as files hold them: each weight has its optimiser's moments by name."""
+        weights = self.get_weights()
+        for optimizer in self.optimizers:
+            weights = optimizer.split_moments(weights)
+        return weights
+
     def set_weights(self, weights: Mapping[str, Array], source: str) -> None:
         """Assigns every variable, or none if `weights` does not fit. Spare names are ignored."""
-        variables, adopted = self.scope.variables, set(self.scope.foreign.values())
-        if adopted and adopted.isdisjoint(weights):  # Release 0.1.0 did not store them.
-            log.warning("%s has no values for %s, which keep theirs.", source, sorted(adopted))
-            variables = {name: variables[name] for name in variables.keys() - adopted}
+        variables = self.scope.variables
+        weights = complete_weights(weights, variables, self.scope.foreign.values())
+        for optimizer in self.optimizers:
+            weights = optimizer.join_moments(weights)
         for name, variable in variables.items():
             shape = list(np.shape(weights[name])) if name in weights else "nothing"
             if shape != list(variable.shape):
@@ -175,16 +197,30 @@ class Assembly:
         for name, variable in variables.items():
             variable.assign(np.asarray(weights[name], variable.dtype.as_numpy_dtype))
 
-    def trace(self, batches: list[Columns]) -> tf.Tensor:
-        """The graph of one update. Returns the metrics, in the order of `metric_names`."""
+    def trace(self, batches: list[Columns]) -> tuple[tf.Tensor, Columns]:
+        """The graph of one update: the metrics, and what goes back to the batch's rows."""
         with training():
-            return self._stack(self.learner.update(*self._take_in(batches)))
+            return self._outputs("update", self.learner.update(*self._take_in(batches)))
 
-    def _trace_concurrent(self, batches: list[Columns]) -> tf.Tensor:
-        assert isinstance(self.learner, ModelBased)
+    def _trace_concurrent(self, batches: list[Columns]) -> tuple[tf.Tensor, Columns]:
         with training():
             inputs = self.execution.compile(self._take_in)(batches)
-            return self._stack(self.learner.update_concurrently(*inputs))
+            return self._outputs("update", self.learner.concurrent_update(*inputs))
+
+    def _trace_small(self, batches: list[Columns]) -> tuple[tf.Tensor, Columns]:
+        with training():
+            inputs = self._encode(batches, self._small_samplers[0].window)
+            return self._outputs("small", self.learner.small_update(*inputs))
+
+    def _sampler(self, size: int, window: Window) -> Sampler:
+        past = self.codecs[0].history - 1
+        return Sampler(self._notebook, size, window, past, self.tasks, self.execution)
+
+    def _run(self, compiled: Callable[..., Any], sampler: Sampler, draw: Draw) -> tf.Tensor:
+        metrics, by_row = compiled(draw.batches)
+        if by_row:
+            sampler.write_back(draw.selections, {key: x.numpy() for key, x in by_row.items()})
+        return metrics
 
     def _take_in(self, batches: list[Columns]) -> tuple[Batch, Noise]:
         """Updates the normalisers, and encodes."""
@@ -193,19 +229,40 @@ class Assembly:
             codec.update(rows)
         return self._encode(batches)
 
-    def _stack(self, metrics: Metrics) -> tf.Tensor:
+    def _outputs(self, kind: str, result: Metrics | Update) -> tuple[tf.Tensor, Columns]:
+        metrics, priority, extras = result if isinstance(result, Update) else Update(result)
         metrics = dict(metrics)
-        if self.config.discount == "auto" and method_of(self.config).needs_rewards:
-            metrics["discount"] = tf.reduce_mean(tf.stack(self.codecs[0].shapes.discounts))
-        if penalty := self.codecs[0].penalty:
-            metrics["cost_multiplier"] = tf.identity(penalty.multiplier)
-        self.metric_names = sorted(metrics)
+        if kind == "update":
+            self._require_priority(priority)
+            if self.config.discount == "auto" and method_of(self.config).needs_rewards:
+                metrics["discount"] = tf.reduce_mean(tf.stack(self.codecs[0].shapes.discounts))
+            if penalty := self.codecs[0].penalty:
+                metrics["cost_multiplier"] = tf.identity(penalty.multiplier)
+        by_row = {}
+        for name, value in extras.items():
+            if value.shape[2:] != [self.learner.stored.get(name, 0)]:
+                raise UsageError(
+                    f"The update stores {name} with shape {value.shape}. Make that [B, T, size], "
+                    "and give the size in the learner's `stored`."
+                )
+            by_row[STORED + name] = value
+        if priority is not None and self._notebook.needs_priorities:
+            by_row[PRIORITY] = tf.reshape(priority, [priority.shape[0], -1])
+        self._metric_names[kind] = names = sorted(metrics)
         # One tensor, so that the host waits for the device once.
-        return tf.stack([tf.cast(metrics[name], tf.float32) for name in self.metric_names])
+        stacked = tf.stack([tf.cast(metrics[name], tf.float32) for name in names])
+        return stacked, each(lambda x: tf.cast(x, tf.float32), by_row)
+
+    def _require_priority(self, priority: tf.Tensor | None) -> None:
+        if priority is None and self._notebook.needs_priorities and not self._small_samplers:
+            raise UsageError(
+                f"selector {self.config.selector} needs priorities, and "
+                f"{self.config.method} gives none. Choose uniform or recent."
+            )
 
     def _make_policy(self, mode: Mode, task: int, action_noise: float, hold: int) -> Policy:
         require_purpose(self.config, self.tasks[task])
-        policy = Policy(
+        return Policy(
             self.codecs[task],
             self.learner.controller(mode),
             self.execution,
@@ -213,16 +270,14 @@ class Assembly:
             action_noise=action_noise,
             hold=hold,
         )
-        if self._cache:
-            policy.compiled = self._cache.wrap((mode, task, action_noise, hold), policy.compiled)
-        return policy
 
-    def _error(self, batches: list[Columns]) -> tf.Tensor:
-        return self.learner.error(*self._encode(each(tf.convert_to_tensor, batches)))
+    def _error(self, batches: list[Columns]) -> tuple[tf.Tensor, Columns]:
+        return self.learner.error(*self._encode(batches)), {}
 
-    def _encode(self, batches: list[Columns]) -> tuple[Batch, Noise]:
+    def _encode(self, batches: list[Columns], window: Window | None = None) -> tuple[Batch, Noise]:
+        batches = each(tf.convert_to_tensor, batches)
         parts = [
-            (codec.encode_batch(rows, self.learner.window), Noise(rows["key"]))
+            (codec.encode_batch(rows, window or self.learner.window), Noise(rows["key"]))
             for codec, rows in zip(self.codecs, batches, strict=True)
         ]
         return parts[0] if len(parts) == 1 else each(lambda *x: tf.concat(x, 0), *parts)

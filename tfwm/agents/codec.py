@@ -9,13 +9,15 @@ from tfwm.agents.action_codec import ActionCodec
 from tfwm.agents.cost_penalty import CostPenalty
 from tfwm.agents.observation_codec import Columns, ObservationCodec
 from tfwm.agents.reward_codec import RewardCodec
+from tfwm.agents.sampler import STORED
 from tfwm.contracts import Batch, Observation, Shapes, Window
 from tfwm.core.config.schema import Config
+from tfwm.core.masks import observed_mask
 from tfwm.core.registry import method_of
 from tfwm.core.spaces import Spaces, nest
 from tfwm.core.tasks import Task
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import each, merge_axes, split_axis
+from tfwm.ops.nests import by_rows, each, merge_axes, split_axis
 
 
 class Codec(tf.Module):
@@ -36,14 +38,12 @@ class Codec(tf.Module):
         self.rewards = RewardCodec(scope, config, spaces)
         self.penalty = CostPenalty(scope / "cost", config) if "cost" in spaces.signals else None
         self.history = method_of(config).history(config, spaces.has_images)
-        masks = {
-            k: x.size for k, x in spaces.observations.items() if x.path[:1] == ("action_mask",)
-        }
         self.masks_seen = None
         if "action_mask" in spaces.signals:
             self.masks_seen = scope.variable("masks_seen", 0.0, trainable=False)
         self._execution = scope.execution
-        self._mask_keys = list(masks) if sum(masks.values()) == sum(spaces.choices) else []
+        self._mask = observed_mask(spaces)
+        self._mask_keys = self._mask.keys if self._mask else []
 
     def update(self, rows: Columns) -> None:
         """Takes windows [B, T, ...] into the running statistics."""
@@ -66,7 +66,7 @@ class Codec(tf.Module):
         columns = {key: rows[key] for key in self.spaces.observations}
         size, past = rows["reward"].shape[0], self.history - 1
         times = tf.constant(window.observed or list(range(window.length))) + past
-        times = now = tf.tile(times[None], [size, 1])
+        times = tf.tile(times[None], [size, 1])
         frames: list[Observation] = []
         for _ in range(self.history):
             if past or window.observed:
@@ -74,34 +74,29 @@ class Codec(tf.Module):
             frames.insert(0, self.observations.encode(merge_axes(columns)))
             # Before an episode's start, its first observation repeats.
             times -= tf.cast(~tf.gather(rows["is_first"], times, batch_dims=1), tf.int32)
-        observation = self.stack(frames)
+        observation = split_axis(self.stack(frames), size, -1)
+        rows = {key: x[:, past:] for key, x in rows.items() if x.shape.rank > 1}
+        extras = {key.removeprefix(STORED): x for key, x in rows.items() if key.startswith(STORED)}
         if self.shapes.masked:
-            latest = {key: tf.gather(rows[key], now, batch_dims=1) for key in self._mask_keys}
-            latest["action_mask"] = tf.gather(rows["action_mask"], now, batch_dims=1)
-            observation["action_mask"] = self.action_mask(merge_axes(latest))
-        reward, is_first, is_terminal, is_padding = (
-            rows[key][:, past:] for key in ("reward", "is_first", "is_terminal", "is_padding")
-        )
-        reward, observation = (
-            self.rewards.encode(reward, is_first, is_terminal),
-            split_axis(observation, size, -1),
-        )
+            masks = {key: rows[key] for key in (*self._mask_keys, "action_mask")}
+            extras["action_mask"] = by_rows(self.action_mask, masks)
+        flags = rows["is_first"], rows["is_terminal"], rows["is_padding"]
+        reward = self.rewards.encode(rows["reward"], *flags[:2])
         if self.penalty:
-            penalty = self.penalty(rows["cost"])
-            reward -= penalty[:, past:]
-            observation["penalty"] = tf.gather(penalty, now, batch_dims=1)
-        action = self.encode_action(rows["action"][:, past:])
-        return Batch(observation, action, reward, is_first, is_terminal, is_padding)
+            extras["penalty"] = self.penalty(rows["cost"])
+            reward -= extras["penalty"]
+        return Batch(observation, self.encode_action(rows["action"]), reward, *flags, extras)
 
     def action_mask(self, columns: Columns) -> tf.Tensor:
         """[N, K]: the column of that name, or where it is unknown the observation's own mask."""
         rows, size = tf.shape(next(iter(columns.values())))[0], sum(self.spaces.choices)
         observed = tf.zeros([rows, size])
-        if self._mask_keys:
+        if self._mask:
             parts = [
                 tf.reshape(tf.cast(columns[key], tf.float32), [rows, -1]) for key in self._mask_keys
             ]
-            observed = tf.reshape(tf.cast(tf.concat(parts, -1) > 0, tf.float32), [-1, size])
+            values = tf.gather(tf.concat(parts, -1), self._mask.index, axis=1)
+            observed = tf.reshape(tf.cast(values != self._mask.banned, tf.float32), [-1, size])
         if "action_mask" not in columns:
             return observed
         given = tf.cast(columns["action_mask"], tf.float32)

@@ -70,6 +70,6 @@ class PenaltyHead(tf.Module):
         batch = experience.batch
         moves, known = window_moves(experience.features, batch.action, batch.is_first)
         with tf.GradientTape() as tape:
-            errors = -self.head(moves).log_prob(batch.observation["penalty"])
+            errors = -self.head(moves).log_prob(batch.extras["penalty"])
             loss = masked_mean(errors, known)
         return self.optimizer.step(tape, loss)

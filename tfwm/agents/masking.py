@@ -46,7 +46,7 @@ class MaskedModel(WorldModel):
 
     def update(self, experience: Experience) -> tuple[Experience, Metrics]:
         """Learns the masks of the inner model's `experience`, and returns it with them attached."""
-        mask, features = experience.batch.observation["action_mask"], experience.latents["feat"]
+        mask, features = experience.batch.extras["action_mask"], experience.latents["feat"]
         known = (tf.reduce_max(mask, -1) > 0) & ~experience.batch.is_padding
         metrics = self.execution.region(self._learn, pure=False)(features, mask, known)
         states = experience.states, allowed_entries(self.shapes, mask)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfwm.agents.cost_penalty import PenaltyHead
 from tfwm.agents.masking import MaskedModel
-from tfwm.behaviors.mppi import MPPI
+from tfwm.agents.pairing import can_decode
 from tfwm.contracts import (
     Batch,
     Behavior,
@@ -18,6 +18,7 @@ from tfwm.contracts import (
     Observation,
     Shapes,
     State,
+    Update,
     Window,
     WorldModel,
 )
@@ -66,8 +67,8 @@ class ModelBased(Learner):
         super().__init__()
         self.window, self.model, self.optimizer = Window(config.batch_length), model, optimizer
         self.masking = MaskedModel(scope / "masks", config, model) if model.shapes.masked else None
-        self.penalty = None
-        if model.shapes.penalized and isinstance(model, DreamerModel):
+        self.stored = model.stored
+        if model.shapes.penalized and can_decode(config):
             self.penalty = PenaltyHead(scope / "penalty", config, model)
         roles = {"task": config.behavior, "explore": config.expl_behavior}
         self.behaviors: dict[str, Behavior] = {
@@ -79,12 +80,10 @@ class ModelBased(Learner):
         idles = not model.shapes.rewarded and config.behavior in TASK_BEHAVIORS
         self._idle = {"task"} if idles else set()
         self.execution = scope.execution
-        # Otherwise a behaviour's loss may train the model, which then has to wait for it.
-        self.is_separable = isinstance(model, DreamerModel) and not (
-            config.actor_critic.replay_value_scale or scope.parts
-        )
+        if not (scope.parts or any(x.trains_model for x in self.behaviors.values())):
+            self.concurrent_update = self._update_concurrently
 
-    def update(self, batch: Batch, noise: Noise) -> Metrics:
+    def update(self, batch: Batch, noise: Noise) -> Update:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(self.optimizer.weights))
             loss, experience, metrics = self._model_loss(batch, noise)
@@ -96,26 +95,31 @@ class ModelBased(Learner):
                 loss += tf.reduce_sum(change * tf.stop_gradient(gradient))
         metrics |= behavior_metrics | self.optimizer.step(tape, loss)
         self.model.constrain()
-        return metrics
+        return Update(metrics, experience.losses["total"], experience.extras)
 
-    def update_concurrently(self, batch: Batch, noise: Noise) -> Metrics:
-        """`update` as two compiled programs that run at the same time, if it `is_separable`.
+    def _update_concurrently(self, batch: Batch, noise: Noise) -> Update:
+        """`update` as two compiled programs that run at the same time.
 
         Each filters the batch for itself. Only the model's weights are shared, and those change
         when both have ended.
         """
 
-        def model_step(batch: Batch, noise: Noise) -> tuple[Proposal, Metrics]:
+        def model_step(batch: Batch, noise: Noise) -> tuple[Proposal, Update]:
             with tf.GradientTape() as tape:
-                loss, _, metrics = self._model_loss(batch, noise)
-            return self.optimizer.propose(tape, loss), metrics
+                loss, seen, metrics = self._model_loss(batch, noise)
+            update = Update(metrics, seen.losses["total"], seen.extras)
+            return self.optimizer.propose(tape, loss), update
 
         def behavior_steps(batch: Batch, noise: Noise) -> Metrics:
-            return self._update_behaviors(self._model_loss(batch, noise)[1], noise)[0]
+            metrics, gradients = self._update_behaviors(self._model_loss(batch, noise)[1], noise)
+            assert not gradients, "A behaviour trains the model, and its trains_model is false."
+            return metrics
 
-        proposal, metrics = self.execution.compile(model_step)(batch, noise)
-        metrics |= self.execution.compile(behavior_steps)(batch, noise)
-        return metrics | self.optimizer.accept(proposal)
+        proposal, update = self.execution.compile(model_step)(batch, noise)
+        metrics = update.metrics | self.execution.compile(behavior_steps)(batch, noise)
+        metrics |= self.optimizer.accept(proposal)
+        self.model.constrain()
+        return update._replace(metrics=metrics)
 
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
         return self.model.loss(batch, noise)[0]
@@ -144,14 +148,12 @@ class ModelBased(Learner):
                     if self.masking
                     else state
                 )
-            if isinstance(behavior, MPPI) and behavior.smoothness:
+            if behavior.takes_previous:
                 given["previous"] = previous
             action, own = behavior.act(seen, carry[1], noise, sample=mode != "evaluate", **given)
             return action, Belief(state, own)
 
-        aimed = isinstance(behavior, MPPI) and behavior.keeps_best
-        context = behavior.config.context if aimed else None
-        return Controller(initial, act, context=context, coasts=True)
+        return Controller(initial, act, context=behavior.default_context, coasts=True)
 
     def _model_loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
         loss, experience, figures = self.model.loss(batch, noise.split("model"))

@@ -28,7 +28,10 @@ def rehearse(assembly: "Assembly") -> None:
 
     try:
         update = execution.compile_replicated(assembly.trace)
-        graphs = [update.get_concrete_function(assembly.sample.blank())]
+        graphs = [
+            update.get_concrete_function(assembly.sample.blank()),
+            *assembly.trace_small_update(),
+        ]
         with execution.placement():
             graphs.append(execution.compile(act).get_concrete_function(*inputs))
     except ValueError as error:
@@ -43,9 +46,10 @@ def rehearse(assembly: "Assembly") -> None:
         for optimizer in assembly.optimizers:
             optimizer.build()
     copies = tf.distribute.get_strategy() if execution.strategy is None else execution.strategy
+    budgets = [optimizer.decay_variable() for optimizer in assembly.optimizers]
     known = {
         id(copy)
-        for variable in assembly.scope.variables.values()
+        for variable in (*assembly.scope.variables.values(), *budgets)
         for copy in (variable, *copies.experimental_local_results(variable))
     }
     if lost := {x.name for graph in graphs for x in graph.variables if id(x) not in known}:

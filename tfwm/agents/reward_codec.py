@@ -26,9 +26,8 @@ class RewardCodec(tf.Module):
     def __init__(self, scope: Scope, config: Config, spaces: Spaces) -> None:
         super().__init__()
         self.rule, self.execution = config.normalize_reward, scope.execution
-        self.limit, self.lookahead = spaces.episode_length, config.auto_discount.lookahead
-        self.measures = config.discount == "auto" and config.auto_discount.measure
-        self.measures &= not self.limit
+        self.lookahead = config.auto_discount.lookahead
+        self.measures = config.discount == "auto" and not spaces.episode_length
         self.discount: float | tf.Variable = discount(config, spaces)
         self.ending: float | tf.Variable = 0.0
         self.usual_last: float | tf.Variable = 0.0

@@ -21,7 +21,7 @@ from tfwm.api.callbacks import KerasCallbacks
 from tfwm.api.dream_env import DreamEnv
 from tfwm.api.inputs import read_context, read_count, sort_source
 from tfwm.api.summary import summary_lines
-from tfwm.api.weight_files import read_weights, write_weights
+from tfwm.api.weight_files import load_weights, save_weights
 from tfwm.core.config.keys import flatten, override, to_settings
 from tfwm.core.config.loading import departures, load_config
 from tfwm.core.config.schema import Config
@@ -330,19 +330,11 @@ class Agent:
         self._assembly.set_weights(dict(zip(names, weights, strict=True)), "the list")
 
     def save_weights(self, path: PathLike, overwrite: bool = True) -> None:
-        write_weights(_target(path, overwrite), self._assembly.get_weights())
+        save_weights(self._assembly, _target(path, overwrite))
 
     def load_weights(self, path: PathLike) -> None:
-        """Weights from release 0.1.0 also bring back the defaults that they were trained under."""
-        weights, version = read_weights(Path(path).expanduser())
-        trainer = self._trainer
-        if version == 1 and self._request:
-            config = override(self.config, self._request.released_defaults())
-            if learning_changes(to_settings(self.config), to_settings(config)):
-                log.warning("%s is from tfwm 0.1.0, so the agent takes that one's defaults.", path)
-                trainer = Trainer(override(config, {"init_from": ""}), self._assembly.tasks, None)
-        trainer.assembly.set_weights(weights, os.fspath(path))
-        self._trainer = trainer
+        """From `save_weights` of an agent that was made in the same way."""
+        load_weights(self._assembly, Path(path).expanduser())
 
     def _take_settings(self, path: Path, *, trust: bool) -> StoredRun | None:
         """A new agent takes on the settings of the run that it is about to resume."""

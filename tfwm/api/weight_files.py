@@ -1,31 +1,69 @@
 """Weights alone, in an HDF5 file as Keras's callbacks expect."""
 
+import json
 import zlib
 from pathlib import Path
 
 import h5py
 import numpy as np
 
+from tfwm.agents.assembly import Assembly
+from tfwm.core.config.keys import to_settings
 from tfwm.core.errors import UsageError
-from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
+from tfwm.core.files import atomic_write
+from tfwm.core.migrations import FORMAT_VERSION, advice_on_misfit, upgrade_weights
+from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
+from tfwm.core.spaces import bounds
 from tfwm.data.diagnosis import refuse_other_format
 from tfwm.data.fields import reading
 from tfwm.data.hdf5 import open_self_contained
 
+# Under another value of these keys, weights of the same shapes would mean something else.
+_MEANING = (
+    *("method", "action_repeat", "normalize_reward", "observation.normalize"),
+    *("network.activation", "rssm.boost_action", "world_model.reward_head"),
+    *("actor_critic.critic_head", "actor_critic.distribution", "offline.relative"),
+    *("diffusion.levels", "diffusion.schedule", "diffusion.predict", "flow.predict"),
+)
 
-def write_weights(path: Path, weights: dict[str, Array]) -> None:
+
+def save_weights(assembly: Assembly, path: Path) -> None:
     # Flat, since a name may also begin other names.
-    arrays = {name.replace("/", "."): np.asarray(value) for name, value in weights.items()}
+    arrays = {name.replace("/", "."): x for name, x in assembly.stored_weights().items()}
     # From version 1.10, HDF5 keeps checksums of its own structures, though not of the values.
     with atomic_write(path) as target, h5py.File(target, "w", libver=("v110", "v110")) as file:
         file.attrs["format_version"] = FORMAT_VERSION
         file.attrs["checksum"] = _checksum(arrays)
+        file.attrs["config"] = np.bytes_(json.dumps(_meaning(assembly)))
         file.update(arrays)
 
 
-def read_weights(path: Path) -> tuple[dict[str, Array], int]:
-    """With the file's format version."""
+def load_weights(assembly: Assembly, path: Path) -> None:
+    """Assigns every variable, or none. The agent's config never changes."""
+    weights, stored = _read(path)
+    for key, value in _meaning(assembly).items():
+        if stored.get(key, value) != value:
+            raise UsageError(
+                f"{path} was saved with {key} {stored[key]}, and this agent has {value}. Make the "
+                "agent as that one was made."
+            )
+    try:
+        assembly.set_weights(weights, str(path))
+    except UsageError as error:
+        raise UsageError(f"{error}{advice_on_misfit(weights)}") from None
+
+
+def _meaning(assembly: Assembly) -> dict[str, object]:
+    method, settings = method_of(assembly.config), to_settings(assembly.config)
+    sections = ("", "observation", *(method.sections or ()))
+    meaning = {key: settings[key] for key in _MEANING if key.rpartition(".")[0] in sections}
+    meaning["method"] = settings["method"].rpartition(":")[2]  # Its file may have moved.
+    limits = [[edge.tolist() for edge in bounds(task.spaces.action)] for task in assembly.tasks]
+    return meaning | {"the action bounds": limits}
+
+
+def _read(path: Path) -> tuple[dict[str, Array], dict[str, object]]:
     foreign = "a file from save_weights"
     if not path.is_symlink() and not path.is_file():
         raise UsageError(f"{path} is not {foreign}: there is no such file.")
@@ -34,15 +72,15 @@ def read_weights(path: Path) -> tuple[dict[str, Array], int]:
     with open_self_contained(path) as file, reading(path):
         if "format_version" not in file.attrs:
             raise UsageError(f"{path} is not {foreign}: it has no format_version.")
-        check_version(version := int(file.attrs["format_version"]), path)
         arrays = {name: file[name][()] for name in file}
-        # Earlier releases wrote no checksum.
+        weights = {name.replace(".", "/"): value for name, value in arrays.items()}
+        weights = upgrade_weights(weights, file.attrs["format_version"], path)
         if "checksum" in file.attrs and file.attrs["checksum"] != _checksum(arrays):
             raise UsageError(
                 f"{path} is damaged: its weights do not match their checksum. Copy or save it "
                 "again. If you edited them on purpose, delete the file's 'checksum' attribute."
             )
-    return {name.replace(".", "/"): value for name, value in arrays.items()}, version
+        return weights, json.loads(file.attrs.get("config", "{}"))
 
 
 def _checksum(arrays: dict[str, Array]) -> int:

@@ -20,13 +20,12 @@ from tfwm.nn.loops import repeat, scan
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.dreamer_losses import actor_loss, squared_change
+from tfwm.ops.dreamer_losses import dynamics_gain, reinforce_gain, squared_change
 from tfwm.ops.nests import by_rows, each, merge_axes, prepend, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import lambda_returns, survival
 from tfwm.ops.transforms import straight_through
 
-_DYNAMICS_SHARE = {"dynamics": 1.0, "both": 0.1, "reinforce": 0.0}
 _BOOST_RATE, _MOST_BOOST, _FLAT_REWARD = 0.02, 300.0, 0.01
 
 
@@ -61,8 +60,9 @@ class ActorCritic(Guide):
         self.config = own = config.actor_critic
         self.model, self.reward, self.execution = model, reward, scope.execution
         shapes, self.smoothness = model.shapes, config.smoothness
-        gradient = "reinforce" if shapes.choices else "dynamics"
-        self.dynamics_share = _DYNAMICS_SHARE[gradient if own.gradient == "auto" else own.gradient]
+        self.reinforce = (
+            bool(shapes.choices) if own.gradient == "auto" else own.gradient == "reinforce"
+        )
         self.entropy_scale = own.discrete_entropy if shapes.choices else own.entropy
         self.actor = ActionHead(
             scope / "actor",
@@ -79,7 +79,7 @@ class ActorCritic(Guide):
         if own.commit:
             self.boost = scope.variable("actor/log_boost", 0.0, trainable=False)
         # Real rewards say nothing of an explorer's values.
-        self.learns_from_replay = bool(own.replay_value_scale) and reward is None
+        self.trains_model = bool(own.replay_value_scale) and reward is None
 
     def act(
         self, state: State, carry: State, noise: Noise, *, sample: bool
@@ -104,7 +104,7 @@ class ActorCritic(Guide):
         improve = self.execution.region(self._improve_actor, pure=False)
         features, returns, weights, metrics = improve(*starts)
         replay = None
-        if self.learns_from_replay:
+        if self.trains_model:
             from_each_step = stride == 1 and not self.config.lead
             imagined = tf.reshape(returns[0], [size, -1]) if from_each_step else None
             replay = self.critic.replay_targets(
@@ -163,13 +163,13 @@ class ActorCritic(Guide):
         self, start: State, alive: tf.Tensor, noise: Noise
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Metrics]:
         """One actor step. Returns the features, returns and weights [H, N, ...] that it met."""
-        share, island = self.dynamics_share, self.execution.island
+        island = self.execution.island
         foresee = island(self._foresee, self.actor.trainable_variables)
         if self.config.lead and alive.shape[0] > 1:
             start, alive = island(self._lead)(start, alive, noise.split("lead"))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.actor.trainable_variables)
-            with contextlib.nullcontext() if share else tape.stop_recording():
+            with tape.stop_recording() if self.reinforce else contextlib.nullcontext():
                 rollout, (output, allowed, sample), values = foresee(start, noise)
                 reward = rollout.reward if self.reward is None else self.reward(rollout)
                 lambda_ = self.config.return_lambda
@@ -179,7 +179,7 @@ class ActorCritic(Guide):
             scale = 1.0 if self.spread is None else self.spread(returns)
             if self.boost is not None:
                 scale /= tf.exp(self.boost)
-            if not share:  # The loop was not recorded, so the actor runs again, at once.
+            if self.reinforce:  # The loop was not recorded, so the actor runs again, at once.
                 output = by_rows(self.actor.network, features)
             policy = self.actor.distribution(output, allowed)
             entropy = policy.entropy()
@@ -189,17 +189,14 @@ class ActorCritic(Guide):
             if self.smoothness:
                 amounts = policy.mode()[..., : self.model.shapes.continuous]
                 bonus -= self.smoothness * squared_change(amounts)
-            log_prob = policy.log_prob(tf.stop_gradient(sample)) if share < 1 else None
-            loss = actor_loss(
-                returns,
-                values[:-1],
-                log_prob,
-                bonus,
-                weights,
-                scale=scale,
-                dynamics_share=share,
-                from_start=self.config.returns_from == "start",
-            )
+            if self.reinforce:
+                log_prob = policy.log_prob(tf.stop_gradient(sample))
+                gain = reinforce_gain(returns, values[:-1], log_prob, weights)
+            else:
+                gain = dynamics_gain(
+                    returns, weights, from_start=self.config.returns_from == "start"
+                )
+            loss = -(tf.reduce_mean(weights * bonus) + gain / scale)
         metrics = self.optimizer.step(tape, loss)
         if self.boost is not None:
             self._adapt_boost(self.boost, entropy, reward)

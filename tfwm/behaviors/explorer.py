@@ -29,6 +29,8 @@ class Explorer(Behavior):
         own: The reward's scales, the rate and so on. By default those under `plan2explore`.
     """
 
+    trains_model = False
+
     def __init__(
         self,
         scope: Scope,

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.behaviors.aims import Measure, Move, read_aim
-from tfwm.contracts import Behavior, Branching, Experience, Feedback, Guide, State, WorldModel
+from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.registry import find_behavior
@@ -97,6 +97,8 @@ class MPPI(Behavior):
         elif shapes.action >= _LARGE_ACTION:
             own = dataclasses.replace(own, iterations=own.iterations + _EXTRA_ITERATIONS)
         self.config, self.smoothness = own, config.smoothness
+        self.trains_model, self.takes_previous = guide.trains_model, bool(config.smoothness)
+        self.default_context = own.context if self.keeps_best else None
 
     def initial(self, rows: int | tf.Tensor) -> tf.Tensor:
         return tf.zeros([rows, self.config.horizon, self.model.shapes.action])
@@ -116,20 +118,20 @@ class MPPI(Behavior):
         allowed = self.model.action_mask(state)
         # A task's entries hold for the whole plan, but a state's mask only for the first step.
         mask = tf.ones_like(carry) * (1.0 if shapes.masked else allowed[:, None])
-        # All plans meet the same luck in every iteration, so none becomes an elite by chance.
-        luck = noise.split("luck")
+        # Common random numbers in every iteration, so that no plan becomes an elite by chance.
+        common = noise.split("luck")
         last = mask * nearest_valid(self.model.shapes, carry)
         if self.objective and not (config.guided or config.start_from_guide):
             proposals = last[:, None]
         else:
-            proposals = mask[:, None] * self._propose(state, luck, noise.split("guide"))
+            proposals = mask[:, None] * self._propose(state, common, noise.split("guide"))
 
         def refine(iteration: tf.Tensor, search: Search) -> Search:
             own = noise.split(iteration)
             plans = mask[:, None] * self._candidates(search, proposals, own.split("plans"))
             if shapes.masked:
                 plans = self._restrict_first(plans, allowed, own.split("first"))
-            scores, excess = self.score(state, plans, luck, context)
+            scores, excess = self.score(state, plans, common, context)
             if previous is not None:
                 scores -= self.smoothness * roughness(
                     *(x[..., : shapes.continuous] for x in (plans, previous))
@@ -163,7 +165,7 @@ class MPPI(Behavior):
         return self.guide.update(experience, noise)
 
     def score(
-        self, state: State, plans: tf.Tensor, luck: Noise, context: tf.Tensor | None = None
+        self, state: State, plans: tf.Tensor, common: Noise, context: tf.Tensor | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The imagined return of `plans` [B, S, H, A] and their excess over the constraint, [B, S].
 
@@ -173,7 +175,7 @@ class MPPI(Behavior):
         model, (count, horizon), particles = self.model, plans.shape[1:3], self.config.particles
         copies = count * particles
         actions = repeat_rows(merge_axes(plans), particles)
-        luck = merge_axes(repeat_rows(luck.expand(particles), count))
+        common = merge_axes(repeat_rows(common.expand(particles), count))
         if context is not None and context.shape[1]:
             context = repeat_rows(context, copies)
         else:
@@ -187,9 +189,9 @@ class MPPI(Behavior):
             state, total, weight, alive, held, excess = progress
             action = tf.gather(actions, time, axis=1)
             if model.shapes.masked:
-                own = luck.split(time).split("allowed")
+                own = common.split(time).split("allowed")
                 action = restrict(model.shapes, action, model.action_mask(state), own)
-            reached, reward, discount = step(state, action, luck.split(time))
+            reached, reward, discount = step(state, action, common.split(time))
             move, gamma = Move(state, action, reached, context), model.discount(state)
             if self.objective:
                 reward = self.objective(move)
@@ -205,16 +207,16 @@ class MPPI(Behavior):
         def expected(amount: tf.Tensor) -> tf.Tensor:
             return tf.reduce_mean(split_axis(amount, -1, count, particles), -1)
 
-        zeros = tf.zeros_like(luck.keys, tf.float32)
+        zeros = tf.zeros_like(common.keys, tf.float32)
         start = Progress(repeat_rows(state, copies), zeros, zeros + 1, zeros + 1, zeros, zeros)
         begun = 0
-        if isinstance(model, Branching):
+        if model.branches:
             start = advance(0, start, lambda _, action, __: model.branch(state, action, copies))
             begun = 1
         end = repeat(lambda time, progress: advance(begun + time, progress), start, horizon - begun)
         total = end.total
         if not self.objective:
-            total += earn(end.weight, self.guide.value(end.state, luck.split("value")))
+            total += earn(end.weight, self.guide.value(end.state, common.split("value")))
         return expected(total), expected(end.excess)
 
     def _restrict_first(self, plans: tf.Tensor, allowed: tf.Tensor, noise: Noise) -> tf.Tensor:
@@ -224,12 +226,12 @@ class MPPI(Behavior):
         first = restrict(self.model.shapes, first, repeat_rows(allowed, count), noise)
         return tf.concat([split_axis(first, -1, count)[:, :, None], plans[:, :, 1:]], 2)
 
-    def _propose(self, state: State, luck: Noise, noise: Noise) -> tf.Tensor:
+    def _propose(self, state: State, common: Noise, noise: Noise) -> tf.Tensor:
         """[B, G, H, A]: the guide's plans. The first, made even if G is zero, follows its mode."""
         count, horizon = max(1, self.config.guided), self.config.horizon
         follows_mode = tf.equal(tf.range(count) + tf.zeros_like(noise.keys)[:, None], 0)
         follows_mode, noise = merge_axes((follows_mode, noise.expand(count)))
-        luck = merge_axes(repeat_rows(luck.expand(1), count))  # That of the first particle.
+        common = merge_axes(repeat_rows(common.expand(1), count))  # That of the first particle.
 
         def move(time: tf.Tensor, rollout: tuple[State, tf.Tensor]) -> tuple[State, tf.Tensor]:
             state, plans = rollout
@@ -238,7 +240,7 @@ class MPPI(Behavior):
             drawn, _ = self.guide.act(state, (), noise.split(time), sample=True)
             action = replace_non_finite(select(follows_mode, mode, drawn), 0.0)
             plans += tf.one_hot(time, horizon)[:, None] * action[:, None]
-            return self.model.transition(state, action, luck.split(time)), plans
+            return self.model.transition(state, action, common.split(time)), plans
 
         blank = tf.zeros_like(noise.keys, tf.float32)[:, None, None] + self.initial(1)
         _, plans = repeat(move, (repeat_rows(state, count), blank), horizon)

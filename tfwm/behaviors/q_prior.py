@@ -4,22 +4,24 @@ Both learn from replayed windows, on the latents that the model rolled out from 
 """
 
 import dataclasses
+import functools
 
 import tensorflow as tf
 
-from tfwm.behaviors.q_networks import Proposal, QEnsemble
+from tfwm.behaviors.prior_distribution import Proposal
 from tfwm.contracts import Batch, Experience, Feedback, Guide, Metrics, Shapes, State, WorldModel
 from tfwm.core.config.schema import Config
 from tfwm.nn.actions import perturb
+from tfwm.nn.critics import QEnsemble
 from tfwm.nn.ema import EMA
-from tfwm.nn.layers import MLP, TDMPC2_STYLE
+from tfwm.nn.layers import MLP, TDMPC2_STYLE, Split
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import detach, each, merge_axes, split_axis
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import same_episode
-from tfwm.ops.tdmpc2_losses import prior_loss, td_targets, value_loss
+from tfwm.ops.tdmpc2_losses import BINS, LIMIT, prior_loss, td_targets, value_loss
 
 _PRIOR_EPSILON = 1e-5
 
@@ -31,9 +33,17 @@ class QPrior(Guide):
         super().__init__()
         self.config = own = config.tdmpc2
         self.model, self.execution = model, scope.execution
-        inputs = model.feature_size + model.shapes.action
-        self.q = QEnsemble(scope / "q", own, inputs)
-        self.target = EMA(scope, QEnsemble(scope / "target", own, inputs), self.q)
+        ensemble = functools.partial(
+            QEnsemble,
+            inputs=model.feature_size + model.shapes.action,
+            layers={"first": own.units, 0: own.units},
+            members=own.critics,
+            style=TDMPC2_STYLE,
+            two_hot=(BINS, LIMIT),
+            dropout=own.dropout,
+        )
+        self.q = ensemble(scope / "q")
+        self.target = EMA(scope, ensemble(scope / "target"), self.q)
         outputs = model.shapes.action + model.shapes.continuous
         self.prior = MLP(
             scope / "prior", model.feature_size, [own.units] * 2, outputs, TDMPC2_STYLE
@@ -51,7 +61,7 @@ class QPrior(Guide):
         return policy.draw(noise) if sample else policy.mode(), carry
 
     def value(self, state: State, noise: Noise) -> tf.Tensor:
-        pair = self.q.pair_by_row(*self._follow_prior(state, noise), noise.split("pair"))
+        pair = self.q.pair_by_row(self._follow_prior(state, noise), noise.split("pair"))
         return tf.reduce_mean(pair, -1)
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
@@ -62,7 +72,7 @@ class QPrior(Guide):
         """[B, H]: each move's reward, plus the cautious value of the state really reached."""
         reached = each(lambda x: x[:, 1:], states)
         reached, noise = merge_axes((reached, noise.expand(batch.reward.shape[1] - 1)))
-        pair = self.target.network.pair(*self._follow_prior(reached, noise), self._choice("target"))
+        pair = self.target.network.pair(self._follow_prior(reached, noise), self._choice("target"))
         ahead = split_axis((self.model.discount(reached), pair), batch.reward.shape[0], -1)
         return td_targets(batch.reward[:, 1:], batch.is_terminal[:, 1:], *ahead)
 
@@ -70,10 +80,10 @@ class QPrior(Guide):
         """Draws the members that a whole batch uses: anew each update, alike on all replicas."""
         return Noise(tf.cast(self.q_optimizer.iterations, tf.int32)).split(purpose)
 
-    def _follow_prior(self, state: State, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+    def _follow_prior(self, state: State, noise: Noise) -> Split:
         """Q's inputs: the features [N, F], and one action [N, A] drawn from the prior."""
         action, _ = self.act(state, (), noise.split("action"), sample=True)
-        return self.model.features(state), action
+        return Split(self.model.features(state), action)
 
     def _learn(
         self, batch: Batch, states: State, features: tf.Tensor, noise: Noise
@@ -100,7 +110,7 @@ class QPrior(Guide):
             tape.watch(features)
             # The action that leaves row t is stored in row t + 1.
             moves = merge_axes((features[:, :-1], action[:, 1:]))
-            prediction = self.q(*moves, dropout=merge_axes(noise.expand(horizon)))
+            prediction = self.q(Split(*moves), dropout=merge_axes(noise.expand(horizon)))
             log_prob = tf.reshape(prediction.log_prob(merge_axes(targets)), [-1, size, horizon])
             loss = value_loss(log_prob, valid[:, 1:], config)
         metrics, (gradient,) = self.q_optimizer.step_through(tape, loss, [features])
@@ -114,7 +124,10 @@ class QPrior(Guide):
         features, noise = merge_axes((features, noise.expand(length)))
 
         def worth(action: tf.Tensor) -> tf.Tensor:
-            pair = self.q.pair(features, action, self._choice("prior"), noise.split("dropout"))
+            # Split, so that the gradient reaches the action alone.
+            pair = self.q.pair(
+                Split(features, action), self._choice("prior"), noise.split("dropout")
+            )
             return tf.reduce_mean(pair, -1)
 
         with tf.GradientTape(watch_accessed_variables=False) as tape:

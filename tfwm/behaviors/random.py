@@ -10,6 +10,8 @@ from tfwm.ops.noise import Noise
 
 
 class Random(Behavior):
+    trains_model = False
+
     def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
         super().__init__()
         self.shapes = model.shapes

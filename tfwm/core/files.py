@@ -1,4 +1,4 @@
-"""Atomic writes, and the version that everything stored carries."""
+"""Atomic writes."""
 
 import contextlib
 import os
@@ -6,18 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tfwm.core.errors import RunError, UsageError
+from tfwm.core.errors import RunError
 
 FORMAT_VERSION = 2
-
-
-def check_version(version: int, path: Path) -> None:
-    """Refuses a file that a later tfwm wrote."""
-    if version > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {version}, and this tfwm reads up to version "
-            f"{FORMAT_VERSION}. Upgrade tfwm to open it."
-        )
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from tfwm.core.errors import UsageError, suggest
 CODE_KEYS = (
     *("task", "reward", "method", "behavior", "expl_behavior", "callbacks"),
     *("network.encoder", "world_model.dynamics", "mppi.guide", "mppi.objective", "mppi.constraint"),
+    *("world_model.decoder", "world_model.heads", "selector"),
 )
 
 user_modules: dict[str, str] = {}

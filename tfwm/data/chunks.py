@@ -13,7 +13,8 @@ import numpy as np
 
 from tfwm.core.archives import read_archive
 from tfwm.core.errors import UsageError
-from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
+from tfwm.core.files import atomic_write
+from tfwm.core.migrations import FORMAT_VERSION, upgrade_spaces
 from tfwm.core.rows import Rows
 from tfwm.core.spaces import Spaces
 
@@ -48,8 +49,8 @@ class Chunk:
         """The spaces, and their columns as [T, streams, ...]."""
         try:
             stored = read_archive(self.path)
-            check_version(int(stored["format_version"]), self.path)
-            spaces = Spaces.from_json(json.loads(str(stored["spaces"])))
+            described, version = json.loads(str(stored["spaces"])), int(stored["format_version"])
+            spaces = Spaces.from_json(upgrade_spaces(described, version, self.path))
             rows = {key: stored[key] for key in spaces.recorded_columns}
         except UsageError:
             raise

@@ -46,6 +46,14 @@ class Replay:
         """The number of the oldest step still held."""
         return self.added - len(self) // self.streams
 
+    @property
+    def held(self) -> range:
+        """The numbers of the rows still held, in order of arrival."""
+        return range(self.oldest * self.streams, self.added * self.streams)
+
+    def column(self, key: str, rows: Array) -> Array:
+        return self._records[key][rows % len(self._records)]
+
     def add(self, rows: Rows) -> None:
         """Copies in one step, [streams, ...]."""
         self.extend(index_rows(rows, np.newaxis))
@@ -76,7 +84,9 @@ class Replay:
         """A copy of the held steps from `start` to before `stop`, [T, streams, ...]."""
         return index_rows(self._columns(), self._span(start, stop))
 
-    def sample(self, count: int, length: int, rng: np.random.Generator) -> Rows:
+    def sample(
+        self, count: int, length: int, rng: np.random.Generator, starts: Array | None = None
+    ) -> Rows:
         """Windows of consecutive rows, [count, length, ...]; see `tfwm.data.windows`."""
         if not self.added:
             raise UsageError("The replay is empty. Collect some steps before sampling.")
@@ -87,6 +97,7 @@ class Replay:
             count,
             length + (GOAL_REACH if self.hindsight else 0),
             rng,
+            starts,
         )
         return self.hindsight(rows, length, rng) if self.hindsight else rows
 

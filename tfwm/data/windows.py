@@ -19,20 +19,23 @@ def sample_windows(
     count: int,
     length: int,
     rng: np.random.Generator,
+    starts: Array | None = None,
 ) -> Rows:
-    """Draws windows whose starts are uniform over all rows.
+    """Draws windows whose starts are uniform over all rows, or else are `starts`.
 
     Args:
         columns: The stored rows, [N, ...] each.
         locate: Maps steps [count, length], counted from the oldest, and streams [count, 1] to
             places in `columns`.
         shape: The number of steps in a stream, and the number of streams.
+        starts: [count], counted from the oldest row in order of arrival.
 
     Returns:
         Copies of every column, [count, length, ...].
     """
     steps, streams = shape
-    start, stream = np.divmod(rng.integers(steps * streams, size=(count, 1)), streams)
+    starts = rng.integers(steps * streams, size=count) if starts is None else starts
+    start, stream = np.divmod(starts[:, None], streams)
     step = (start + np.arange(length)) % steps
     windows = index_rows(columns, locate(step, stream))
     # The oldest row does not follow from the newest.

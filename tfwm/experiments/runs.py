@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tfwm.core.config.keys import Settings, text_keys
-from tfwm.core.config.legacy import stored_settings
+from tfwm.core.config.keys import Settings
 from tfwm.core.config.loading import defaults
+from tfwm.core.config.stored import read_run_config
 from tfwm.core.config.values import Names, coerce
-from tfwm.core.config.yaml_files import plain, read_mapping
+from tfwm.core.config.yaml_files import plain
 from tfwm.core.errors import UsageError, suggest
-from tfwm.core.files import check_version
 from tfwm.core.imports import CODE_KEYS
 from tfwm.core.rows import Array
 from tfwm.experiments.atari_scores import reference_scores
@@ -47,12 +46,9 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run | None":
         file = path / "config.yaml"
-        content = plain(read_mapping(file, text_keys())) if file.is_file() else {}
-        if "format_version" not in content:
+        if not (stored := file.is_file() and read_run_config(file)):
             return None
-        check_version(content.pop("format_version"), file)
-        presets, chosen = content.pop("configs", []), content.pop("chosen", [])
-        return cls(path, _unstated() | dict(_dotted(content)), presets, chosen)
+        return cls(path, _unstated() | dict(_dotted(stored.values)), stored.presets, stored.chosen)
 
     @functools.cached_property
     def records(self) -> list[dict[str, Any]]:
@@ -158,7 +154,7 @@ def _runs_below(folder: Path, seen: set[Path]) -> Iterator[Run]:
 
 @functools.cache
 def _unstated() -> Settings:
-    return dict(_dotted(plain(defaults() | stored_settings({}, ""))))
+    return dict(_dotted(plain(defaults())))
 
 
 def _dotted(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

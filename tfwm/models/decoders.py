@@ -1,12 +1,36 @@
-"""Features back to images."""
+"""Features back to observations."""
 
 import tensorflow as tf
 
-from tfwm.core.config.schema import NetworkConfig
+from tfwm.contracts import Decoder, Observation, WorldModel
+from tfwm.core.config.schema import Config, NetworkConfig
 from tfwm.models.cells import BLOCKS, BlockDense, to_blocks
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.layers import ACTIVATIONS, MLP, Dense, Normalization, Style
 from tfwm.nn.scope import Scope
+
+
+class StandardDecoder(Decoder):
+    def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
+        super().__init__()
+        shapes, size, network = model.shapes, model.feature_size, config.network
+        self.parts: dict[str, ImageDecoder | MLP] = {}
+        if shapes.image:
+            deter = model.latent_sizes.get("deter", (size - 1) // BLOCKS * BLOCKS)
+            self.parts["image"] = ImageDecoder(
+                scope / "image", deter, size - deter, shapes.image, network
+            )
+        if shapes.vector:
+            widths = [network.units] * config.world_model.decoder_layers
+            self.parts["vector"] = MLP(
+                scope / "vector", size, widths, shapes.vector, Style.of(network)
+            )
+
+    def __call__(self, features: tf.Tensor) -> Observation:
+        return {name: part(features) for name, part in self.parts.items()}
+
+    def vector(self, features: tf.Tensor) -> tf.Tensor:
+        return self.parts["vector"](features)
 
 
 class ImageDecoder(tf.Module):

@@ -70,7 +70,12 @@ class RSSM(Dynamics):
         return self._filter(state, self._embed(action), self.evidence(embed), noise)[0]
 
     def observe_sequence(
-        self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, noise: Noise
+        self,
+        action: tf.Tensor,
+        embed: tf.Tensor,
+        is_first: tf.Tensor,
+        noise: Noise,
+        start: Latent | None = None,
     ) -> Trajectory:
         def step(state: Latent, inputs: tuple[tf.Tensor, ...]) -> tuple[Latent, tf.Tensor]:
             first, *rest = inputs
@@ -78,7 +83,7 @@ class RSSM(Dynamics):
 
         embedded = self._embed(clear(is_first, action))
         inputs = swap_axes((is_first, embedded, self.evidence(embed), noise))
-        start = self.initial(action.shape[0])
+        start = self.initial(action.shape[0]) if start is None else start
         states, posterior = swap_axes(recur(step, start, inputs, self.execution))
         prior = self.prior(states.deter)
         expected = tf.reshape(self.distribution(prior).mean(), states.stoch.shape)

@@ -32,6 +32,8 @@ class TaskLatent(NamedTuple):
 class LatentModel(WorldModel):
     """Its features are the latent, followed by the task's embedding if there are several tasks."""
 
+    branches = True
+
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
         self.config = own = config.tdmpc2
@@ -84,7 +86,7 @@ class LatentModel(WorldModel):
     def branch(
         self, state: TaskLatent, actions: tf.Tensor, count: int
     ) -> tuple[TaskLatent, tf.Tensor, tf.Tensor]:
-        """See `Branching`. The first layers see each state only once."""
+        """The first layers see each state only once."""
         inputs = Split(self.features(state), actions, count)
         reached = TaskLatent(self.dynamics(inputs), repeat_rows(state.task, count))
         return reached, TwoHot(self.reward(inputs), LIMIT).mean(), self._discount_into(reached)
@@ -131,6 +133,9 @@ class LatentModel(WorldModel):
         total, means = model_loss(losses, valid, config)
 
         by_row = each(lambda loss: tf.pad(tf.where(valid, loss, 0.0), [[0, 0], [1, 0]]), losses)
+        # The first row has no loss of its own, so every row gets its window's mean.
+        weighted = tf.add_n([getattr(config, f"{name}_scale") * x for name, x in by_row.items()])
+        by_row["total"] = tf.zeros_like(weighted) + tf.reduce_mean(weighted, 1, keepdims=True)
         latents = {"embed": states.latent, "feat": self.features(states)}
         metrics = {f"{name}_loss": mean for name, mean in means.items()}
         # A latent that barely varies is easy to predict, and says nothing.

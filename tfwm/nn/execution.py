@@ -120,10 +120,11 @@ class Execution:
         """An entry point that calls compiled ones. Those that are independent run concurrently."""
         return tf.function(function, autograph=False)
 
-    def compile_replicated(self, function: Callable[[Any], Any]) -> Any:
+    def compile_replicated(self, function: Callable[[Any], tuple[Any, Any]]) -> Any:
         """Like `compile`, with each replica given its share of the rows of a nest [B, ...].
 
-        Every worker passes the rows for its own replicas. The results are averaged over all.
+        Every worker passes the rows for its own replicas. Of the pair that `function` returns, the
+        first is averaged over all replicas, and the second is this worker's rows [B, ...].
         """
         strategy = self.strategy
         if strategy is None:
@@ -132,7 +133,8 @@ class Execution:
 
         def on_replica(rows: Any) -> Any:
             # A copy has a device, which a reduction over workers needs and an input lacks.
-            return self.mean(function(tf.nest.map_structure(tf.identity, rows)))
+            summary, by_row = function(tf.nest.map_structure(tf.identity, rows))
+            return self.mean(summary), by_row
 
         def replicated(rows: Any) -> Any:
             def share(context: tf.distribute.experimental.ValueContext) -> Any:
@@ -140,8 +142,9 @@ class Execution:
                 return tf.nest.map_structure(lambda x: tf.split(x, devices)[index], rows)
 
             shares = strategy.experimental_distribute_values_from_function(share)
-            results = strategy.run(on_replica, args=(shares,))
-            return strategy.experimental_local_results(results)[0]
+            results = strategy.experimental_local_results(strategy.run(on_replica, args=(shares,)))
+            summaries, by_row = zip(*results, strict=True)
+            return summaries[0], tf.nest.map_structure(lambda *x: tf.concat(x, 0), *by_row)
 
         return self.compile(replicated)
 

@@ -1,6 +1,6 @@
 """Finds the variables that a part holds: its own, plain `tf.Variable`s, and those of Keras."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -17,10 +17,13 @@ class Holding(NamedTuple):
     trainable: bool
 
 
-def holdings(part: Any) -> list[Holding]:
-    """Each variable once, in a stable order. Those of a frozen Keras layer are not trainable."""
+def holdings(part: Any, skip: Iterable[Any] = ()) -> list[Holding]:
+    """Each variable once, in a stable order, but for those reached through an object in `skip`.
+
+    Those of a frozen Keras layer are not trainable.
+    """
     found: dict[int, Holding] = {}
-    for path, leaf in _leaves(part, "", {}):
+    for path, leaf in _leaves(part, "", {id(x): x for x in skip if x is not part}):
         if isinstance(leaf, tf.Variable):
             found.setdefault(id(leaf), Holding(path, leaf, leaf.trainable))
             continue

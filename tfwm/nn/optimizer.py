@@ -5,7 +5,7 @@ replica, so the few lines of arithmetic are here.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfwm.contracts import Metrics
 from tfwm.core.config.schema import OptimizerConfig
+from tfwm.core.rows import Array
 from tfwm.nn.holdings import holdings, is_built
 from tfwm.nn.scope import Scope
 from tfwm.ops.transforms import orthogonalize
@@ -47,7 +48,10 @@ class Optimizer(tf.Module):
     ) -> None:
         super().__init__()
         self.label = scope.path.rsplit("/", 1)[-1]
-        self.config, self.execution, self.decay_steps = config, scope.execution, decay_steps
+        self.config, self.execution = config, scope.execution
+        # Not stored, since it follows the budget. In a closure, no part counts as holding it.
+        horizon = tf.Variable(float(decay_steps), trainable=False) if decay_steps else None
+        self.decay_variable = lambda: horizon
         self.muon, self._scope = muon, scope
         self._modules = lambda: (modules, slower)  # Not an attribute: their owner names them.
         self.weights: list[tf.Variable] = []
@@ -69,7 +73,7 @@ class Optimizer(tf.Module):
             return
         (modules, slower), scope = self._modules(), self._scope
         trained = {id(x.variable): x.variable for x in holdings(modules) if x.trainable}
-        # By name, so that the layout of the stored moments does not depend on the code's order.
+        # By name, so that the layout of the moments does not depend on the code's order.
         named = [v for _, v in sorted(scope.registry.items()) if not scope.is_foreign(v)]
         self.weights = [*(trained.pop(id(v)) for v in named if id(v) in trained), *trained.values()]
         self.sizes = [weight.shape.num_elements() for weight in self.weights]
@@ -81,6 +85,28 @@ class Optimizer(tf.Module):
         self.mean = own.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
         self.square = own.variable("square", np.zeros(sum(self.sizes)), trainable=False)
 
+    def split_moments(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """An agent's `arrays`, with each moment's vector cut into one entry for each weight."""
+        arrays = dict(arrays)
+        for vector, names in self._moment_names().items():
+            parts = np.split(arrays.pop(vector), np.cumsum(self.sizes)[:-1])
+            for name, part, weight in zip(names, parts, self.weights, strict=True):
+                arrays[name] = part.reshape(weight.shape)
+        return arrays
+
+    def join_moments(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """The inverse of `split_moments`, wherever `arrays` has every part."""
+        arrays = dict(arrays)
+        for vector, names in self._moment_names().items():
+            if arrays.keys() >= set(names):
+                arrays[vector] = np.concatenate([arrays.pop(name).ravel() for name in names])
+        return arrays
+
+    def _moment_names(self) -> dict[str, list[str]]:
+        names = {id(variable): name for name, variable in self._scope.registry.items()}
+        vectors = [names[id(moment)] for moment in (self.mean, self.square) if self.weights]
+        return {x: [f"{x}/{names[id(weight)]}" for weight in self.weights] for x in vectors}
+
     @property
     def learning_rate(self) -> tf.Variable:
         return self._learning_rate
@@ -89,6 +115,15 @@ class Optimizer(tf.Module):
     def learning_rate(self, value: float) -> None:
         # Keras's callbacks set the attribute, but the compiled update reads the variable.
         self._learning_rate.assign(value)
+
+    @property
+    def decay_steps(self) -> int:
+        """Zero if the rate never decays. Otherwise it can be set without tracing again."""
+        return 0 if (steps := self.decay_variable()) is None else int(steps.numpy())
+
+    @decay_steps.setter
+    def decay_steps(self, value: int) -> None:
+        self.decay_variable().assign(float(value))
 
     def step(self, tape: tf.GradientTape, loss: tf.Tensor) -> Metrics:
         """One step on the scalar `loss`, which `tape` recorded."""
@@ -190,7 +225,8 @@ class Optimizer(tf.Module):
         rate = tf.identity(self.learning_rate)
         if self.config.warmup:
             rate *= tf.minimum(1.0, count / self.config.warmup)
-        return rate * cosine_decay(count, self.decay_steps)
+        steps = self.decay_variable()
+        return rate if steps is None else rate * cosine_decay(count, tf.maximum(steps, 1.0))
 
     def _next_counters(self, finite: tf.Tensor) -> list[tf.Tensor]:
         iterations, failed = self.iterations + tf.cast(finite, tf.int64), tf.cast(~finite, tf.int64)
@@ -218,9 +254,11 @@ class TwoPhaseOptimizer(Optimizer):
         return self._metrics(proposal.loss, proposal.norm)
 
 
-def cosine_decay(count: tf.Tensor | float, steps: int) -> tf.Tensor | float:
+def cosine_decay(count: tf.Tensor | float, steps: tf.Tensor | int) -> tf.Tensor | float:
     """The share of the rate that is left after `count` of `steps`. With no steps, all of it."""
-    return 0.55 + 0.45 * tf.cos(math.pi * tf.minimum(1.0, count / steps)) if steps else 1.0
+    if isinstance(steps, int) and not steps:
+        return 1.0
+    return 0.55 + 0.45 * tf.cos(math.pi * tf.minimum(1.0, count / steps))
 
 
 def _matrix_shape(weight: tf.Variable) -> list[int]:

@@ -70,7 +70,7 @@ class Scope:
         """Names each variable of a user's part that no scope made, by its attribute's path."""
         known = set(map(id, self.registry.values()))
         for home, part in self.parts:
-            for path, variable, _ in holdings(part):
+            for path, variable, _ in holdings(part, skip=[other for _, other in self.parts]):
                 if id(variable) in known:
                     continue
                 name = f"{home}/{path}".strip("/")

@@ -8,12 +8,22 @@ import functools
 
 import tensorflow as tf
 
-from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
+from tfwm.contracts import (
+    Batch,
+    Controller,
+    Learner,
+    Metrics,
+    Mode,
+    Observation,
+    Shapes,
+    Update,
+    Window,
+)
 from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline import objectives
 from tfwm.offline.action_chunks import chunk_controller, nearest_valid_chunks, pick
-from tfwm.offline.critics import TwinQ, Value
+from tfwm.offline.critics import ChunkQ, Value
 from tfwm.offline.diffusion import DiffusionActor
 from tfwm.offline.examples import Decisions, Outcomes, augment, decisions, outcomes
 from tfwm.offline.latency import refuse_latency
@@ -42,22 +52,22 @@ class IDQL(Learner):
         widths = [own.units] * own.layers
         self.value = Value(scope / "value", config, shapes, widths)
         self.value_optimizer = scheduled_optimizer(scope / "value", self.value, own.lr, config)
-        build = functools.partial(TwinQ, config=config, shapes=shapes, widths=widths)
+        build = functools.partial(ChunkQ, config=config, shapes=shapes, widths=widths)
         self.q = Trained(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
 
-    def update(self, batch: Batch, noise: Noise) -> Metrics:
+    def update(self, batch: Batch, noise: Noise) -> Update:
         batch = augment(batch, noise.split("shift"), self.offline.observation_noise)
         data, result = self._examples(batch)
         metrics = self._update_value(data)
         target = self._target(result)
         with tf.GradientTape() as tape:
-            loss = self._q_loss(data, target, result.valid)
-        return metrics | self.q.step(tape, loss) | self.actor.update(data, noise)
+            loss, errors = self.q.live.loss(data, target, result.valid)
+        return Update(metrics | self.q.step(tape, loss) | self.actor.update(data, noise), errors)
 
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
         """The Bellman error plus the actor's, since either can over-fit."""
         data, result = self._examples(batch)
-        bellman = self._q_loss(data, self._target(result), result.valid)
+        bellman, _ = self.q.live.loss(data, self._target(result), result.valid)
         return bellman + self.actor.error(data, noise)
 
     def controller(self, mode: Mode) -> Controller:
@@ -95,7 +105,3 @@ class IDQL(Learner):
     def _target(self, result: Outcomes) -> tf.Tensor:
         value = self.value(result.observation)
         return objectives.bellman_target(result.reward, result.discount, value)
-
-    def _q_loss(self, data: Decisions, target: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-        estimates = self.q.live(data.observation, data.chunk[:, None])[..., 0]
-        return masked_mean(objectives.bellman_loss(estimates, target), valid)

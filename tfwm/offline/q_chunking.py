@@ -8,18 +8,26 @@ import functools
 
 import tensorflow as tf
 
-from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
+from tfwm.contracts import (
+    Batch,
+    Controller,
+    Learner,
+    Mode,
+    Observation,
+    Shapes,
+    Update,
+    Window,
+)
 from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline.action_chunks import chunk_controller, nearest_valid_chunks, pick
-from tfwm.offline.critics import TwinQ
-from tfwm.offline.examples import Decisions, augment, decisions, outcomes
+from tfwm.offline.critics import ChunkQ
+from tfwm.offline.examples import augment, decisions, outcomes
 from tfwm.offline.flow import FlowActor
 from tfwm.offline.latency import refuse_latency
-from tfwm.offline.objectives import bellman_loss, bellman_target
+from tfwm.offline.objectives import bellman_target
 from tfwm.offline.trained import Trained
 from tfwm.ops.noise import Noise
-from tfwm.ops.transforms import masked_mean
 
 
 class QChunking(Learner):
@@ -31,21 +39,22 @@ class QChunking(Learner):
         self.window = Window(config.offline.chunk + 1, observed=(0, config.offline.execute))
         self.actor = FlowActor(scope / "actor", config, shapes)
         widths = [own.units] * own.layers
-        build = functools.partial(TwinQ, config=config, shapes=shapes, widths=widths)
+        build = functools.partial(ChunkQ, config=config, shapes=shapes, widths=widths)
         self.q = Trained(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
 
-    def update(self, batch: Batch, noise: Noise) -> Metrics:
+    def update(self, batch: Batch, noise: Noise) -> Update:
         batch = augment(batch, noise.split("shift"), self.offline.observation_noise)
         data, (target, valid) = decisions(batch), self._target(batch, noise)
         with tf.GradientTape() as tape:
-            loss = self._q_loss(data, target, valid)
+            loss, errors = self.q.live.loss(data, target, valid)
         metrics = self.q.step(tape, loss) | {"q/mean": tf.reduce_mean(target)}
-        return metrics | self.actor.update(data, noise)
+        return Update(metrics | self.actor.update(data, noise), errors)
 
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
         """The Bellman error plus the actor's, since either can over-fit."""
         data = decisions(batch)
-        return self._q_loss(data, *self._target(batch, noise)) + self.actor.error(data, noise)
+        bellman, _ = self.q.live.loss(data, *self._target(batch, noise))
+        return bellman + self.actor.error(data, noise)
 
     def controller(self, mode: Mode) -> Controller:
         """The same in every mode: it explores through the flow's samples."""
@@ -55,7 +64,7 @@ class QChunking(Learner):
 
         return chunk_controller(predict, self.shapes, self.offline.execute)
 
-    def _best(self, q: TwinQ, observation: Observation, count: int, noise: Noise) -> tf.Tensor:
+    def _best(self, q: ChunkQ, observation: Observation, count: int, noise: Noise) -> tf.Tensor:
         """[B, chunk * A], the one of `count` samples that `q` scores highest."""
         chunks = nearest_valid_chunks(self.shapes, self.actor.sample(observation, count, noise))
         return pick(chunks, tf.argmax(tf.reduce_mean(q(observation, chunks), 0), 1, tf.int32))
@@ -64,12 +73,8 @@ class QChunking(Learner):
         """The return [B] of each window's chunk, and whether the window shows it."""
         steps, shift = self.offline.execute, self.offline.reward_shift
         result = outcomes(batch, steps, self.shapes.discounts[0], shift)
-        # One pair of critics chooses and the other values, so that luck is not counted twice.
+        # One pair of critics chooses and the other values, so that no error is counted twice.
         count = self.config.target_samples
         best = self._best(self.q.live, result.observation, count, noise.split("next"))
         value = tf.reduce_mean(self.q.ema(result.observation, best[:, None]), (0, 2))
         return bellman_target(result.reward, result.discount, value), result.valid
-
-    def _q_loss(self, data: Decisions, target: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-        estimates = self.q.live(data.observation, data.chunk[:, None])[..., 0]
-        return masked_mean(bellman_loss(estimates, target), valid)

@@ -10,37 +10,23 @@ _FINEST_ERROR = 0.002  # As a share of an entry's variance.
 _LEAST_TRUST = 0.03
 
 
-def actor_loss(
-    returns: tf.Tensor,
-    values: tf.Tensor,
-    log_prob: tf.Tensor,
-    bonus: tf.Tensor,
-    weights: tf.Tensor,
-    *,
-    scale: tf.Tensor | float,
-    dynamics_share: float,
-    from_start: bool,
-) -> tf.Tensor:
-    """Minus the gain of imagined moves. All tensors are [H, N].
+def dynamics_gain(returns: tf.Tensor, weights: tf.Tensor, *, from_start: bool) -> tf.Tensor:
+    """What an actor maximises through the model's gradients. Both tensors are [H, N].
 
     Args:
-        returns: Lambda returns. Their gradient through the model weighs `dynamics_share`.
-        values: The baseline of REINFORCE, which has the rest of the weight.
-        log_prob: Of the actions, taken as constants.
-        bonus: Entropy and the like, already weighted.
+        returns: Lambda returns.
         weights: The discounted chance of reaching each move.
-        scale: Divides the returns.
         from_start: Whether only the first return is differentiated. A later one includes what an
             earlier action gained but not what it cost, so the actor would overpay for gains.
     """
-    gain = tf.reduce_mean(weights * bonus)
-    if dynamics_share:
-        steps = slice(1 if from_start else None)
-        gain += dynamics_share * tf.reduce_mean((weights * returns)[steps]) / scale
-    if dynamics_share < 1:
-        advantage = tf.stop_gradient(returns - values)
-        gain += (1 - dynamics_share) * tf.reduce_mean(weights * log_prob * advantage) / scale
-    return -gain
+    return tf.reduce_mean((weights * returns)[: 1 if from_start else None])
+
+
+def reinforce_gain(
+    returns: tf.Tensor, values: tf.Tensor, log_prob: tf.Tensor, weights: tf.Tensor
+) -> tf.Tensor:
+    """Likewise by REINFORCE, with `values` as the baseline. Only `log_prob` gets a gradient."""
+    return tf.reduce_mean(weights * log_prob * tf.stop_gradient(returns - values))
 
 
 def squared_change(action: tf.Tensor) -> tf.Tensor:

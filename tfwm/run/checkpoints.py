@@ -10,12 +10,12 @@ from typing import Literal
 import numpy as np
 
 from tfwm.core.archives import read_archive
-from tfwm.core.config.keys import merge, to_config
-from tfwm.core.config.legacy import storable, stored_settings
-from tfwm.core.config.loading import defaults
+from tfwm.core.config.keys import to_config
 from tfwm.core.config.schema import Config
+from tfwm.core.config.stored import storable, stored_settings
 from tfwm.core.errors import UsageError
-from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
+from tfwm.core.files import atomic_write
+from tfwm.core.migrations import FORMAT_VERSION, upgrade_header, upgrade_weights
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import Task
@@ -42,6 +42,7 @@ class Progress:
         earning: The decisions made since learning began. They are what earns updates.
         updates: All updates, including `offline_updates`.
         evaluated: The step of the last evaluation.
+        epochs: The evaluation periods that have ended, which Keras's callbacks count.
         replay_position: How much of the replay on disk belongs to this state.
     """
 
@@ -55,6 +56,7 @@ class Progress:
     evaluated: int = 0
     best_return: float | None = None
     replay_position: int = 0
+    epochs: int = 0
 
     @property
     def step(self) -> int:
@@ -90,13 +92,11 @@ class Checkpoint:
     def read(cls, path: Path) -> "Checkpoint":
         try:
             arrays = read_archive(path)
-            header = json.loads(str(arrays["header"]))
-            check_version(header["format_version"], path)
-            settings = defaults()
-            merge(settings, stored_settings(header["config"], str(path)))
+            header = upgrade_header(json.loads(str(arrays["header"])), path)
+            config = to_config(stored_settings(header["config"], str(path)))
             tasks = tuple(Task(t["name"], Spaces.from_json(t["spaces"])) for t in header["tasks"])
             progress = Progress(**header["progress"])
-            provenance = Provenance(**header.get("provenance", {}))
+            provenance = Provenance(**header["provenance"])
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -105,7 +105,8 @@ class Checkpoint:
             {key.removeprefix(group): x for key, x in arrays.items() if key.startswith(group)}
             for group in ("weights/", "starts/")
         )
-        return cls(to_config(settings), tasks, progress, weights, starts, provenance)
+        weights = upgrade_weights(weights, header["format_version"], path, header["tasks"])
+        return cls(config, tasks, progress, weights, starts, provenance)
 
 
 def save_agent(folder: Path, checkpoint: Checkpoint) -> None:
@@ -160,13 +161,3 @@ def read_agent(
             return checkpoint
         log.warning("%s has only its best checkpoint left, so that is used.", path)
     return Checkpoint.read(path / BEST)
-
-
-def folder_of(source: str | os.PathLike[str]) -> Path | None:
-    """The run or saved agent that `source` is or is part of. None for a file on its own."""
-    path = Path(source).expanduser().absolute()
-    if not path.is_file():
-        return path
-    if path.parent.name == "checkpoints":
-        return path.parent.parent
-    return path.parent if path.name == SAVED_AGENT else None

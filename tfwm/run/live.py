@@ -81,7 +81,7 @@ class LiveLoop(Loop, abc.ABC):
         ]
         weights = assembly.get_weights()
         try:
-            assembly.update(assembly.sample(data, np.random.default_rng(0)))
+            assembly.update(assembly.draw(data, np.random.default_rng(0)))
         finally:
             assembly.set_weights(weights, "the agent")
         self._poll()

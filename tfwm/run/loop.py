@@ -188,15 +188,15 @@ class Loop:
         self._begin_period()
         for listener in self._watchers:
             listener.begin_update()
-        batches = self.assembly.sample(self._data(), self._rng(_SAMPLING, self.progress.updates))
+        draw = self.assembly.draw(self._data(), self._rng(_SAMPLING, self.progress.updates))
         # Tracing stays where it can be interrupted, and replicas' collectives in one order.
         at_once = bool(self._watchers) or not self._is_traced
         self._queue.background = background and not at_once and self.assembly.can_run_beside
-        self._queue.put(batches)
+        self._queue.put(draw)
         self._is_offline, self._is_traced = offline, True
         self.progress.updates += 1
         self.progress.offline_updates += offline
-        self.state.note_starts(batches[0])
+        self.state.note_starts(draw.batches[0])
         if at_once or len(self._queue) >= LOG_EVERY:
             self._settle()
 

@@ -67,7 +67,7 @@ class StoredRun:
     @property
     def chosen(self) -> list[str]:
         """The keys that its user set, as opposed to the defaults of its day."""
-        return self.stored.chosen or []
+        return self.stored.chosen
 
     def is_answer_to(self, request: Request) -> bool:
         """Whether it is the same experiment: every key that either user chose is equal."""
@@ -86,6 +86,8 @@ class StoredRun:
         if kept := self._departures(request, before):
             kept.sort(key=lambda key: key not in self.chosen)
             log.warning("Keeping the run's %s.", listing(f"{k} {plain(before[k])}" for k in kept))
+        if self.stored.retired:
+            log.warning("The run trains on under today's rules: %s.", listing(self.stored.retired))
         provenance = self.checkpoint.provenance
         config = with_recorded_paths(config, provenance, request.chosen)
         # --trust overcomes both objections, so the user must see both before giving it.

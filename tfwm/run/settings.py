@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfwm.core.config.keys import Settings, merge, nest, text_keys, to_settings
-from tfwm.core.config.legacy import storable, stored_settings
+from tfwm.core.config.keys import Settings, merge, nest, to_settings
 from tfwm.core.config.loading import built_in, defaults
 from tfwm.core.config.schema import Config
-from tfwm.core.config.yaml_files import dump, plain, read_mapping
+from tfwm.core.config.stored import read_run_config, storable, stored_settings
+from tfwm.core.config.yaml_files import dump, plain
 from tfwm.core.errors import UsageError
-from tfwm.core.files import FORMAT_VERSION, atomic_write, check_version
+from tfwm.core.files import atomic_write
 from tfwm.core.imports import CODE_KEYS
+from tfwm.core.migrations import FORMAT_VERSION
 from tfwm.run.provenance import Code
 
 LOGGING = ("logdir", "eval_every", "eval_eps", "save_every", "video", "callbacks", "callback_args")
@@ -25,11 +26,12 @@ _LISTED = 4
 
 
 class StoredSettings(NamedTuple):
-    """`chosen` names the keys that the user set, or is None if that was not recorded."""
+    """As a `RunConfig`, with checked settings."""
 
     settings: Settings
     presets: list[str]
-    chosen: list[str] | None
+    chosen: list[str]
+    retired: list[str]
 
 
 def write_settings(
@@ -47,14 +49,11 @@ def read_settings(directory: Path) -> StoredSettings | None:
     path = directory / "config.yaml"
     if not path.exists():
         return None
-    content = read_mapping(path, text_keys())
-    if "format_version" not in content:
+    if (stored := read_run_config(path)) is None:
         raise UsageError(f"{path} was not written by tfwm. Choose another logdir.")
-    check_version(content.pop("format_version"), path)
-    presets, chosen = plain(content.pop("configs", [])), plain(content.pop("chosen", None))
     settings = defaults()
-    merge(settings, stored_settings(content, str(path)))
-    return StoredSettings(settings, presets, chosen)
+    merge(settings, stored_settings(stored.values, str(path)))
+    return StoredSettings(settings, stored.presets, stored.chosen, stored.retired)
 
 
 def learning_changes(before: Settings, after: Settings, code: Code | None = None) -> list[str]:

@@ -91,7 +91,7 @@ class TrainingState:
 
     def checkpoint(self) -> Checkpoint:
         assembly, progress = self.assembly, dataclasses.replace(self.progress)
-        weights = assembly.get_weights()
+        weights = assembly.stored_weights()
         return Checkpoint(
             assembly.config, assembly.tasks, progress, weights, self.starts, self.provenance
         )

@@ -75,7 +75,8 @@ def _is_trusted(config: Config, key: str, reference: str) -> bool:
 
 
 def _arguments(config: Config, key: str) -> dict[str, Any]:
-    return to_settings(config).get("callback_args" if key == "callbacks" else f"{key}_args", {})
+    is_list = key in ("callbacks", "world_model.heads")
+    return to_settings(config).get(f"{key[:-1] if is_list else key}_args", {})
 
 
 def _note(config: Config, key: str, reference: str) -> Path:

@@ -8,8 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwm.agents.assembly import Assembly
-from tfwm.core.rows import Rows
+from tfwm.agents.assembly import Assembly, Draw
 from tfwm.run.metrics import Record
 
 AHEAD = 8  # The most batches that wait on the device for their update.
@@ -31,12 +30,12 @@ class UpdateQueue:
     def __len__(self) -> int:
         return len(self._unread)
 
-    def put(self, batches: list[Rows]) -> None:
-        # The copy to the device happens here, while earlier updates run.
-        staged = tf.nest.map_structure(tf.identity, batches) if self.background else batches
+    def put(self, draw: Draw) -> None:
+        if self.background:  # The copy to the device happens here, while earlier updates run.
+            draw = draw._replace(batches=tf.nest.map_structure(tf.identity, draw.batches))
         if len(self) >= AHEAD:
             self._unread[-AHEAD].result()
-        self._unread.append(self._submit(self.assembly.start_update, staged))
+        self._unread.append(self._submit(self.assembly.start_update, draw))
 
     def put_barrier(self, function: Callable[[], None]) -> None:
         """Calls `function` after the updates so far, and before any later one."""

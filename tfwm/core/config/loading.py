@@ -8,14 +8,13 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from tfwm.core.config.keys import Settings, flatten, merge, text_keys, to_config, to_settings
-from tfwm.core.config.legacy import stored_settings
 from tfwm.core.config.schema import Config
+from tfwm.core.config.stored import read_run_config, stored_settings
 from tfwm.core.config.yaml_files import plain, read_mapping
 from tfwm.core.errors import UsageError, choose
-from tfwm.core.files import check_version
 
-_AIMS = ("constraint", "objective")
-_IMPLICIT = ("defaults", "recipe", "pixels", *_AIMS)
+_PLANNER_FUNCTIONS = ("constraint", "objective")
+_IMPLICIT = ("defaults", "recipe", "pixels", *_PLANNER_FUNCTIONS)
 
 
 def load_config(
@@ -27,6 +26,8 @@ def load_config(
         pixels: Whether the observation has an image, which our own recipe adapts to.
     """
     settings = defaults()
+    if not any(map(_is_method, built_in(presets))):
+        merge(settings, flatten(_sections()["recipe"]))
     merge(settings, requested(presets, overrides or {}, pixels=pixels))
     return to_config(settings)
 
@@ -47,13 +48,17 @@ def requested(
     ours = built_in(names)
     methods = [name for name in ours if _is_method(name)]
     _check_combination(ours, methods)
-    chosen = ["recipe"] * (not methods) + ["pixels"] * pixels + sorted(ours, key=_precedence)
+    chosen = [] if methods else ["recipe"]
+    if pixels:
+        chosen.append("pixels")
+    chosen += sorted(ours, key=_precedence)
     settings: Settings = {}
     winners: dict[str, int] = {}  # For each key, the place of the preset that set it.
     for count, name in enumerate(chosen, start=1):
         for title, section in _sections().items():
             parts = title.split("+")
-            if name in parts and set(parts) <= set(chosen[:count]):
+            # Nobody asks for the recipe itself, so a resumed run keeps its own method.
+            if title != "recipe" and name in parts and set(parts) <= set(chosen[:count]):
                 merge(settings, values := flatten(section))
                 winners |= dict.fromkeys(values, names.index(name) if name in names else -1)
     settings = {} if only_own else settings
@@ -68,7 +73,7 @@ def requested(
 def suited_search(settings: Mapping[str, Any]) -> Settings:
     """The planner's settings that suit whichever of a constraint and an objective are set."""
     suited: Settings = {}
-    for name in _AIMS:
+    for name in _PLANNER_FUNCTIONS:
         suited |= flatten(_sections()[name]) if settings.get(f"mppi.{name}") else {}
     return suited
 
@@ -117,14 +122,11 @@ def _sections() -> dict[str, Any]:
 
 
 def _read_file(name: str) -> Settings:
-    content = read_mapping(Path(name).expanduser(), text_keys())
-    if "format_version" not in content:
-        return flatten(content, name)
-    # A run's config.yaml, whose presets are already applied.
-    check_version(content.pop("format_version"), Path(name))
-    for key in ("configs", "chosen", "logdir"):
-        content.pop(key, None)
-    return stored_settings(content, name)
+    path = Path(name).expanduser()
+    if (run := read_run_config(path)) is None:
+        return flatten(read_mapping(path, text_keys()), name)
+    run.values.pop("logdir", None)
+    return stored_settings(run.values, name)  # Its presets are already applied.
 
 
 def _is_method(name: str) -> bool:

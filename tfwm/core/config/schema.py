@@ -25,6 +25,7 @@ from tfwm.core.config.values import (
 from tfwm.core.errors import UsageError
 
 Several = Annotated[int, Range("2 or more, and at most 10,000", 2, 1e4)]
+Steps = Annotated[int, Range("from 0 to 10,000", 0, 1e4)]
 Signed = Annotated[float, Range("a number", -math.inf)]
 Beta = Annotated[float, Range("from 0 to 0.999999", 0, 0.999999)]
 Activation = Literal["silu", "elu", "relu", "mish"]
@@ -37,7 +38,6 @@ Precision = Literal["auto", "float32", "mixed_bfloat16", "mixed_float16"]
 @dataclass(frozen=True)
 class AutoDiscountConfig:
     lookahead: Positive
-    measure: bool
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,6 @@ class ObservationConfig:
     inputs: Literal["auto", "vector", "image", "both"]
     exclude: Names
     layouts: Arguments
-    frame_stacks: bool
     image_size: Annotated[int, Range("from 16 to 1024", 16, 1024)]
     normalize: Literal["standard", "symlog", "none"]
 
@@ -72,8 +71,8 @@ class OptimizerConfig:
     adaptive_clip: Scale
     shrink: Fraction
     warmup: Natural
-    beta1: Beta = 0.9
-    beta2: Beta = 0.999
+    beta1: Beta
+    beta2: Beta
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,13 @@ class RSSMConfig:
 class WorldModelConfig:
     dynamics: str
     dynamics_args: Arguments
+    stored_states: bool
     objective: Literal["reconstruction", "barlow"]
+    decoder: str
+    decoder_args: Arguments
+    heads: Names
+    head_args: Arguments
+    scales: Arguments
     encoder_layers: Depth
     decoder_layers: Layers
     reward_layers: Layers
@@ -105,7 +110,6 @@ class WorldModelConfig:
     reward_head: ScalarHead
     image_scale: Scale
     vector_scale: Auto | Scale
-    vector_weights: Literal["precision", "count"]
     reward_from: Literal["move", "state"]
     reward_gradient: Literal["explained", "full"]
     barlow_scale: Scale
@@ -118,14 +122,21 @@ class WorldModelConfig:
     muon: bool
     lr: Scale
 
+    def __post_init__(self) -> None:
+        if self.objective == "barlow" and self.decoder != "auto":
+            raise UsageError(
+                "world_model.decoder is set, but the objective barlow has no decoder. Drop it, or "
+                "set world_model.objective to reconstruction."
+            )
+
 
 @dataclass(frozen=True)
 class ActorCriticConfig:
     horizon: Length
-    starts: Natural
-    lead: Natural
+    starts: Episodes
+    lead: Steps
     return_lambda: Fraction
-    gradient: Literal["auto", "dynamics", "reinforce", "both"]
+    gradient: Literal["auto", "dynamics", "reinforce"]
     distribution: Literal["truncated_normal", "normal", "tanh_normal"]
     min_std: Annotated[float, Range("from 1e-6 to 1", 1e-6, 1)]
     saturation_scale: Scale
@@ -163,7 +174,7 @@ class IntrinsicConfig:
 class Plan2ExploreConfig(IntrinsicConfig):
     members: Several
     target: Literal["stoch", "deter", "embed", "feat"]
-    offset: Natural
+    offset: Steps
     use_action: bool
     log: bool
 
@@ -235,7 +246,7 @@ class OfflineConfig:
     history: Length
     chunk: Length
     execute: Length
-    latency: Natural
+    latency: Steps
     relative: bool
     observation_noise: Scale
     reward_shift: Signed
@@ -357,16 +368,18 @@ class Config:
     logdir: str
     seed: Annotated[int, Range("from 0 to 4294967295", 0, 2**32 - 1)]
     envs: Annotated[int, Range("from 1 to 1,024", 1, 1024)]
-    action_repeat: Count
+    action_repeat: Length
     time_limit: Natural
     steps: Natural
     prefill: Auto | Natural
     pretrain: Auto | Natural
-    train_every: Positive
+    train_every: Annotated[float, Range("0.0001 or more", 1e-4)]
     train_at: Literal["step", "episode_end"]
     control_hz: Scale
     overlap: Auto | bool
     replay_capacity: Count
+    selector: str
+    selector_args: Arguments
     batch_size: Samples
     batch_length: Several
     discount: Auto | Fraction
@@ -387,7 +400,6 @@ class Config:
     dataset_args: Arguments
     updates: Natural
     holdout: Annotated[float, Range("from 0 to 0.5", 0, 0.5)]
-    top_up: Annotated[int, Range("from 0 to 100,000", 0, 1e5)]
     online: bool
     dataset_share: Fraction
     init_from: str

@@ -1,4 +1,4 @@
-"""The Q ensemble and the policy's distribution of TD-MPC2."""
+"""The distribution of TD-MPC2's policy prior."""
 
 import itertools
 from typing import Any
@@ -7,71 +7,11 @@ import tensorflow as tf
 import tensorflow_probability as tfp
 
 from tfwm.contracts import Shapes
-from tfwm.core.config.schema import TDMPC2Config
-from tfwm.nn.distributions import Head, Joined, TanhNormal, TwoHot, draw, one_hot, tfd
-from tfwm.nn.layers import MLP, TDMPC2_STYLE, Hidden, Split, drop
-from tfwm.nn.scope import Scope
-from tfwm.ops.nests import detach, swap_axes
+from tfwm.nn.distributions import Head, Joined, TanhNormal, draw, one_hot, tfd
+from tfwm.ops.nests import detach
 from tfwm.ops.noise import Noise
-from tfwm.ops.planning import random_pair
-from tfwm.ops.tdmpc2_losses import BINS, LIMIT
 
 _MIN_LOG_STD, _MAX_LOG_STD = -10.0, 2.0
-
-
-class QEnsemble(tf.Module):
-    """Features [N, F] and actions [N, A] to a distribution over returns [members, N]."""
-
-    def __init__(self, scope: Scope, config: TDMPC2Config, inputs: int) -> None:
-        super().__init__()
-        self.config = config
-        units, members = config.units, config.critics
-        self.first = Hidden(scope / "first", inputs, units, TDMPC2_STYLE, members=members)
-        self.rest = MLP(scope, units, [units], BINS, TDMPC2_STYLE, gain=0.0, members=members)
-
-    def __call__(
-        self,
-        features: tf.Tensor,
-        action: tf.Tensor,
-        dropout: Noise | None = None,
-        members: tf.Tensor | None = None,
-    ) -> TwoHot:
-        """With the indices of some `members`, only those are run."""
-
-        def own(*weights: tf.Tensor) -> list[tf.Tensor]:
-            return [x if members is None else tf.gather(x, members) for x in weights]
-
-        # Split, so that the prior's gradient reaches the action alone.
-        x: Any = Split(features, action)
-        for layer in (self.first, *self.rest.hidden):
-            x = layer.dense.apply(x, *own(layer.dense.kernel, layer.dense.bias))
-            if dropout is not None and layer is self.first:
-                x = drop(x, self.config.dropout, swap_axes(dropout.expand(x.shape[0])))
-            x = layer.activation(layer.norm.apply(x, *own(*layer.norm.weights)))
-        last = self.rest.output
-        assert last is not None
-        return TwoHot(last.apply(x, *own(last.kernel, last.bias)), LIMIT)
-
-    def pair(
-        self, features: tf.Tensor, action: tf.Tensor, choice: Noise, dropout: Noise | None = None
-    ) -> tf.Tensor:
-        """[N, 2]: the values that two members expect. The single key of `choice` draws them."""
-        members = None
-        if self.config.critics > 2:
-            members = random_pair(tf.range(self.config.critics)[None], Noise(choice.keys[None]))[0]
-        return swap_axes(self(features, action, dropout, members).mean())
-
-    def pair_by_row(self, features: tf.Tensor, action: tf.Tensor, choices: Noise) -> tf.Tensor:
-        """`pair` with a key for each row. It is as quick if they agree, as in one decision."""
-
-        def differing() -> tf.Tensor:
-            return random_pair(swap_axes(self(features, action).mean()), choices)
-
-        if self.config.critics == 2:
-            return differing()
-        key = choices.keys[0]
-        agree = tf.reduce_all(tf.equal(choices.keys, key))
-        return tf.cond(agree, lambda: self.pair(features, action, Noise(key)), differing)
 
 
 class Proposal(Head):
