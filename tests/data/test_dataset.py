@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tfwm.core.errors import UsageError
 from tfwm.data import columns
-from tfwm.data.dataset import Dataset, conform, merge, relabel, select, split
+from tfwm.data.dataset import Dataset, conform, fingerprint, merge, relabel, select, split
 from tfwm.envs.gym_spaces import describe_spaces
 from tfwm.envs.options import EnvOptions
 
@@ -63,10 +63,10 @@ def test_a_one_step_episode_a_timeout_and_an_unfinished_tail():
             "is_padding": [0, 0, 0, 0, 0, 1, 0, 0, 1],
         },
     )
-    assert (len(dataset), dataset.episodes, dataset.steps, dataset.mean_return) == (9, 3, 6, 7)
+    assert (len(dataset), dataset.episodes, dataset.steps, dataset.mean_return) == (9, 3, 6, 5)
     (action,) = dataset.spaces.action
     assert (action.low, action.high, dataset.spaces.episode_length) == ((0, 7), (500, 7), None)
-    assert "3 episodes, 6 steps, mean return 7" in repr(dataset)
+    assert "3 episodes, 6 steps, mean return 5" in repr(dataset)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -93,6 +93,19 @@ def test_rows_match_a_plain_loop_whatever_the_slabs(episodes, has_next, slab, sp
         following = steps + 0.5 if has_next else None
         dataset = Dataset.from_arrays(steps, steps + 100, -steps, *np.transpose(ends), following)
     np.testing.assert_equal(np.column_stack(list(rows_of(dataset).values())), np.array(expected))
+
+
+def test_the_mean_return_leaves_out_an_unfinished_episode_wherever_it_goes():
+    def recorded(steps, ends):
+        timeouts = np.isin(range(steps), ends)
+        return Dataset.from_arrays(np.zeros(steps), np.zeros(steps), np.ones(steps), None, timeouts)
+
+    dataset = recorded(9, [3, 7])
+    assert (dataset.episodes, dataset.mean_return) == (3, 4)
+    assert merge([dataset, recorded(3, [0])]).mean_return == 3
+    assert {split(dataset, 0.3, seed)[0].mean_return for seed in range(6)} == {4}
+    assert recorded(5, []).mean_return == 5
+    assert fingerprint(dataset).startswith("3 episodes, 9 steps, mean return 3, checksum")
 
 
 def test_windows_run_on_through_episodes_and_round_the_end():
@@ -215,6 +228,13 @@ def test_conform_adopts_the_tasks_kinds_and_bounds(caplog):
     assert rows["obs_id"].dtype == np.int32
     assert rows["action"][:, 0].tolist() == [0, 1, 1, 2, 0, 3, 4, 4]
     assert "33.3% of the actions in demos" in caplog.text
+
+
+def test_bounds_that_were_read_off_data_widen_for_more_data(caplog):
+    spaces = dataclasses.replace(numbered(1).spaces, bounds_from_data=True)
+    fitted = conform(numbered(1, start=3), spaces, "demos", "the agent")
+    assert (fitted.spaces.action[0].low, fitted.spaces.action[0].high) == ((0,), (5,))
+    assert rows_of(fitted)["action"][1:, 0].tolist() == [3, 4, 5] and not caplog.text
 
 
 def test_conform_decodes_one_hot_actions():

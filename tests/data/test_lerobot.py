@@ -13,7 +13,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from tfwm.core.errors import UsageError
-from tfwm.data.dataset import conform, merge
+from tfwm.core.spaces import Spaces
+from tfwm.data.dataset import conform, merge, observe, select
 from tfwm.data.load import load_dataset
 from tfwm.data.readers import parquet
 from tfwm.envs.gym_spaces import describe_spaces
@@ -32,7 +33,7 @@ def write_video(path, count=30, codec=H264, frames=None, pixels="gray"):
     subprocess.run(command, input=frames.tobytes(), check=True, capture_output=True)
 
 
-def write(folder, columns=(), lengths=(4,), starts=None, features=(), **info):
+def write(folder, columns=(), lengths=(4,), starts=None, features=(), tasks=(), **info):
     """All episodes in one table. With `starts`, their offsets in the one video, it is v3."""
     ends, rows = np.cumsum(lengths), np.arange(sum(lengths), dtype=np.float32)
     table = {"observation.state": rows, "action": rows[:, None].tolist()}
@@ -47,12 +48,16 @@ def write(folder, columns=(), lengths=(4,), starts=None, features=(), **info):
     if starts is None:
         lines = map(json.dumps, pa.table(index).to_pylist())
         (folder / "meta/episodes.jsonl").write_text("\n".join(lines))
+        lines = (json.dumps({"task_index": i, "task": text}) for i, text in enumerate(tasks))
+        (folder / "meta/tasks.jsonl").write_text("\n".join(lines))
     else:
         index |= {"dataset_from_index": ends - lengths, "dataset_to_index": ends}
         for prefix in ("data", f"videos/{TOP}"):
             index |= {f"{prefix}/{key}_index": [0] * len(ends) for key in ("chunk", "file")}
         index[f"videos/{TOP}/from_timestamp"] = starts
         pq.write_table(pa.table(index), folder / "meta/episodes/0/0.parquet")
+        texts = {"task_index": range(len(tasks)), "__index_level_0__": tasks}
+        pq.write_table(pa.table(texts), folder / "meta/tasks.parquet")
     meta = {"codebase_version": "v2.1" if starts is None else "v3.0", "features": features}
     meta |= {"fps": 10, "chunks_size": 1000, "data_path": "rows.parquet", "video_path": "top.mp4"}
     (folder / "meta/info.json").write_text(json.dumps(meta | info))
@@ -93,6 +98,13 @@ def test_episodes_that_share_a_video_count_from_their_own_offsets(tmp_path, code
     times = {"timestamp": [0.2, 0.3, 0.0, 0.5, 0.1, 0.9]}
     dataset = load_dataset(write(tmp_path, times, (2, 2, 2), starts=[1.3, 0.0, 2.0]))
     assert frame_numbers(dataset) == [15, 16, 0, 5, 21, 29]
+
+
+@pytest.mark.parametrize("container", ["matroska", "avi", "mpegts"])
+def test_frames_are_found_in_other_containers(tmp_path, container):
+    write_video(tmp_path / "top.mp4", codec=(*H264, "-f", container))
+    dataset = load_dataset(write(tmp_path, {"frame_index": [22, 23, 29, 9]}))
+    assert frame_numbers(dataset) == [22, 23, 29, 9]
 
 
 def test_a_video_with_an_uneven_rate_is_read_by_its_own_times(tmp_path):
@@ -142,7 +154,7 @@ def test_depth_video_becomes_distances_and_still_serves_an_agent_that_saw_a_pict
     )
 
 
-def test_features_of_any_name_and_numeric_type_are_fields(tmp_path):
+def test_features_of_any_name_and_numeric_type_can_be_observed(tmp_path):
     depth = np.full((16, 16), 40_000, np.uint16)
     png = iio.imwrite("<bytes>", depth, extension=".png")
     (tmp_path / "d.png").write_bytes(png)
@@ -156,6 +168,8 @@ def test_features_of_any_name_and_numeric_type_are_fields(tmp_path):
         "observation.右": [2.0] * 4,
     }
     dataset = load_dataset(write(tmp_path, columns, features={"depth": {"dtype": "image"}}))
+    assert labels(dataset) == ["depth", "state", "state.grip", "右_2", "左"]
+    dataset = observe(dataset, ["effort", "in contact", "state_2"])
     seen = dataset.spaces.nest_observation({k: v[2] for k, v in dataset._table.columns.items()})
     np.testing.assert_equal(
         seen,
@@ -173,6 +187,9 @@ def test_features_of_any_name_and_numeric_type_are_fields(tmp_path):
         ("language", [["a", "b"]] * 4),
         ("annotation.validity", [1] * 4),
         ("next.state", [1.0] * 4),
+        ("is_episode_successful", [True] * 4),
+        ("intervention", [0.0] * 4),
+        ("complementary_info.discrete_penalty", [0.0] * 4),
         ("action.delta", [1.0] * 4),
         ("force", [1.0, 2.0, np.nan, 3.0]),
         ("contacts", [[1], [1, 2], [], None]),
@@ -183,6 +200,26 @@ def test_a_feature_that_is_left_out_is_named(tmp_path, caplog, name, values):
     dataset = load_dataset(write(tmp_path, {name: values}, features={name: {"dtype": "any"}}))
     assert labels(dataset) == ["state"]
     assert f"Leaving out '{name}'" in caplog.text
+
+
+def test_a_label_serves_an_agent_that_learned_from_it_and_may_be_excluded(tmp_path):
+    dataset = load_dataset(write(tmp_path, {"intervention": [0.0, 1, 1, 0]}))
+    older = fitted(dataset, Dict(state=Box(-9, 9, ()), intervention=Box(0, 1, ())))
+    assert recorded(older, "obs_intervention").tolist() == [0, 1, 1, 0]
+    assert labels(select(dataset, EnvOptions(exclude=("intervention",)))) == ["state"]
+
+
+def test_a_plain_state_is_observed_where_nothing_else_is(tmp_path):
+    columns = {"observation.state": None, "state": [1.0] * 4, "intervention": [0.0] * 4}
+    assert labels(load_dataset(write(tmp_path, columns))) == ["state"]
+
+
+@pytest.mark.parametrize(
+    ("splits", "states"), [({"train": "0:1"}, [0, 1, 2]), ({"train": "0:2", "val": "2:3"}, [0, 1])]
+)
+def test_only_another_split_is_left_out(tmp_path, splits, states):
+    dataset = load_dataset(write(tmp_path, lengths=(1, 1, 1), splits=splits))
+    assert recorded(dataset, "obs_state").tolist() == states
 
 
 def test_split_actions_are_joined_and_other_usual_names_are_understood(tmp_path):
@@ -218,6 +255,43 @@ def test_extra_fields_do_not_keep_datasets_from_being_pooled(tmp_path, caplog):
     assert labels(merged) == ["state", "task_index"]
     assert merged.spaces.observation[1].choices == (5,)
     assert "effort" in caplog.text
+
+
+def showing(folder, *tasks, v3=False):
+    """One step of each task."""
+    columns, count = {"task_index": range(len(tasks))}, len(tasks)
+    starts = [0.0] * count if v3 else None
+    return load_dataset(write(folder, columns, [1] * count, starts, tasks=tasks))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pooled_tasks_share_a_number_just_where_they_share_a_text(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    groups = [rng.choice(list("abcd"), rng.integers(1, 3), False).tolist() for _ in range(3)]
+    datasets = [showing(tmp_path / str(i), *x, v3=i == 1) for i, x in enumerate(groups)]
+    pooled = merge([select(dataset, EnvOptions()) for dataset in datasets])
+    texts = pooled.spaces.observations["obs_task_index"].categories
+    numbers = recorded(pooled, "obs_task_index").tolist()
+    assert [texts[number] for number in numbers] == [text for group in groups for text in group]
+    assert len(set(texts)) == len(texts) and texts[: len(groups[0])] == tuple(groups[0])
+
+
+def test_single_tasks_are_told_apart_unless_they_are_one_or_the_index_is_excluded(tmp_path):
+    lift, again, push = (showing(tmp_path / str(i), x) for i, x in enumerate(["a", "a", "b"]))
+    assert recorded(merge([lift, push]), "obs_task_index").tolist() == [0, 1]
+    assert labels(merge([lift, again])) == ["state"]
+    options = EnvOptions(exclude=("task_index",))
+    assert labels(merge([select(x, options) for x in (lift, push)])) == ["state"]
+    assert labels(merge([conform(x, lift.spaces, "it", "T") for x in (lift, push)])) == ["state"]
+
+
+def test_a_stored_agent_knows_its_tasks_by_their_text(tmp_path):
+    stored = json.dumps(showing(tmp_path / "a", "lift", "push").spaces.to_json())
+    spaces = Spaces.from_json(json.loads(stored))
+    later = conform(showing(tmp_path / "b", "push"), spaces, "demos", "the agent")
+    assert recorded(later, "obs_task_index").tolist() == [1]
+    with pytest.raises(UsageError, match=r"'pour', but the agent knows only \['lift', 'push'\]"):
+        conform(showing(tmp_path / "c", "pour"), spaces, "demos", "the agent")
 
 
 def test_rows_are_found_across_batches_in_any_order(tmp_path, monkeypatch):
@@ -264,7 +338,7 @@ def test_a_playlist_in_place_of_a_video_is_not_followed(tmp_path):
 def test_an_unknown_video_codec_is_not_called_damage(tmp_path):
     write_video(video := tmp_path / "top.mp4")
     video.write_bytes(video.read_bytes().replace(b"avc1", b"zzzz"))
-    with pytest.raises(UsageError, match="video codec that this ffmpeg lacks"):
+    with pytest.raises(UsageError, match="video codec that PyAV lacks"):
         load_dataset(write(tmp_path))
 
 

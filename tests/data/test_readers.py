@@ -20,7 +20,7 @@ import zarr
 from tfwm.cli.data import info
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf
-from tfwm.data.dataset import conform
+from tfwm.data.dataset import conform, observe
 from tfwm.data.load import load_dataset
 
 LENGTHS = np.array([3, 2, 3])
@@ -131,8 +131,8 @@ def minari(folder, **changes):
     return folder
 
 
-def robomimic(folder):
-    arrays = {"mask/train": [b"demo_0"]}
+def robomimic(folder, **masks):
+    arrays = {f"mask/{name}": names for name, names in masks.items()}
     for number, span in zip((0, 9, 10), SPANS, strict=True):
         demo = {"actions": ACTIONS, "rewards": REWARDS, "dones": OBS[:, 0] > 0, "states": OBS * 7}
         demo |= {"obs/arm": OBS, "obs/camera": frames(OBS)}
@@ -141,7 +141,16 @@ def robomimic(folder):
     return hdf5(folder / "demos.hdf5", arrays)
 
 
-def dreamer(folder, actions=ACTIONS, version=2):
+def aloha(folder, encode=lambda images: images, **more):
+    for number, span in zip((0, 9, 10), SPANS, strict=True):
+        arrays = {"observations/qpos": OBS[span], "action": ACTIONS[span]}
+        arrays["observations/images/top"] = encode(frames(OBS[span]))
+        arrays |= {name: array[span] for name, array in more.items()}
+        hdf5(folder / f"episode_{number}.hdf5", arrays)
+    return folder
+
+
+def dreamer(folder, actions=ACTIONS, version=2, **more):
     for i, span in enumerate(SPANS):
         obs, is_terminal = with_final(span), np.insert(TERMINALS[span], 0, False)
         flags = {"is_first": np.arange(len(obs)) == 0, "is_terminal": is_terminal}
@@ -152,6 +161,7 @@ def dreamer(folder, actions=ACTIONS, version=2):
             action=np.insert(actions[span], 0, 0, axis=0),
             reward=np.insert(REWARDS[span], 0, 0).astype(np.float16),
             log_success=obs,
+            **{name: obs * scale for name, scale in more.items()},
             **(flags if version == 2 else {"discount": 1.0 - is_terminal}),
         )
     return folder
@@ -299,6 +309,69 @@ def test_every_format_gives_the_same_rows(tmp_path, write, fields, has_final, te
         "is_terminal": [6] if terminates else [],
         "is_padding": [] if has_final else [3, 10] if terminates else [3, 6, 10],
     }
+
+
+def labels(dataset):
+    return [leaf.label for leaf in dataset.spaces.observation]
+
+
+@pytest.mark.parametrize(
+    ("masks", "firsts"),
+    [
+        ({"train": [b"demo_10", b"demo_0"], "valid": [b"demo_9"]}, [0, 20]),
+        ({"valid": [b"demo_0"]}, [10, 20]),
+        ({"better": [b"demo_0"]}, [0, 10, 20]),
+    ],
+)
+def test_robomimic_is_read_without_its_validation_split(tmp_path, masks, firsts):
+    rows = load_dataset(robomimic(tmp_path, **masks))._table.columns
+    assert rows["obs_arm"][rows["is_first"], 0].tolist() == firsts
+
+
+@pytest.mark.parametrize(
+    ("more", "observed"),
+    [
+        ({"physics": 2, "observation": 1, "skill": 1}, ["observation"]),
+        ({"semantic": 2, "ainventory_health": 1, "achievement_eat_cow": 1}, ["image"]),
+        ({"success": 2, "done": 1, "physics": 1}, ["arm", "image"]),
+    ],
+    ids=["ExORL", "Crafter", "labels"],
+)
+def test_dreamer_infos_are_observed_only_on_request(tmp_path, caplog, more, observed):
+    dataset, info = load_dataset(dreamer(tmp_path, **more)), next(iter(more))
+    assert labels(dataset) == observed and f"'{info}'" in caplog.text
+    asked = observe(dataset, [info])
+    assert labels(asked) == sorted([info, *observed])
+    for widened in (asked, conform(dataset, asked.spaces, "episodes", "the agent")):
+        np.testing.assert_equal(widened._table.columns[f"obs_{info}"], ALL_OBS * 2)
+    with pytest.raises(UsageError, match=f"Did you mean '{info}'"):
+        observe(dataset, [info[:-1]])
+
+
+def test_labels_in_a_zarr_store_are_not_observations(tmp_path):
+    root = zarr.open_group(path := diffusion_policy(tmp_path), mode="a")
+    for name in ("success", "dones", "next_state", "timestamp", "robot0_demo_end_pose"):
+        root.create_array(f"data/{name}", data=OBS)
+    assert labels(load_dataset(path)) == ["img", "state"]
+
+
+def unflag_last_row(file, name):
+    with h5py.File(file, "r+") as opened:
+        opened[name][-1] = False
+
+
+def test_each_format_leaves_an_unfinished_episode_out_of_the_mean_return(tmp_path):
+    finished = REWARDS[:5].sum() / 2
+    unflag_last_row(minari(tmp_path) / "data/main_data.hdf5", "episode_10/truncations")
+    assert load_dataset(tmp_path).mean_return == finished
+    assert load_dataset(imitation(tmp_path, terminal=[True, True, False])).mean_return == finished
+    unflag_last_row(path := d4rl(tmp_path), "timeouts")
+    assert load_dataset(path).mean_return == pytest.approx(887 / 3)  # It reached the time limit.
+    # d3rlpy flags a file's last row, here one step into an episode of three.
+    ends = np.isin(range(7), [2, 5, 6])
+    arrays = {"observations": OBS[:7], "actions": ACTIONS[:7], "rewards": np.ones(7)}
+    arrays |= {"terminals": np.zeros(7), "episode_terminals": ends, "version": "1.0"}
+    assert load_dataset(hdf5(tmp_path / "cut.h5", arrays)).mean_return == 3
 
 
 def test_minari_declares_its_spaces(tmp_path):
@@ -467,6 +540,6 @@ def test_info_prints_one_json_object_or_a_table(tmp_path, capsys):
 
 
 def test_readers_import_no_heavy_library_until_it_is_needed():
-    heavy = {"tensorflow", "h5py", "zarr", "pyarrow"}
+    heavy = {"tensorflow", "h5py", "zarr", "pyarrow", "av"}
     code = f"import sys, tfwm.cli.data; print(sys.modules.keys() & {heavy})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

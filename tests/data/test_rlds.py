@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from tfwm import UsageError, load_dataset
-from tfwm.data.dataset import cache_frames
+from tfwm.data.dataset import cache_frames, merge
 
 SHARD = "arm-train.tfrecord-00000-of-00002"
 
@@ -37,7 +37,7 @@ STEP = group(
 )
 
 
-def example(first, is_last, is_terminal):
+def example(first, is_last, is_terminal, rewards=(1, 2, 10), invalid=0):
     """Three steps, whose every value follows from their numbers."""
     steps, Feature = range(first, first + 3), tf.train.Feature
 
@@ -51,13 +51,14 @@ def example(first, is_last, is_terminal):
         "observation/instruction": [b"go"] * 3,
     }
     floats = {"action/move": np.repeat(steps, 2), "language_embedding": [0.5] * 9}
-    floats["reward"] = [1, 2, 10]
+    floats["reward"] = rewards
     integers = {"action/grip": [0, 1, 0], "is_last": [0, 0, is_last]}
     integers["is_terminal"] = [0, 0, is_terminal]
     features = {key: Feature(bytes_list={"value": x}) for key, x in strings.items()}
     features |= {key: Feature(float_list={"value": x}) for key, x in floats.items()}
     features |= {key: Feature(int64_list={"value": x}) for key, x in integers.items()}
     features = {f"steps/{key}": feature for key, feature in features.items()}
+    features["invalid"] = Feature(int64_list={"value": [invalid]})
     return tf.train.Example(features={"feature": features}).SerializeToString()
 
 
@@ -85,10 +86,45 @@ def test_steps_become_rows_and_the_last_holds_the_final_observation(folder, capl
     small = cache_frames(dataset, 16)._table.columns["obs_image"][:]
     np.testing.assert_array_equal(small[:, 15, 15, 0], steps)
     assert rows["action"][3:6].tolist() == [[0, 0, 0], [0, 10, 10], [1, 11, 11]]
-    assert rows["reward"].tolist() == [0, 1, 12, 0, 1, 12, 0, 1, 2, 10]
+    assert rows["reward"].tolist() == [0, 1, 2, 0, 1, 2, 0, 1, 2, 10]
     assert [np.flatnonzero(rows[x]).tolist() for x in ("is_terminal", "is_padding")] == [[2], [9]]
-    assert dataset._table.extras == {"obs_language_embedding"}
+    assert dataset.mean_return == 3  # The third episode has no last step.
+    assert "obs_language_embedding" in dataset.spaces.observations
     assert "'steps/observation/instruction'" in caplog.text and "1 of its 2 shards" in caplog.text
+
+
+def rewrite(folder, *examples, **step):
+    steps = {"sequence": {"feature": group(**STEP["featuresDict"]["features"] | step)}}
+    (folder / "features.json").write_text(json.dumps(group(steps=steps)))
+    with tf.io.TFRecordWriter(str(folder / SHARD)) as writer:
+        for content in examples:
+            writer.write(content)
+    return load_dataset(folder)
+
+
+@pytest.mark.parametrize(
+    ("description", "stored", "read"),
+    [
+        ("", [0, 0, 1], [0, 0]),
+        ("Reward if provided, 1 on final step for demos.", [0, 0, 1], [0, 1]),
+        ("Reward if provided, 1 on final step for demos.", [1, 1, 1], [1, 1]),
+    ],
+)
+def test_the_last_reward_counts_only_where_it_is_declared(folder, description, stored, read):
+    reward = tensor("float32") | {"description": description}
+    dataset = rewrite(folder, example(0, 1, 1, stored), reward=reward)
+    assert dataset._table.columns["reward"][1:].tolist() == read
+
+
+def test_an_invalid_episode_is_left_out(folder, caplog):
+    dataset = rewrite(folder, example(0, 1, 0, invalid=1), example(10, 1, 0))
+    assert dataset._table.columns["obs_joints"][:, 0].tolist() == [10, 11, 12]
+    assert "record 0" in caplog.text
+
+
+def test_an_embedding_that_one_dataset_lacks_does_not_keep_them_from_being_pooled(folder):
+    datasets = [load_dataset(folder), rewrite(folder, example(0, 1, 0), language_embedding={})]
+    assert list(merge(datasets).spaces.observations) == ["obs_depth", "obs_image", "obs_joints"]
 
 
 def test_a_shard_of_another_split_is_read_by_its_name(folder):

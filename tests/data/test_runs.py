@@ -48,7 +48,7 @@ def test_streams_are_joined_across_chunks(tmp_path):
         dataset = load_dataset(path)
         assert episodes_of(dataset) == [[0, 1, 2, 3], [4, 5], [100, 101, 102, 103], [104, 105]]
         assert (dataset.format, dataset.spaces) == ("tfwm", SPACES)
-        assert (dataset.episodes, dataset.steps, dataset.mean_return) == (4, 8, 2)
+        assert (dataset.episodes, dataset.steps, dataset.mean_return) == (4, 8, 3)
         assert dataset._table.column("is_terminal").sum() == 2
 
 
@@ -56,7 +56,7 @@ def test_an_evicted_start_begins_an_episode_and_a_bare_reset_is_dropped(tmp_path
     collect(tmp_path, [2, 9], streams=1, capacity=7)
     dataset = load_dataset(tmp_path)
     assert episodes_of(dataset) == [[2, 3], [4, 5, 6, 7]]
-    assert dataset.mean_return == 2
+    assert dataset.mean_return == 3
 
 
 def test_a_resumed_run_may_have_changed_its_streams(tmp_path):
@@ -92,4 +92,4 @@ def test_a_damaged_chunk_or_an_empty_run_is_refused(tmp_path):
 def test_episodes_stored_in_format_1_still_open():
     dataset = load_dataset(Path(__file__).parent / "episodes_v1")
     assert episodes_of(dataset) == [[0, 1, 2, 3], [4, 5], [100, 101, 102, 103], [104, 105]]
-    assert (dataset.spaces, dataset.mean_return) == (SPACES, 2)
+    assert (dataset.spaces, dataset.mean_return) == (SPACES, 3)

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason=f"no sample dataset
 @pytest.mark.parametrize(
     ("path", "format", "episodes", "steps", "mean_return", "terminations"),
     [
-        ("d3rlpy/pendulum_replay.h5", "d3rlpy", 498, 99_502, -183.34, 0),
-        ("d3rlpy/pendulum_random.h5", "d3rlpy", 498, 99_502, -1228.67, 0),
-        ("d3rlpy/cartpole_replay.h5", "d3rlpy", 1240, 98_760, 79.65, 1045),
-        ("d3rlpy_v110/cartpole_v1.1.0.h5", "d3rlpy", 1582, 99_866, 63.126, 1448),
+        ("d3rlpy/pendulum_replay.h5", "d3rlpy", 498, 99_502, -183.44, 0),
+        ("d3rlpy/pendulum_random.h5", "d3rlpy", 498, 99_502, -1229.50, 0),
+        ("d3rlpy/cartpole_replay.h5", "d3rlpy", 1240, 98_760, 79.70, 1045),
+        ("d3rlpy_v110/cartpole_v1.1.0.h5", "d3rlpy", 1582, 99_866, 63.114, 1448),
         ("stable_baselines/expert_pendulum.npz", "stable_baselines", 100, 20_000, -149.87, 0),
         ("stable_baselines/expert_cartpole.npz", "stable_baselines", 100, 49_527, 495.27, 1),
         ("imitation/pendulum_rollouts.npz", "imitation", 56, 11_200, -189.40, 0),

@@ -1,8 +1,9 @@
-"""Reads .npz files so that damage anywhere in them is noticed."""
+"""Reads .npz files so that damage anywhere in them is noticed, which `np.load` does not."""
 
 import io
 import zipfile
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -11,29 +12,29 @@ from tfwm.core.rows import Rows
 _END_RECORD, _MEMBER_COUNT = 22, slice(10, 12)  # Bytes, in a zip file without a comment.
 
 
-class DamagedArchiveError(ValueError):
-    """The message is the symptom alone, for the caller to say which file it is."""
+def open_zip(file: IO[bytes]) -> zipfile.ZipFile:
+    """A zip directory has no checksum, and a wrong length in it hides the members that follow."""
+    archive = zipfile.ZipFile(file)
+    file.seek(-_END_RECORD - len(archive.comment), io.SEEK_END)
+    listed, promised = len(archive.infolist()), int.from_bytes(file.read()[_MEMBER_COUNT], "little")
+    if listed < promised < 0xFFFF:
+        raise zipfile.BadZipFile(f"it lists {listed} of its {promised} arrays")
+    return archive
 
 
 def read_archive(path: Path) -> Rows:
-    """Every array that `np.savez` wrote. A file that cannot be opened raises `OSError`."""
+    """Every array that `np.savez` wrote. Damage raises a `ValueError` with the symptom alone."""
     with path.open("rb") as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                # Whole members, because a checksum is compared only at a member's last byte.
-                arrays = {
-                    name.removesuffix(".npy"): np.lib.format.read_array(
-                        io.BytesIO(archive.read(name)), allow_pickle=False
-                    )
-                    for name in archive.namelist()
-                }
-            file.seek(-_END_RECORD, io.SEEK_END)
-            promised = int.from_bytes(file.read()[_MEMBER_COUNT], "little")
+            archive = open_zip(file)
+            # Whole members, because a checksum is compared only at a member's last byte.
+            return {
+                member.filename.removesuffix(".npy"): np.lib.format.read_array(
+                    io.BytesIO(archive.read(member)), allow_pickle=False
+                )
+                for member in archive.infolist()
+            }
         except MemoryError:
             raise
         except Exception as error:  # A flipped bit can read as encryption, a codec or an offset.
-            raise DamagedArchiveError(str(error) or type(error).__name__) from error
-    # The zip directory has no checksum, and a wrong length in it hides the members that follow.
-    if promised != min(len(arrays), 0xFFFF):
-        raise DamagedArchiveError(f"it lists {len(arrays)} of its {promised} arrays")
-    return arrays
+            raise ValueError(str(error) or type(error).__name__) from error

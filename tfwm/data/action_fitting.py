@@ -72,11 +72,11 @@ def mark_normalized(table: Table) -> Table:
 
 def fit_actions(table: Table, leaves: Sequence[Leaf], name: str, owner: str) -> Table:
     """The table with the action space `leaves` of `owner`, or a refusal with both shapes."""
-    own = table.spaces.action
+    recorded = table.spaces.action
     low, high = bounds(leaves)
     discrete = np.concatenate([[leaf.kind == "discrete"] * leaf.size for leaf in leaves])
     if (convert := _conversion(table, leaves)) is None:
-        raise action_mismatch(own, leaves, name, owner)
+        raise action_mismatch(recorded, leaves, name, owner)
 
     steps, outside, changed = 0, 0, False
     for stored in taken_actions(table.columns):
@@ -86,7 +86,7 @@ def fit_actions(table: Table, leaves: Sequence[Leaf], name: str, owner: str) -> 
             row, index = np.argwhere(invalid)[0]
             choices = f"{low[index]:g} to {high[index]:g}"
             detail = f" {action[row, index]:g} is not a choice from {choices}."
-            raise action_mismatch(own, leaves, name, owner, detail)
+            raise action_mismatch(recorded, leaves, name, owner, detail)
         steps += len(action)
         outside += int((np.abs(action - inside) > ROUNDING * (high - low)).any(axis=1).sum())
         changed = changed or not np.array_equal(inside, stored)
@@ -107,9 +107,11 @@ def fit_actions(table: Table, leaves: Sequence[Leaf], name: str, owner: str) -> 
 
 def _conversion(table: Table, leaves: Sequence[Leaf]) -> Callable[[Array], Array] | None:
     """What puts stored actions in the units of `leaves`, if anything does."""
-    own = table.spaces.action
+    recorded = table.spaces.action
     low, high = bounds(leaves)
-    if len(own) > 1 and [(a.path, a.size) for a in own] != [(b.path, b.size) for b in leaves]:
+    if len(recorded) > 1 and [(a.path, a.size) for a in recorded] != [
+        (b.path, b.size) for b in leaves
+    ]:
         return None
     if table.spaces.action_size != len(low):
         sizes = (high - low + 1).astype(int).tolist()
@@ -118,16 +120,16 @@ def _conversion(table: Table, leaves: Sequence[Leaf]) -> Callable[[Array], Array
         return None
     if not table.normalized_actions:
         return lambda action: action
-    if own[0].kind == "discrete":
-        return (lambda action: action + low) if own[0].high == tuple(high - low) else None
+    if recorded[0].kind == "discrete":
+        return (lambda action: action + low) if recorded[0].high == tuple(high - low) else None
     return lambda action: action * ((high - low) / 2) + (high + low) / 2
 
 
 def action_mismatch(
-    own: Sequence[Leaf], wanted: Sequence[Leaf], name: str, owner: str, detail: str = ""
+    recorded: Sequence[Leaf], wanted: Sequence[Leaf], name: str, owner: str, detail: str = ""
 ) -> UsageError:
     return UsageError(
-        f"The action of {name} is ({outline(own)}), but that of {owner} is "
+        f"The action of {name} is ({outline(recorded)}), but that of {owner} is "
         f"({outline(wanted)}).{detail} Use a dataset that was recorded for it."
     )
 

@@ -5,7 +5,7 @@ import numpy as np
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.data.dataset import Dataset
-from tfwm.data.stretches import find_stretches, longest_stretch, read_stretches
+from tfwm.data.segments import find_segments, longest_segment, read_segments
 
 FITTED_VALUES = 2**24
 RIDGE = 1e-6  # Per example, on standardised inputs: it only settles those that are collinear.
@@ -19,7 +19,7 @@ class ARX:
     """
 
     def __init__(self, readings: Array, actions: Array) -> None:
-        """Fits the last step of each stretch, with as high an order as their number supports."""
+        """Fits the last step of each segment, with as high an order as their number supports."""
         count, length, size = readings.shape
         supported = count // (EXAMPLES_PER_WEIGHT * (size + actions.shape[-1]))
         self.order = int(np.clip(supported, 1, length - 1))
@@ -55,12 +55,12 @@ class ARX:
 def fit_arx(dataset: Dataset, most_order: int) -> ARX | None:
     """None if it has no vectors, or no two readings in a row."""
     spaces = dataset.spaces
-    vectors, length = vector_leaves(spaces), min(most_order + 1, longest_stretch(dataset))
+    vectors, length = vector_leaves(spaces), min(most_order + 1, longest_segment(dataset))
     if not vectors or length < 2:
         return None
     values = length * (sum(leaf.size for leaf in vectors.values()) + spaces.action_size)
-    stretches = find_stretches(dataset, length, max(FITTED_VALUES // values, 1))
-    rows = read_stretches(dataset, stretches, [*vectors, "action"])
+    segments = find_segments(dataset, length, max(FITTED_VALUES // values, 1))
+    rows = read_segments(dataset, segments, [*vectors, "action"])
     return ARX(join_vectors(spaces, rows), rows["action"])
 
 

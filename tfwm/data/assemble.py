@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,10 +17,12 @@ from tfwm.data.boundaries import time_limit
 from tfwm.data.columns import ColumnWriter, slabs, writers_for
 from tfwm.data.episodes import Episodes, first_field
 from tfwm.data.fields import Field, FieldPath, Fields
-from tfwm.data.footage import FrameWriter, is_large
+from tfwm.data.frames import FrameWriter, is_large
 from tfwm.data.table import Table
 from tfwm.envs.gym_spaces import observation_leaf
 from tfwm.envs.options import EnvOptions
+
+log = logging.getLogger("tfwm")
 
 
 def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: bool = True) -> Table:
@@ -35,20 +38,29 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
     if (first := next(rest, None)) is None:
         raise UsageError(f"{source} holds no episodes.")
     spaces = _describe(first, source)
-    spares = _observation_leaves(first.spares, first.observation_leaves)
-    writers: dict[str, Any] = column_writers(spaces, pixels, spares)
-    for prefix, leaves, fields in (
-        ("obs", spaces.observation, first.observations),
-        ("spare", spares, first.spares),
-    ):
-        for leaf in leaves:
-            if leaf.key(prefix) in writers and is_large(fields[leaf.path].array):
-                writers[leaf.key(prefix)] = FrameWriter(leaf.stored_dtype)
+    infos = _observation_leaves(first.infos, first.observation_leaves)
+    leaves = spaces.observations | {leaf.key("info"): leaf for leaf in infos}
+    layout = {key: (leaf.shape, leaf.stored_dtype) for key, leaf in leaves.items()}
+    writers: dict[str, Any] = column_writers(spaces, pixels, **layout, unfinished=((), "bool"))
+    for key, (field, _) in _observables(first, leaves).items():
+        if key in writers and is_large(field.array):
+            writers[key] = FrameWriter(leaves[key].stored_dtype)
     for part in itertools.chain([first], rest):
         _require_like(first, part)
-        _write_part(part, spaces, spares, writers)
+        for key, (field, following) in _observables(part, leaves).items():
+            if key in writers:
+                _write_observations(part, field, following, writers[key])
+        _write_steps(part, spaces, writers)
     columns = {key: writer.finish() for key, writer in writers.items()}
-    kept = {leaf: columns.pop(key) for leaf in spares if (key := leaf.key("spare")) in columns}
+    kept = {leaf: columns.pop(key) for leaf in infos if (key := leaf.key("info")) in columns}
+    unfinished = columns.pop("unfinished")
+    if unused := [x.label for x in infos if not x.categories and x.path not in first.observations]:
+        log.warning(
+            "Leaving out %s in %s (not observations), unless a task, an agent or "
+            "dataset_args.observation names them.",
+            ", ".join(map(repr, unused)),
+            source,
+        )
 
     if columns["is_first"].all():
         raise UsageError(f"{source} holds no steps.")
@@ -56,20 +68,28 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
     spaces = dataclasses.replace(
         spaces, action=with_bounds(spaces.action, low, high), episode_length=_limit(columns)
     )
-    extras = frozenset(leaf.key("obs") for leaf in spaces.observation if leaf.path in first.extras)
-    table = Table(format, spaces, columns, first.rewards is not None, extras=extras, spares=kept)
+    has_rewards = first.rewards is not None
+    table = Table(format, spaces, columns, has_rewards, infos=kept, unfinished=unfinished)
     if first.action_leaves:
         return fit_actions(table, first.action_leaves, str(source), "its action space")
     return mark_normalized(table) if first.normalized_actions else table
 
 
-def column_writers(
-    spaces: Spaces, pixels: bool = True, spares: Sequence[Leaf] = ()
-) -> dict[str, ColumnWriter]:
-    layout = spaces.columns | {
-        leaf.key("spare"): (leaf.shape, leaf.stored_dtype) for leaf in spares
-    }
+def column_writers(spaces: Spaces, pixels: bool = True, **others: Any) -> dict[str, ColumnWriter]:
+    """`others` are further columns, each with its shape and type."""
+    layout = spaces.columns | others
     return writers_for({key: row for key, row in layout.items() if pixels or row[1] != "uint8"})
+
+
+def _observables(part: Episodes, leaves: dict[str, Leaf]) -> dict[str, tuple[Field, Field | None]]:
+    """The field behind each column of observations or infos, and any next observations."""
+    following = part.next_observations or {}
+    return {
+        key: (part.infos[leaf.path], None)
+        if key.startswith("info")
+        else (part.observations[leaf.path], following.get(leaf.path))
+        for key, leaf in leaves.items()
+    }
 
 
 def _observation_leaves(fields: Fields, declared: Sequence[Leaf]) -> list[Leaf]:
@@ -103,6 +123,7 @@ def _require_like(first: Episodes, part: Episodes) -> None:
     def outline(episodes: Episodes) -> dict[tuple[str, FieldPath], Field]:
         return {
             **{("observation", path): field for path, field in episodes.observations.items()},
+            **{("info", path): field for path, field in episodes.infos.items()},
             **{("action", path): field for path, field in episodes.actions.items()},
             **({} if episodes.rewards is None else {("reward", ()): episodes.rewards}),
         }
@@ -124,18 +145,8 @@ def _require_like(first: Episodes, part: Episodes) -> None:
             )
 
 
-def _write_part(
-    part: Episodes, spaces: Spaces, spares: Sequence[Leaf], writers: dict[str, Any]
-) -> None:
-    """Adds N + E rows to every column."""
-    following = part.next_observations or {}
-    for key, leaf in spaces.observations.items():
-        if key in writers:
-            field = part.observations[leaf.path]
-            _write_observations(part, field, following.get(leaf.path), writers[key])
-    for leaf in spares:
-        if (key := leaf.key("spare")) in writers:
-            _write_observations(part, part.spares[leaf.path], None, writers[key])
+def _write_steps(part: Episodes, spaces: Spaces, writers: dict[str, Any]) -> None:
+    """Adds N + E rows to the actions, the rewards and the flags."""
     _write_outcomes(part, [part.actions[leaf.path] for leaf in spaces.action], writers["action"])
     rewards = part.rewards
     if rewards is None:
@@ -155,12 +166,14 @@ def _write_part(
         column = np.zeros(int(part.lengths.sum()) + len(last), bool)
         column[rows] = True
         writers[key].append(column)
+    unfinished = np.broadcast_to(part.unfinished, len(last))
+    writers["unfinished"].append(unfinished.repeat(part.lengths + 1))
 
 
 def _write_outcomes(part: Episodes, fields: Sequence[Field], writer: ColumnWriter) -> None:
     """Joins fields with a row for each action, and puts zeros before each episode's first."""
     steps = len(fields[0])
-    writer.require_room(steps, str(fields[0]))
+    writer.reserve(steps, fields[0])
     starts = np.cumsum(part.lengths) - part.lengths
     for slab in slabs((steps, *writer.shape)):
         count = slab.stop - slab.start
@@ -179,7 +192,7 @@ def _write_observations(
         numbers = np.arange(len(field))
         writer.add(field.array, numbers if part.includes_final else np.insert(numbers, last, last))
         return
-    writer.require_room(len(field), str(field))
+    writer.reserve(len(field), field)
     for slab in slabs(field.shape):
         rows = field.read(slab)
         if not part.includes_final:

@@ -12,6 +12,11 @@ def last_rows(is_end: Array) -> Array:
     return np.append(np.flatnonzero(is_end[:-1]), len(is_end) - 1)[: len(is_end)]
 
 
+def ends_set(flag: Field | None) -> bool:
+    """Whether an episode has this flag, and has it set in its last row."""
+    return flag is not None and bool(flag.flags()[-1:].any())
+
+
 def lengths_between(last: Array) -> Array:
     return np.diff(last, prepend=-1)
 
@@ -28,6 +33,11 @@ def time_limit(lengths: Array) -> int | None:
     """The greatest length, if several episodes stop at exactly that."""
     longest = int(lengths.max(initial=0))
     return longest if (lengths == longest).sum() > 1 else None
+
+
+def cut_short(lengths: Array, ended: Array) -> Array:
+    """Which episodes are neither known to have ended nor as long as the time limit."""
+    return ~ended & (lengths != time_limit(lengths))
 
 
 def guess_terminated(lengths: Array) -> Array:

@@ -1,5 +1,6 @@
 """Columns that are built a slab at a time, and move to the disk when they are big."""
 
+import contextlib
 import math
 import shutil
 import tempfile
@@ -34,14 +35,9 @@ class ColumnWriter:
         self._memory = bytearray()
         self._file: IO[bytes] | None = None
 
-    def require_room(self, rows: int, what: str) -> None:
-        """Refuses, before any is read, more rows than the disk can take."""
-        needed = rows * math.prod(self.shape) * self.dtype.itemsize
-        if needed > SPILL_BYTES and needed > shutil.disk_usage(tempfile.gettempdir()).free:
-            raise UsageError(
-                f"{what} needs {needed / 1e9:,.1f} GB, which is more than is free in "
-                f"{tempfile.gettempdir()}. Set TMPDIR to a folder on a larger disk."
-            )
+    def reserve(self, rows: int, what: object) -> None:
+        if (needed := rows * math.prod(self.shape) * self.dtype.itemsize) > SPILL_BYTES:
+            require_room(needed, what)
 
     def append(self, rows: Array) -> None:
         self._memory += np.ascontiguousarray(rows, self.dtype).data
@@ -64,16 +60,31 @@ class ColumnWriter:
             ) from error
 
     def _spill(self) -> None:
-        try:
+        with writing_temporary("a large dataset"):
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             self._file.write(self._memory)
             self._file.flush()
-        except OSError as error:
-            raise RunError(
-                f"Could not keep a large dataset in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder on a larger disk."
-            ) from error
         self._memory = bytearray()
+
+
+def require_room(needed: int, what: object) -> None:
+    """Refuses, before any is written, more bytes than the temporary folder can take."""
+    if needed > shutil.disk_usage(tempfile.gettempdir()).free:
+        raise UsageError(
+            f"{what} needs {needed / 1e9:,.1f} GB, which is more than is free in "
+            f"{tempfile.gettempdir()}. Set TMPDIR to a folder on a larger disk."
+        )
+
+
+@contextlib.contextmanager
+def writing_temporary(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not keep {what} in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder on a larger disk."
+        ) from error
 
 
 def row_bytes(shape: tuple[int, ...], dtype: str) -> int:

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import UsageError, suggest
 from tfwm.core.rows import Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces, bounds
 from tfwm.data.action_fitting import action_mismatch, fit_actions, with_bounds
-from tfwm.data.assemble import assemble, column_writers
+from tfwm.data.assemble import assemble
 from tfwm.data.columns import slabs
-from tfwm.data.footage import FrameColumn
 from tfwm.data.frame_cache import cache_column, uncached
 from tfwm.data.lengths import Lengths
 from tfwm.data.observations import fit_observations
+from tfwm.data.pooling import pool
 from tfwm.data.readers import arrays
 from tfwm.data.table import Table
 from tfwm.data.windows import sample_windows
@@ -94,10 +94,13 @@ class Dataset:
 
     @functools.cached_property
     def mean_return(self) -> float | None:
-        """The mean undiscounted return of an episode, or None without rewards."""
+        """The mean undiscounted return of the finished episodes, or of all if none is."""
         if not self.has_rewards:
             return None
-        return float(self._table.column("reward").sum(dtype=np.float64)) / self.episodes
+        counted = ~self._table.is_unfinished
+        counted |= not counted.any()
+        total = self._table.column("reward")[counted].sum(dtype=np.float64)
+        return float(total / self._table.column("is_first")[counted].sum())
 
     @functools.cached_property
     def _lengths(self) -> Lengths:
@@ -168,14 +171,20 @@ def relabel(dataset: Dataset, reward_reference: str) -> Dataset:
 
 
 def conform(dataset: Dataset, spaces: Spaces, dataset_name: str, task_name: str) -> Dataset:
-    """The dataset in a task's or agent's own spaces, or a refusal that shows both."""
+    """The dataset in a task's or an agent's spaces, or a refusal that shows both."""
     table = fit_observations(dataset._table, spaces.observation, dataset_name, task_name)
-    own = table.spaces.action
-    choices = all(leaf.kind == "discrete" for leaf in own)
+    recorded = table.spaces.action
+    choices = all(leaf.kind == "discrete" for leaf in recorded)
     if choices and any(np.issubdtype(leaf.dtype, np.floating) for leaf in spaces.action):
-        raise action_mismatch(own, spaces.action, dataset_name, task_name)
+        raise action_mismatch(recorded, spaces.action, dataset_name, task_name)
+    is_comparable = table.spaces.action_size == spaces.action_size and not table.normalized_actions
+    if spaces.bounds_from_data and is_comparable:  # Clipping to a guess would mislabel actions.
+        (low, high), (lowest, highest) = bounds(spaces.action), bounds(recorded)
+        widest = np.minimum(low, lowest), np.maximum(high, highest)
+        action = with_bounds(spaces.action, *np.where(spaces.is_choice, (low, high), widest))
+        spaces = dataclasses.replace(spaces, action=action)
     table = fit_actions(table, spaces.action, dataset_name, task_name)
-    return Dataset(dataclasses.replace(table, spaces=spaces))
+    return Dataset(dataclasses.replace(table, spaces=spaces, infos={}))
 
 
 def select(dataset: Dataset, options: EnvOptions) -> Dataset:
@@ -186,8 +195,25 @@ def select(dataset: Dataset, options: EnvOptions) -> Dataset:
             return leaf
         return observation_leaf(leaf.path, leaf.shape, leaf.dtype, options)
 
-    leaves = select_leaves(map(laid_out, dataset.spaces.observation), options)
-    return Dataset(fit_observations(dataset._table, leaves, "the dataset", "the config"))
+    table = dataset._table
+    # The infos take part, so that `exclude` may name one, and a pool does not bring it back.
+    chosen = {leaf.path: leaf for leaf in select_leaves(map(laid_out, table.fields), options)}
+    leaves = [chosen[leaf.path] for leaf in table.spaces.observation if leaf.path in chosen]
+    infos = {leaf: column for leaf, column in table.infos.items() if leaf.path in chosen}
+    table = dataclasses.replace(table, infos=infos)
+    return Dataset(fit_observations(table, leaves, "the dataset", "the config"))
+
+
+def observe(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """The dataset with these of its infos among its observations."""
+    table = dataset._table
+    fields = {label(leaf.path): leaf for leaf in (*table.infos, *table.spaces.observation)}
+    for name in set(names) - fields.keys():
+        raise UsageError(f"The dataset has no field '{name}' to observe. {suggest(name, fields)}")
+    added = {fields[name] for name in names} - set(table.spaces.observation)
+    spaces = dataclasses.replace(table.spaces, observation=(*table.spaces.observation, *added))
+    table = table.with_columns(**{leaf.key("obs"): table.infos[leaf] for leaf in added})
+    return Dataset(dataclasses.replace(table, spaces=spaces))
 
 
 def cache_frames(dataset: Dataset, side: int) -> Dataset:
@@ -209,6 +235,15 @@ def cache_frames(dataset: Dataset, side: int) -> Dataset:
     return Dataset(table.with_columns(**cached)) if cached else dataset
 
 
+def fingerprint(dataset: Dataset) -> str:
+    """Its totals and a checksum. Runs store this text, so its mean is over every episode."""
+    totals = f"{dataset.episodes:,} episodes, {dataset.steps:,} steps"
+    if dataset.has_rewards:
+        mean = dataset._table.column("reward").sum(dtype=np.float64) / dataset.episodes
+        totals += f", mean return {mean:.9g}"
+    return f"{totals}, checksum {checksum(dataset):08x}"
+
+
 def checksum(dataset: Dataset) -> int:
     """Of a fixed sample of rows. It has just one frame of each camera, as each costs a seek."""
     table = dataset._table
@@ -222,75 +257,4 @@ def checksum(dataset: Dataset) -> int:
 
 def merge(datasets: Sequence[Dataset]) -> Dataset:
     """The episodes of all, within the widest action bounds. It has rewards only if all do."""
-    if len(datasets) == 1:
-        return datasets[0]
-    tables = _with_common_extras([dataset._table for dataset in datasets])
-    spaces = _common_spaces(tables)
-    has_rewards = all(table.has_rewards for table in tables)
-    cameras = {key: column.dtype for table in tables for key, column in table.cameras.items()}
-    writers = {key: writer for key, writer in column_writers(spaces).items() if key not in cameras}
-    for table in tables:
-        for key, writer in writers.items():
-            for slab in slabs((len(table), *writer.shape)):
-                writer.append(table.columns[key][table.locate(np.arange(slab.start, slab.stop))])
-    columns: dict[str, Any] = {key: writer.finish() for key, writer in writers.items()}
-    for key in cameras.keys() & spaces.columns:
-        pieces = [(table.columns[key], table.locate(np.arange(len(table)))) for table in tables]
-        columns[key] = FrameColumn.join(pieces, cameras[key])
-    if not has_rewards:
-        columns["reward"] = np.zeros(len(columns["reward"]), np.float32)
-    format = "+".join(dict.fromkeys(table.format for table in tables))
-    normalized = all(table.normalized_actions for table in tables)
-    return Dataset(Table(format, spaces, columns, has_rewards, normalized_actions=normalized))
-
-
-def _with_common_extras(tables: list[Table]) -> list[Table]:
-    """The tables without the extra fields that some lack, and with the widest of the rest."""
-    extras = frozenset().union(*(table.extras for table in tables))
-    common = {}
-    for key in sorted(extras):
-        leaves = [leaf for table in tables if (leaf := table.spaces.observations.get(key))]
-        if len(leaves) == len(tables) and len(set(map(str, leaves))) == 1:
-            low, high = min(leaf.low for leaf in leaves), max(leaf.high for leaf in leaves)
-            common[key] = dataclasses.replace(leaves[0], low=low, high=high)
-        elif leaves:
-            log.warning("Leaving out (%s), which not every dataset has.", leaves[0])
-
-    def narrowed(table: Table) -> Table:
-        own = {key: leaf for key, leaf in table.spaces.observations.items() if key not in extras}
-        spaces = dataclasses.replace(table.spaces, observation=tuple((own | common).values()))
-        return dataclasses.replace(table, spaces=spaces)
-
-    return list(map(narrowed, tables))
-
-
-def _common_spaces(tables: Sequence[Table]) -> Spaces:
-    first = tables[0].spaces
-    low, high = bounds(first.action)
-    for number, table in enumerate(tables[1:], start=2):
-        spaces, name = table.spaces, f"dataset {number}"
-        if spaces.action_size == first.action_size:
-            own_low, own_high = bounds(spaces.action)
-            low, high = np.minimum(low, own_low), np.maximum(high, own_high)
-            # Bounds that were read off the data differ by chance, so they are not compared.
-            alike = with_bounds(spaces.action, *bounds(first.action))
-            spaces = dataclasses.replace(spaces, action=alike)
-        first.require_same(spaces, "dataset 1", name)
-        if spaces.columns != first.columns:
-            raise UsageError(
-                f"Only one of dataset 1 and {name} stores its images as bytes. "
-                "Convert both to the same type."
-            )
-    repeats = sorted({table.spaces.action_repeat or 0 for table in tables} - {0})
-    if len(repeats) > 1:
-        raise UsageError(
-            f"The datasets were recorded with action_repeat {repeats[0]} and {repeats[1]}, so "
-            "their steps last for different times. Use datasets that share one."
-        )
-    limits = [table.spaces.episode_length or 0 for table in tables]
-    return Spaces(
-        first.observation,
-        with_bounds(first.action, low, high),
-        max(limits) if all(limits) else None,
-        max(repeats, default=None),
-    )
+    return datasets[0] if len(datasets) == 1 else Dataset(pool([x._table for x in datasets]))

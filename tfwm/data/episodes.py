@@ -2,15 +2,22 @@
 
 import dataclasses
 import logging
+import re
 
 import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf
-from tfwm.data.boundaries import last_rows, lengths_between
+from tfwm.data.boundaries import cut_short, last_rows, lengths_between
 from tfwm.data.columns import slabs
-from tfwm.data.fields import Field, FieldPath, Fields
+from tfwm.data.fields import Field, Fields
+
+# What recorders write beside the observations, where a format does not keep the two apart.
+LABELS = re.compile(
+    r"next_.*|(is_)?(success|terminal|terminated|truncated|timeout|done|first|last)s?|discount"
+    r"|episode_(index|id)|timestamp|stage|physics|.*demo_end_pose"
+)
 
 log = logging.getLogger("tfwm")
 
@@ -30,8 +37,8 @@ class Episodes:
         observation_leaves: Those that the file declares; the others are guessed.
         action_leaves: As the file declares them; without them, the data gives the bounds.
         normalized_actions: Whether actions are one-hot or in [-1, 1], whatever the task takes.
-        extras: The paths of some observations; see `Table.extras`.
-        spares: Like `observations`; see `Table.spares`.
+        infos: Like `observations`; see `Table.infos`.
+        unfinished: [E] bool or one for all, whether the recording stopped in mid-episode.
     """
 
     observations: Fields
@@ -44,8 +51,8 @@ class Episodes:
     observation_leaves: tuple[Leaf, ...] = ()
     action_leaves: tuple[Leaf, ...] = ()
     normalized_actions: bool = False
-    extras: frozenset[FieldPath] = frozenset()
-    spares: Fields = dataclasses.field(default_factory=dict)
+    infos: Fields = dataclasses.field(default_factory=dict)
+    unfinished: Array | bool = False
 
     def __post_init__(self) -> None:
         actions = first_field(self.actions)
@@ -57,7 +64,7 @@ class Episodes:
             raise UsageError(f"{actions} is empty. An episode needs at least one step.")
         finals = len(self.lengths) * self.includes_final
         reason = f"'{actions.name}'" + (", with final observations," if finals else "")
-        for field in self.observations.values():
+        for field in (*self.observations.values(), *self.infos.values()):
             field.require_rows(len(actions) + finals, reason)
         if self.next_observations is not None:
             _require_alike(self.observations, self.next_observations)
@@ -65,6 +72,12 @@ class Episodes:
 
 def first_field(fields: Fields) -> Field:
     return next(iter(fields.values()))
+
+
+def split_labels(fields: Fields) -> tuple[Fields, Fields]:
+    """The observations and the infos, by their names."""
+    infos = {path: x for path, x in fields.items() if LABELS.fullmatch(str(path[0]))}
+    return {path: x for path, x in fields.items() if path not in infos}, infos
 
 
 def one_episode(actions: Field, terminated: bool = False) -> tuple[Array, Array]:
@@ -107,6 +120,7 @@ def from_transitions(
         lengths_between(last),
         is_terminal[last],
         next_observations=next_observations,
+        unfinished=cut_short(lengths_between(last), is_end[last]),
     )
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import shutil
 import tempfile
 import threading
 import weakref
@@ -11,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
-from tfwm.data.footage import Footage, FrameColumn, at_side
+from tfwm.data.columns import require_room, writing_temporary
+from tfwm.data.frames import FrameColumn, LazyFrames, at_side
 
 
 class FrameCache:
@@ -24,28 +23,18 @@ class FrameCache:
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], count: int) -> None:
         self._dtype, self._bytes, self._count = dtype, math.prod(shape) * dtype.itemsize, 0
-        if count * self._bytes > shutil.disk_usage(tempfile.gettempdir()).free:
-            raise UsageError(
-                f"A camera's frames need {count * self._bytes / 1e9:,.1f} GB at the networks' "
-                f"size, which is more than is free in {tempfile.gettempdir()}. Set TMPDIR to a "
-                "folder on a larger disk, or lower observation.image_size."
-            )
+        require_room(count * self._bytes, "A camera at observation.image_size")
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def add(self, frames: Iterable[Array]) -> int:
         """Returns the place of the first."""
         first = self._count
-        try:
+        with writing_temporary("a camera's frames"):
             for frame in frames:
                 self._file.write(np.ascontiguousarray(frame, self._dtype).data)
                 self._count += 1
             self._file.flush()
-        except OSError as error:
-            raise RunError(
-                f"Could not keep a camera's frames in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder on a larger disk."
-            ) from error
         return first
 
     def read_into(self, frame: Any, place: int) -> None:
@@ -74,7 +63,7 @@ class CachedColumn:
         return frames.reshape(*places.shape, *self.shape[1:])
 
 
-def uncached(column: FrameColumn, side: int) -> list[Footage]:
+def uncached(column: FrameColumn, side: int) -> list[LazyFrames]:
     return [part for part in dict.fromkeys(column.parts) if side not in part.copies]
 
 

@@ -10,45 +10,58 @@ from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf
 from tfwm.data.action_fitting import outline
 from tfwm.data.columns import map_column
+from tfwm.data.instructions import is_instruction, task_numbers
 from tfwm.data.table import Table
 
 
 def fit_observations(table: Table, leaves: Sequence[Leaf], name: str, owner: str) -> Table:
     """The table with just the observation `leaves` of `owner`, or a refusal with both shapes."""
-    own = table.spaces.observation
+    observed, stored = table.spaces.observation, table.fields
+    infos = dict(table.infos)
     columns = {key: table.columns[key] for key in table.columns.keys() - table.spaces.observations}
-    stored = {field: table.columns[field.key("obs")] for field in own} | table.spares
-    proper = [field for field in own if field.key("obs") not in table.extras]
     for leaf in leaves:
-        field = _match(leaf, list(stored), alone=False)
-        if len(leaves) == 1:
-            field = field or _match(leaf, proper, alone=True) or _match(leaf, own, alone=True)
-        if field is None:
+        if (field := _match(leaf, table, alone=len(leaves) == 1)) is None:
             raise UsageError(
-                f"The observation of {name} is ({outline(own)}), but that of {owner} is "
+                f"The observation of {name} is ({outline(observed)}), but that of {owner} is "
                 f"({outline(leaves)}), and no one field matches ({leaf}). Use a dataset that was "
                 "recorded for it, or leave out the fields that the dataset lacks."
             )
         where = f"The observation ({field}) of {name}"
-        columns[leaf.key("obs")] = _recast(stored[field], leaf, where, owner)
+        column = stored[field]
+        infos.pop(field, None)
+        if field.categories and leaf.categories:
+            column = _renumbered(column, field, leaf, name, owner)
+        columns[leaf.key("obs")] = _recast(column, leaf, where, owner)
     spaces = dataclasses.replace(table.spaces, observation=tuple(leaves))
-    return dataclasses.replace(
-        table, spaces=spaces, columns={key: columns[key] for key in spaces.columns}
-    )
+    columns = {key: columns[key] for key in spaces.columns}
+    return dataclasses.replace(table, spaces=spaces, columns=columns, infos=infos)
 
 
-def _match(wanted: Leaf, fields: Sequence[Leaf], alone: bool) -> Leaf | None:
-    """The field of the same name, or else the only one that a task's lone leaf could mean."""
-    found = [field for field in fields if field.key("obs") == wanted.key("obs")]
+def _match(wanted: Leaf, table: Table, alone: bool) -> Leaf | None:
+    """The field of the same name, or else the only observation that a lone leaf could mean."""
+    found = [field for field in table.fields if field.key("obs") == wanted.key("obs")]
     if not found and alone:
         # Two vectors with different names are different things, however alike their shapes.
         found = [
             field
-            for field in fields
+            for field in table.spaces.observation
             if not (field.path and wanted.path) or field.kind == wanted.kind == "image"
         ]
     found = [field for field in found if _squeezed(field) == _squeezed(wanted)]
+    found = [field for field in found if not is_instruction(field)] or found
     return found[0] if len(found) == 1 else None
+
+
+def _renumbered(column: Array, field: Leaf, leaf: Leaf, name: str, owner: str) -> Array:
+    """A column of tasks, with the number that `leaf` has for each one's text."""
+    numbers = task_numbers(leaf)
+    for text in task_numbers(field).keys() - numbers.keys():
+        raise UsageError(
+            f"{name} shows the task {text!r}, but {owner} knows only {list(numbers)}. "
+            "Train a new agent on all the datasets together."
+        )
+    replacements = np.array([numbers.get(text, -1) for text in field.categories], np.int32)
+    return replacements[column - int(field.low[0])]
 
 
 def _squeezed(leaf: Leaf) -> list[int]:
@@ -58,10 +71,8 @@ def _squeezed(leaf: Leaf) -> list[int]:
 def _recast(column: Array, leaf: Leaf, where: str, owner: str) -> Array:
     if isinstance(column, np.ndarray):  # Frames that are still in their files are reshaped below.
         column = column.reshape(len(column), *leaf.shape)
-    if (column.dtype, column.shape[1:]) == (
-        leaf.stored_dtype,
-        leaf.shape,
-    ) and leaf.kind != "discrete":
+    fits = column.dtype == leaf.stored_dtype and column.shape[1:] == leaf.shape
+    if fits and leaf.kind != "discrete":
         return column
     if leaf.stored_dtype == "float32":
         return map_column(column, lambda rows: rows, leaf.shape, "float32")

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.data.footage import FrameColumn
+from tfwm.data.frames import FrameColumn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,9 +21,9 @@ class Table:
             It lets parts and rearrangements of a dataset share its images.
         normalized_actions: Whether the actions have yet to be put in a task's units: they are in
             [-1, 1], or are choices counted from 0.
-        extras: The keys of observations that the format does not call observations. They give way
-            wherever they would keep the dataset from fitting a task or another dataset.
-        spares: Columns that are observed only by a task or an agent that names them.
+        infos: Columns that the format does not call observations, such as labels and a simulator's
+            state. They are observed only by a task or an agent that has them.
+        unfinished: For each stored row, whether only part of its episode was recorded.
     """
 
     format: str
@@ -32,8 +32,8 @@ class Table:
     has_rewards: bool
     order: Array | None = None
     normalized_actions: bool = False
-    extras: frozenset[str] = frozenset()
-    spares: dict[Leaf, Array] = dataclasses.field(default_factory=dict)
+    infos: dict[Leaf, Array] = dataclasses.field(default_factory=dict)
+    unfinished: Array | None = None
 
     def __len__(self) -> int:
         return len(self.columns["is_first"] if self.order is None else self.order)
@@ -45,6 +45,19 @@ class Table:
     def column(self, key: str) -> Array:
         """One column in sequence. It may be a copy, so this is not for images."""
         return self.columns[key] if self.order is None else self.columns[key][self.order]
+
+    @property
+    def is_unfinished(self) -> Array:
+        """`unfinished` in sequence."""
+        if self.unfinished is None:
+            return np.zeros(len(self), bool)
+        return self.unfinished if self.order is None else self.unfinished[self.order]
+
+    @property
+    def fields(self) -> dict[Leaf, Any]:
+        """Every column that could be observed."""
+        observed = {leaf: self.columns[key] for key, leaf in self.spaces.observations.items()}
+        return self.infos | observed
 
     @property
     def cameras(self) -> dict[str, FrameColumn]:

@@ -12,7 +12,7 @@ from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.data.arx import ARX, fit_arx, join_vectors, split_vectors, vector_leaves
 from tfwm.data.dataset import Dataset
-from tfwm.data.stretches import find_stretches, longest_stretch, read_stretches
+from tfwm.data.segments import find_segments, longest_segment, read_segments
 
 PREDICTORS = ("model", "last_reading", "linear")
 CONTEXT = 10  # Readings that are seen before predicting.
@@ -43,13 +43,13 @@ def prediction_error(
     spaces = held_out.spaces
     context, horizon = _fitting_lengths(held_out, horizon)
     most, draws = (IMAGE_WINDOWS, IMAGE_DRAWS) if spaces.has_images else (WINDOWS, DRAWS)
-    windows = find_stretches(held_out, context + horizon, most)
+    windows = find_segments(held_out, context + horizon, most)
     linear = None if training is None else fit_arx(training, context)
     size = max(BATCH_BYTES // (spaces.row_bytes * (context + horizon)), 1)
 
     losses: dict[str, dict[str, list[Array]]] = {}
     for start in range(0, len(windows), size):
-        rows = read_stretches(
+        rows = read_segments(
             held_out, windows[start : start + size], [*spaces.observations, "action"]
         )
         seen = index_rows(rows, np.s_[:, :context])
@@ -74,7 +74,7 @@ def prediction_error(
 def _fitting_lengths(held_out: Dataset, horizon: int) -> tuple[int, int]:
     if horizon < 1:
         raise UsageError(f"horizon is {horizon}; it must be 1 or more.")
-    if (longest := longest_stretch(held_out)) < 2:
+    if (longest := longest_segment(held_out)) < 2:
         raise UsageError("The held-out data has no two readings in a row. Give --dataset PATH.")
     context = min(CONTEXT, max(longest - horizon, longest // 4, 1))
     if longest - context < horizon:

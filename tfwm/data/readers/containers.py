@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import io
 import math
 import re
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tfwm.core.archives import open_zip
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.data.columns import COPY_SHARE, ColumnWriter, slabs
@@ -90,24 +89,13 @@ def open_npz(path: Path) -> Iterator[Container]:
     with contextlib.ExitStack() as stack:
         with reading(path):
             refuse_other_format(path, b"PK", "an .npz file")
-            archive = stack.enter_context(zipfile.ZipFile(path))
-            _require_whole_directory(path, len(archive.namelist()))
+            archive = open_zip(stack.enter_context(path.open("rb")))
         arrays = {}
         for member in archive.namelist():
             if (name := member.removesuffix(".npy")) != member:
                 with reading(f"'{name}' in {path}"):
                     arrays[name] = _lazy_npy(stack.enter_context(archive.open(member)))
         yield Container(path, arrays)
-
-
-def _require_whole_directory(path: Path, listed: int) -> None:
-    """A zip directory has no checksum, and a wrong length in it hides the members that follow."""
-    with path.open("rb") as file:
-        file.seek(-22, io.SEEK_END)  # The closing record, unless a comment follows it.
-        record = file.read()
-    promised = int.from_bytes(record[10:12], "little")
-    if record.startswith(b"PK\x05\x06") and listed < promised < 0xFFFF:
-        raise zipfile.BadZipFile(f"it lists {listed} of its {promised} arrays")
 
 
 def _lazy_npy(file: Any) -> LazyArray:

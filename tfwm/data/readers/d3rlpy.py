@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfwm.data.boundaries import last_rows, lengths_between
+from tfwm.data.boundaries import cut_short, last_rows, lengths_between, time_limit
 from tfwm.data.episodes import Episodes, one_episode
 from tfwm.data.fields import Field, Fields
 from tfwm.data.readers.containers import Container, open_hdf5
@@ -56,16 +56,21 @@ def _flat(file: Container) -> Episodes:
             file.path,
         )
     lengths = lengths_between(last)
-    if "version" in file:
-        return Episodes({(): observations}, {(): actions}, rewards, lengths, is_terminal[last])
+    ended = is_end[last]
+    if time_limit(lengths):  # A file's last row is flagged wherever the recording stopped.
+        ended[-1:] = is_terminal[-1:]
+    unfinished = cut_short(lengths, ended)
     # Before 1.1, a reward is one row late, and an episode's last row only holds its observation.
+    if includes_final := "version" not in file:
+        actions, rewards = actions.without_rows(last), rewards.without_rows(last - lengths + 1)
     return Episodes(
         {(): observations},
-        {(): actions.without_rows(last)},
-        rewards.without_rows(last - lengths + 1),
-        lengths - 1,
+        {(): actions},
+        rewards,
+        lengths - includes_final,
         is_terminal[last],
-        includes_final=True,
+        includes_final,
+        unfinished=unfinished,
     )
 
 

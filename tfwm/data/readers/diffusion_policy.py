@@ -5,22 +5,25 @@ from pathlib import Path
 
 import numpy as np
 
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.rows import Array
 from tfwm.data.boundaries import checked_lengths
-from tfwm.data.episodes import Episodes
+from tfwm.data.episodes import Episodes, split_labels
 from tfwm.data.fields import Field
-from tfwm.data.readers.zarr_stores import open_zarr
 
 
 def read(path: Path) -> Iterator[Episodes]:
-    with open_zarr(path, ("data", "meta/episode_ends")) as file:
+    import_extra("zarr", "datasets", f"Reading {path}")
+    from tfwm.data.readers.zarr_stores import open_zarr
+
+    with open_zarr(path) as file:
         actions, ends, fields = file["data/action"], file["meta/episode_ends"], file.tree("data")
         lengths = checked_lengths(np.diff(ends.scalars(), prepend=0), ends, actions)
         del fields[("action",)]
-        rewards = fields.pop(("reward",), None)
-        observations = {key: _as_pixels(field) for key, field in fields.items()}
-        yield Episodes(observations, {(): actions}, rewards, lengths, np.zeros(len(lengths), bool))
+        rewards = fields.pop(("reward",), None) or fields.pop(("rewards",), None)
+        observations, infos = split_labels({key: _as_pixels(x) for key, x in fields.items()})
+        terminated = np.zeros(len(lengths), bool)
+        yield Episodes(observations, {(): actions}, rewards, lengths, terminated, infos=infos)
 
 
 def _as_pixels(field: Field) -> Field:

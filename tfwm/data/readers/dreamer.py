@@ -6,11 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from tfwm.core.errors import UsageError
-from tfwm.data.episodes import Episodes, one_episode
+from tfwm.data.boundaries import ends_set
+from tfwm.data.episodes import Episodes, one_episode, split_labels
 from tfwm.data.fields import Fields
 from tfwm.data.readers.containers import Container, holds_numbers, open_npz
 
 BOOKKEEPING = {"action", "reward", "discount", "is_first", "is_last", "is_terminal", "logprob"}
+# ExORL's and Crafter's recorders, each known by a key of its own, have a single observation.
+SOLE_OBSERVATIONS = {"physics": "observation", "ainventory_health": "image"}
 RESET = np.array([0])
 
 
@@ -21,11 +24,15 @@ def read(path: Path) -> Iterator[Episodes]:
 
 
 def _episode(file: Container) -> Episodes:
-    observations: Fields = {
+    fields: Fields = {
         (name,): file[name]
         for name, array in file.root.items()
         if name not in BOOKKEEPING and not name.startswith("log_") and holds_numbers(array)
     }
+    observations, infos = split_labels(fields)
+    for key, name in SOLE_OBSERVATIONS.items():
+        if key in file and (name,) in fields:
+            observations, infos = {(name,): fields.pop((name,))}, fields
     action, reward = file["action"], file["reward"]
     action.require_beside(*observations.values(), *map(file.optional, sorted(BOOKKEEPING)))
     if "is_first" in file and file["is_first"].flags()[1:].any():
@@ -34,7 +41,7 @@ def _episode(file: Container) -> Episodes:
             "Only files of one episode are read; pass other data to Dataset.from_arrays."
         )
     if "is_terminal" in file:
-        terminated = bool(file["is_terminal"].flags()[-1:].any())
+        terminated = ends_set(file["is_terminal"])
     else:
         terminated = "discount" in file and not file["discount"].flags()[-1:].all()
     action = action.without_rows(RESET)
@@ -45,4 +52,6 @@ def _episode(file: Container) -> Episodes:
         *one_episode(action, terminated),
         includes_final=True,
         normalized_actions=True,
+        infos=infos,
+        unfinished="is_last" in file and not ends_set(file["is_last"]),
     )

@@ -23,4 +23,5 @@ def read(path: Path) -> Iterator[Episodes]:
             lengths,
             complete.flags() & guess_terminated(lengths),  # `terminal` includes timeouts.
             includes_final=True,
+            unfinished=~complete.flags(),
         )

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf
+from tfwm.data.boundaries import ends_set
 from tfwm.data.diagnosis import require_content
 from tfwm.data.episodes import Episodes, first_field, one_episode
 from tfwm.data.fields import Fields, reading
@@ -42,15 +43,17 @@ def read(path: Path) -> Iterator[Episodes]:
         for name in numbered(file.root, "episode_"):
             actions = _fields(file, f"{name}/actions", acted)
             terminations = file[f"{name}/terminations"]
-            first_field(actions).require_beside(terminations, file.optional(f"{name}/truncations"))
+            truncations = file.optional(f"{name}/truncations")
+            first_field(actions).require_beside(terminations, truncations)
             yield Episodes(
                 _fields(file, f"{name}/observations", observed),
                 actions,
                 file[f"{name}/rewards"],
-                *one_episode(terminations, bool(terminations.flags()[-1:].any())),
+                *one_episode(terminations, ends_set(terminations)),
                 includes_final=True,
                 observation_leaves=observed,
                 action_leaves=acted,
+                unfinished=not (ends_set(terminations) or ends_set(truncations)),
             )
 
 

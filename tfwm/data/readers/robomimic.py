@@ -1,16 +1,20 @@
 """robomimic: an HDF5 group for each demonstration."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from tfwm.core.errors import UsageError
 from tfwm.data.episodes import Episodes, one_episode
-from tfwm.data.readers.containers import numbered, open_hdf5
+from tfwm.data.fields import reading
+from tfwm.data.readers.containers import Container, numbered, open_hdf5
+
+log = logging.getLogger("tfwm")
 
 
 def read(path: Path) -> Iterator[Episodes]:
     with open_hdf5(path) as file:
-        for name in numbered(file.member("data"), "demo_"):
+        for name in _training_demos(file):
             demo = f"data/{name}"
             if f"{demo}/obs" not in file:
                 raise UsageError(
@@ -27,3 +31,15 @@ def read(path: Path) -> Iterator[Episodes]:
                 *one_episode(actions),
                 next_observations=file.tree(following) if following in file else None,
             )
+
+
+def _training_demos(file: Container) -> list[str]:
+    def mask(name: str) -> set[str]:
+        with reading(f"'{name}' in {file.path}"):
+            return set(file.member(name).asstr()[()]) if name in file else set()
+
+    demos = numbered(file.member("data"), "demo_")
+    training = mask("mask/train") or set(demos) - mask("mask/valid")
+    if others := len(set(demos) - training):
+        log.info("Leaving out %d demos in %s that are not for training.", others, file.path)
+    return [name for name in demos if name in training]

@@ -33,31 +33,37 @@ def read(chunks: list[Chunk], source: Path, pixels: bool) -> Table:
     for chunk in chunks:
         require_content(chunk.path)
     spaces = chunks[0].read()[0]
-    writers = column_writers(spaces, pixels)
-    stretches: list[list[Array]] = []  # Unbroken runs of chunks, as row numbers [T, streams].
+    writers = column_writers(spaces, pixels, is_reset=((), "bool"))
+    segments: list[list[Array]] = []  # Unbroken runs of chunks, as row numbers [T, streams].
     following = None
     for chunk in chunks:
         chunk_spaces, rows = chunk.read()
         chunk_spaces.require_same(spaces, str(chunk.path), str(chunks[0].path))
         steps, streams = rows["is_first"].shape
+        rows["is_reset"] = rows["is_first"]
         if (chunk.directory, chunk.start, streams) != following:
-            stretches.append([])
-            # Eviction and resumption cut episodes short, so a stretch starts new ones.
+            segments.append([])
+            # Eviction and resumption cut episodes short, so a segment starts new ones.
             rows["is_first"] = rows["is_first"] | (np.arange(steps) == 0)[:, None]
         rows["action"] = np.where(rows["is_first"][..., None], 0, rows["action"])
         rows["reward"] = np.where(rows["is_first"], 0, rows["reward"])
         following = (chunk.directory, chunk.stop, streams)
         numbers = writers["is_first"].rows + np.arange(steps * streams)
-        stretches[-1].append(numbers.reshape(steps, streams))
+        segments[-1].append(numbers.reshape(steps, streams))
         for key, writer in writers.items():
             values = Field(chunk.path, key, rows[key]).read()
             writer.append(values.reshape(-1, *writer.shape))
     columns = {key: writer.finish() for key, writer in writers.items()}
-    order = np.concatenate([np.concatenate(stretch).T.ravel() for stretch in stretches])
+    order = np.concatenate([np.concatenate(segment).T.ravel() for segment in segments])
 
     is_first, is_last = columns["is_first"], columns["is_last"].copy()
     is_last[order] |= np.roll(is_first[order], -1)
-    table = Table("tfwm", spaces, columns | {"is_last": is_last}, has_rewards=True, order=order)
+    is_cut = (is_first != columns.pop("is_reset")) | (is_last != columns["is_last"])
+    episodes = np.empty_like(order)
+    episodes[order] = np.cumsum(is_first[order])
+    unfinished = np.isin(episodes, episodes[is_cut])
+    columns["is_last"] = is_last
+    table = Table("tfwm", spaces, columns, has_rewards=True, order=order, unfinished=unfinished)
     has_steps = ~(is_first & is_last)[order]
     if not has_steps.any():
         raise UsageError(f"{source} holds no steps yet.")

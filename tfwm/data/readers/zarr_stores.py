@@ -1,21 +1,22 @@
-"""Zarr folders and zip files as collections of fields, checked before zarr decodes anything."""
+"""Zarr folders and zip files as collections of fields. It imports zarr, so import it late."""
 
 import contextlib
 import importlib
 import json
 import logging
-import os
-import zipfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from tfwm.core.errors import UsageError, import_extra
+import numcodecs.registry
+import zarr
+
+from tfwm.core.errors import UsageError
 from tfwm.data.diagnosis import HEAD_BYTES, refuse_stand_in, require_target
 from tfwm.data.fields import reading
 from tfwm.data.readers.containers import Container
 
-METADATA = (".zarray", ".zgroup", ".zattrs", "zarr.json")
+METADATA = (".zarray", ".zgroup", "zarr.json")
 TEXT_CODECS = {"vlen-utf8", "vlen-bytes"}
 BLOSC_HEADER_BYTES = 16
 
@@ -23,85 +24,60 @@ log = logging.getLogger("tfwm")
 
 
 @contextlib.contextmanager
-def open_zarr(path: Path, wanted: tuple[str, ...]) -> Iterator[Container]:
-    """Only the groups and arrays named in `wanted` are checked, so read no others."""
-    zarr = import_extra("zarr", "datasets", f"Reading {path}")
-    with contextlib.ExitStack() as stack:
-        if path.is_dir():
-            files, opener = _folder_files(path), zarr.storage.LocalStore
-        else:
-            files = _zip_files(stack.enter_context(zipfile.ZipFile(path)))
-            opener = zarr.storage.ZipStore
-        _check(path, files, wanted)
-        store = stack.enter_context(contextlib.closing(opener(path, read_only=True)))
-        # Consolidated metadata could name other paths and codecs than the files just checked.
-        yield Container(path, zarr.open_group(store, mode="r", use_consolidated=False))
+def open_zarr(path: Path) -> Iterator[Container]:
+    for folder in path.glob("data/*/"):
+        if not any((folder / name).exists() or (folder / name).is_symlink() for name in METADATA):
+            log.warning(
+                "Leaving out 'data/%s' in %s, which has no .zarray or zarr.json to describe it. "
+                "Copy the dataset again with its hidden files.",
+                folder.name,
+                path,
+            )
+    opener = zarr.storage.LocalStore if path.is_dir() else zarr.storage.ZipStore
+    with contextlib.closing(_CheckedStore(opener(path, read_only=True), path)) as store:
+        try:
+            # Consolidated metadata could name other paths, and codecs that are never checked.
+            root = zarr.open_group(store, mode="r", use_consolidated=False)
+        except zarr.errors.GroupNotFoundError as error:
+            raise UsageError(
+                f"{path} has no .zgroup or zarr.json at its top. Copy the dataset again with its "
+                "hidden files; if it is zipped, zip the folder's contents rather than the folder."
+            ) from error
+        yield Container(path, root)
 
 
-def _folder_files(folder: Path) -> dict[str, tuple[Any, int]]:
-    """Each file, by its name in the store, with its size."""
-    files = {}
-    for parent, _, names in os.walk(folder, followlinks=True):
-        for file in (Path(parent, name) for name in names):
-            size = file.stat().st_size if file.exists() else 0
-            files[file.relative_to(folder).as_posix()] = (file, size)
-    return files
+class _CheckedStore(zarr.storage.WrapperStore):
+    """Looks at each file before zarr interprets it."""
 
+    def __init__(self, store: Any, path: Path) -> None:
+        super().__init__(store)
+        self._path = path
+        self._blosc_arrays: set[str] = set()
 
-def _zip_files(archive: zipfile.ZipFile) -> dict[str, tuple[Any, int]]:
-    members = (member for member in archive.infolist() if not member.is_dir())
-    return {m.filename: (zipfile.Path(archive, m.filename), m.file_size) for m in members}
-
-
-def _check(path: Path, files: dict[str, tuple[Any, int]], wanted: tuple[str, ...]) -> None:
-    if not {".zgroup", "zarr.json"} & files.keys():
-        raise UsageError(
-            f"{path} has no .zgroup or zarr.json at its top. Copy the dataset again with its "
-            "hidden files; if it is zipped, zip the folder's contents rather than the folder."
-        )
-    heads = {}
-    for name, (file, _) in files.items():
-        if name in METADATA or f"{name}/".startswith(tuple(f"{part}/" for part in wanted)):
-            require_target(path / name)
-            with reading(path / name), file.open("rb") as stream:
-                head = stream.read(HEAD_BYTES)
-            if not name.endswith(".zattrs") or not head.startswith(b"{"):  # It is free-form.
-                refuse_stand_in(head, path / name)
-            heads[PurePosixPath(name)] = head[:BLOSC_HEADER_BYTES]
-
-    codecs = {}
-    for place in heads:
-        if place.name in (".zarray", "zarr.json"):
-            with reading(path / place):
-                metadata = json.loads(files[str(place)][0].read_bytes())
-                if "shape" in metadata:
-                    codecs[place.parent] = _checked_codecs(metadata, f"'{place.parent}' in {path}")
-
-    orphans = set()
-    for place, header in heads.items():
-        if not place.name[0].isdigit():
-            continue
-        if (array := next((up for up in place.parents if up in codecs), None)) is None:
-            orphans.add(str(place.parent))
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        require_target(file := self._path / key)  # Zarr would take a missing chunk for zeros.
+        value = await super().get(key, prototype, byte_range)
+        if value is None or byte_range or file.name == ".zattrs":
+            return value
+        refuse_stand_in(head := value[:HEAD_BYTES].to_bytes(), file)
+        if file.name in METADATA:
+            array = key.rpartition("/")[0]
+            with reading(file):
+                metadata, is_v2 = json.loads(value.to_bytes()), file.name != "zarr.json"
+                codecs = _safe_codecs(metadata, is_v2, f"'{array}' in {self._path}")
+            if codecs and codecs[-1].endswith("blosc"):
+                self._blosc_arrays.add(array)
         # Blosc trusts the size in a chunk's header, so it decodes a truncated one into garbage.
-        elif codecs[array] and codecs[array][-1].endswith("blosc"):
-            promised = max(int.from_bytes(header[12:], "little"), BLOSC_HEADER_BYTES)
-            if files[str(place)][1] < promised:
+        elif len(value) < max(int.from_bytes(head[12:16], "little"), BLOSC_HEADER_BYTES):
+            for array in (name for name in self._blosc_arrays if key.startswith(f"{name}/")):
                 raise UsageError(
-                    f"'{array}' in {path} has a truncated chunk, {path / place}. Download it again."
+                    f"'{array}' in {self._path} has a truncated chunk, {file}. Download it again."
                 )
-    if orphans:
-        log.warning(
-            "Leaving out '%s' in %s, which has chunks but no .zarray or zarr.json to describe "
-            "them. Copy the dataset again with its hidden files.",
-            min(orphans),
-            path,
-        )
+        return value
 
 
-def _checked_codecs(metadata: dict[str, Any], what: str) -> list[str]:
+def _safe_codecs(metadata: dict[str, Any], is_v2: bool, what: str) -> list[str]:
     """An array's codecs, the outermost last, once they are known to be safe and installed."""
-    is_v2 = "codecs" not in metadata
     declared = [metadata.get(key) for key in ("filters", "compressor", "codecs")]
     names = list(_codec_names(declared, "id" if is_v2 else "name"))
     holds_objects = metadata.get("dtype") == "|O" and TEXT_CODECS.isdisjoint(names)
@@ -131,16 +107,13 @@ def _codec_names(declared: Any, key: str) -> Iterator[str]:
 
 
 def _is_installed(codec: str, is_v2: bool) -> bool:
-    import numcodecs.registry as v2
-    import zarr.registry as v3
-
-    if is_v2 and codec.startswith("imagecodecs_") and codec not in v2.codec_registry:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("imagecodecs.numcodecs").register_codecs(verbose=False)
     if is_v2:
-        return codec in v2.codec_registry or codec in v2.entries
+        if codec.startswith("imagecodecs_") and codec not in numcodecs.registry.codec_registry:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("imagecodecs.numcodecs").register_codecs(verbose=False)
+        return codec in numcodecs.registry.codec_registry or codec in numcodecs.registry.entries
     try:
-        v3.get_codec_class(codec)
+        zarr.registry.get_codec_class(codec)
     except KeyError:
         return False
     return True

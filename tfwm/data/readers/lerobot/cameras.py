@@ -10,9 +10,9 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.data.fields import Field
-from tfwm.data.footage import Footage
+from tfwm.data.frames import LazyFrames
 from tfwm.data.readers.lerobot.metadata import Clip, Metadata
-from tfwm.data.readers.video_files import Video, probe, video_footage
+from tfwm.data.readers.video_files import Video, probe, video_frames
 
 # Distances from a row's time to its frame, in frames.
 CLOSE, TOLERABLE = 0.55, 1.55
@@ -44,10 +44,10 @@ class Camera:
         """
         video = self._probe(clip.path)
         places = self._places(video, clip, steps, timestamps)
-        colour = Field(clip.path, self.name, video_footage(video, self.name, places))
+        colour = Field(clip.path, self.name, video_frames(video, self.name, places))
         if not (pixels := _depth_pixels(self._settings)):
             return colour, None
-        codes = video_footage(video, self.name, places, pixels)
+        codes = video_frames(video, self.name, places, pixels)
 
         def decode(numbers: Array, _: int | None) -> Iterator[Array]:
             """At full size, since the mean of codes is not the code of the mean distance."""
@@ -55,7 +55,7 @@ class Camera:
             return map(self._distances.take, frames) if "12" in pixels else frames
 
         dtype = np.dtype("float32") if "12" in pixels else codes.dtype
-        return colour, colour.holding(Footage(codes.name, codes.shape, dtype, decode))
+        return colour, colour.holding(LazyFrames(codes.name, codes.shape, dtype, decode))
 
     def _places(self, video: Video, clip: Clip, steps: Array, timestamps: Array | None) -> Array:
         edges = np.array([clip.start, clip.stop]) - 0.5 / self._fps

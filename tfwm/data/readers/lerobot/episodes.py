@@ -13,12 +13,12 @@ from tfwm.core.rows import Array
 from tfwm.data.diagnosis import require_content
 from tfwm.data.episodes import Episodes, first_field, one_episode
 from tfwm.data.fields import Field, Fields, reading
-from tfwm.data.footage import Footage
+from tfwm.data.frames import LazyFrames
 from tfwm.data.paths import inside
 from tfwm.data.readers.image_files import decode_image
 from tfwm.data.readers.lerobot.cameras import Camera
 from tfwm.data.readers.lerobot.features import ENDINGS, TASK, Roles, assign_roles
-from tfwm.data.readers.lerobot.metadata import Entry, read_metadata
+from tfwm.data.readers.lerobot.metadata import Entry, held_out_episodes, read_metadata
 from tfwm.data.readers.parquet import ParquetRows, numeric_field, open_parquet
 
 log = logging.getLogger("tfwm")
@@ -29,7 +29,10 @@ def read(path: Path) -> Iterator[Episodes]:
     roles = assign_roles(metadata)
     cameras = [Camera(metadata, name) for name in metadata.cameras]
     listed = {entry.index for entry in metadata.entries}
-    for source, group in itertools.groupby(metadata.entries, lambda entry: entry.table):
+    if held_out := held_out_episodes(metadata):
+        log.info("Leaving out %d episodes in %s that are not for training.", len(held_out), path)
+    training = [entry for entry in metadata.entries if entry.index not in held_out]
+    for source, group in itertools.groupby(training, lambda entry: entry.table):
         entries = list(group)
         with open_parquet(source) as file:
             # A table may lack those that only say when or how an episode ends.
@@ -93,23 +96,22 @@ def _episode(
     def scalars(name: str) -> Array | None:
         return column(name).scalars() if name in table.column_names else None
 
-    observations = {
-        path: column(name) for name, path in roles.observations.items() if name not in entry.clips
-    }
-    spares: Fields = {}
+    paths = roles.observations | roles.infos
+    fields = {name: column(name) for name in paths if name not in entry.clips}
     if roles.task:
-        fields = observations if TASK in roles.observations else spares
-        fields[roles.task.path] = column(TASK).flattened()
+        fields[TASK] = fields[TASK].flattened()
+    infos: Fields = {}
     for camera in cameras:
         timestamps = scalars("timestamp")
         steps = scalars("frame_index") if timestamps is None else None
         steps = np.arange(len(table)) if steps is None else steps.astype(int)
         colour, depth = camera.frames(entry.clips[camera.name], steps, timestamps)
-        path = roles.observations[camera.name]
-        observations[path] = colour if depth is None else depth
-        if depth is not None:
-            spares[path] = colour  # Stored agents may have learned from it as a grey picture.
+        fields[camera.name] = colour if depth is None else depth
+        if depth is not None and camera.name in roles.observations:
+            infos[paths[camera.name]] = colour  # Agents may have learned from it as a picture.
 
+    observations = {path: fields[name] for name, path in roles.observations.items()}
+    infos |= {path: fields[name] for name, path in roles.infos.items()}
     actions = {path: column(name) for name, path in roles.actions.items()}
     done, truncated, success = (
         None if (flags := scalars(name)) is None else bool(flags[-1]) for name in ENDINGS
@@ -122,8 +124,7 @@ def _episode(
         column(roles.reward) if roles.reward else None,
         *one_episode(first_field(actions), bool(terminated)),
         observation_leaves=(roles.task,) if roles.task else (),
-        extras=frozenset(roles.observations[name] for name in roles.extras),
-        spares=spares,
+        infos=infos,
     )
 
 
@@ -145,4 +146,4 @@ def _images(folder: Path, source: Path, name: str, rows: Array, first: Any) -> F
 
     with reading(what):
         sample = image(first)
-    return Field(source, name, Footage(what, (len(rows), *sample.shape), sample.dtype, decode))
+    return Field(source, name, LazyFrames(what, (len(rows), *sample.shape), sample.dtype, decode))

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,13 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf
 from tfwm.data.fields import FieldPath
-from tfwm.data.readers.lerobot.metadata import Metadata
+from tfwm.data.instructions import MOST_TASKS, task_leaf
+from tfwm.data.readers.lerobot.metadata import Metadata, task_texts
 from tfwm.data.readers.parquet import is_numeric, numeric_field, open_parquet
 
 TASK = "task_index"
-MOST_TASKS = 1024  # Each is an input of the network.
 BOOKKEEPING = {"timestamp", "frame_index", "episode_index", "index", "__index_level_0__"}
 ENDINGS = ("next.done", "next.truncated", "next.success")
-# A policy cannot know these when it acts.
-HINDSIGHT = re.compile(
-    r"(next[._]|annotation\.).*|rewards?|dones?|success|discount|terminated|truncated"
-    r"|is_(first|last|terminal|success)"
-)
 
 log = logging.getLogger("tfwm")
 
@@ -34,17 +28,17 @@ class Roles:
     """Features by name, with the path that each has in the observation or the action.
 
     Attributes:
-        extras: The observations that are neither videos nor named `observation...`.
-        images: The observations that are encoded images in the tables.
-        task: The range of `task_index`, if it can be read.
+        infos: The other features that every table has. They have paths beside the observations.
+        images: The features that are encoded images in the tables.
+        task: The values of `task_index` and their texts, if it can be read.
         columns: All that is to be read from the tables.
         known: All that the first table has, whether it is read or not.
     """
 
     observations: dict[str, FieldPath]
+    infos: dict[str, FieldPath]
     actions: dict[str, FieldPath]
     reward: str | None
-    extras: set[str]
     images: set[str]
     task: Leaf | None
     columns: list[str]
@@ -63,28 +57,28 @@ def assign_roles(metadata: Metadata) -> Roles:
     actions = _action_features([name for name in usable if name not in images], first)
     reward = next((name for name in ("next.reward", "reward") if name in usable), None)
     rest = [name for name in usable if name not in (*actions, reward, *ENDINGS)]
-    proper = [name for name in rest if name.startswith("observation")]
-    beside = [name for name in rest if name.startswith("action") and name not in images]
-    hindsight = list(filter(HINDSIGHT.fullmatch, rest))
-    others = [name for name in rest if name not in (*proper, *beside, *hindsight)]
-    irregular, tasks = _survey(metadata, others, images)
-    if reward == "reward" and _survey(metadata, [reward], ())[0]:
-        reward, irregular = None, [*irregular, "reward"]
-    extras = [name for name in others if name not in irregular]
+    # LeRobot's policies take every picture, and the numbers whose names start with `observation`.
+    observed = [name for name in rest if name.startswith("observation")]
+    if not set(observed) - images and "state" in rest:  # As openpi's datasets call it.
+        observed.append("state")
+    others = [name for name in rest if name not in observed]
+    doubtful = [*others, reward] if reward == "reward" else others
+    irregular, tasks = _survey(metadata, doubtful, images)
+    reward = None if reward in irregular else reward
+    others = [name for name in others if name not in irregular]
+    paths = _paths([*observed, *metadata.cameras, *others], "observation", metadata.folder)
+    observed += [name for name in (*metadata.cameras, *images) if not name.startswith("next")]
 
-    task = None
-    if TASK in extras and tasks:
-        task = Leaf((TASK,), "discrete", (), "int64", (float(min(tasks)),), (float(max(tasks)),))
-    too_many = task is not None and task.choices[0] > MOST_TASKS
-    if task and (too_many or len(tasks) == 1):
-        extras.remove(TASK)
+    task, too_many = None, max(tasks, default=0) - min(tasks, default=0) >= MOST_TASKS
+    if TASK in others and tasks and not too_many:
+        texts = task_texts(metadata.folder)
+        task = task_leaf(paths[TASK], {n: texts.get(n) or f"task {n}" for n in tasks})
+        observed += [TASK] if len(tasks) > 1 else []
     absent = [n for n, dtype in declared.items() if dtype != "video" and n not in types]
     left_out = {
         "text, or otherwise not numbers": [name for name in names if name not in usable],
-        f"the action is {', '.join(map(repr, actions))}": beside,
-        "not known to a policy when it acts": hindsight,
         "missing, non-finite or uneven values": irregular,
-        f"more than {MOST_TASKS:,} tasks": [TASK] * too_many,
+        f"more than {MOST_TASKS:,} tasks": [TASK] if too_many else [],
         "declared, but not in the tables": [name for name in absent if name not in BOOKKEEPING],
     }
     for reason, group in left_out.items():
@@ -92,22 +86,17 @@ def assign_roles(metadata: Metadata) -> Roles:
             listed = ", ".join(map(repr, group))
             log.warning("Leaving out %s in %s (%s).", listed, metadata.folder, reason)
 
-    observations = _paths([*proper, *metadata.cameras, *extras], "observation", metadata.folder)
-    if task and TASK in observations:
-        task = dataclasses.replace(task, path=observations[TASK])
-    elif (TASK,) in observations.values():
-        task = None  # `observation.task_index` has the name.
     lone = len(actions) == 1 and "." not in actions[0]
     timing = [name for name in ("timestamp", "frame_index", *ENDINGS) if name in types]
-    columns = [*proper, *extras, *actions, *timing, *filter(None, [reward, task and TASK])]
+    columns = [*(name for name in paths if name in usable), *actions, *timing, reward]
     return Roles(
-        observations,
+        {name: path for name, path in paths.items() if name in observed},
+        {name: path for name, path in paths.items() if name not in observed},
         {actions[0]: ()} if lone else _paths(actions, "action", metadata.folder),
         reward,
-        set(extras),
         images,
         task,
-        list(dict.fromkeys(map(str, columns))),
+        list(filter(None, columns)),
         {*types, *metadata.entries[0].clips},
     )
 

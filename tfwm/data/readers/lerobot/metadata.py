@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,40 @@ def read_metadata(folder: Path) -> Metadata:
     return metadata
 
 
+def held_out_episodes(metadata: Metadata) -> set[int]:
+    """Those in another split than `train`, where that is one. A split reads as in `0:80`."""
+    with reading(f"'splits' in {metadata.folder / 'meta/info.json'}"):
+        splits = metadata.info.get("splits") or {}
+        if "train" not in splits or len(splits) == 1:
+            return set()
+        spans = {name: range(*map(int, span.split(":"))) for name, span in splits.items()}
+    others = (entry.index for entry in metadata.entries if entry.index not in spans["train"])
+    return {index for index in others if any(index in span for span in spans.values())}
+
+
+def task_texts(folder: Path) -> dict[int, str | None]:
+    """What each `task_index` stands for. In v3 the text is the table's index, of any name."""
+    rows: list[dict[str, Any]] = []
+    with reading(f"the list of tasks in {folder / 'meta'}"):
+        if os.path.lexists(path := folder / "meta/tasks.parquet"):
+            rows = _read_table(path)
+        elif os.path.lexists(path := folder / "meta/tasks.jsonl"):
+            rows = _read_lines(path)
+        return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    with reading(path):
+        require_content(path)
+        return list(map(json.loads, filter(bytes.strip, path.read_bytes().splitlines())))
+
+
+def _read_table(path: Path) -> list[dict[str, Any]]:
+    with open_parquet(path) as file:
+        names = [name for name in file.types if not name.startswith("stats/")]
+        return [row for batch in file.batches(names) for row in batch.to_pylist()]
+
+
 def _locate(folder: Path, info: dict[str, Any], template: str, **names: Any) -> Path:
     source = f"'{template}' in {folder / 'meta/info.json'}"
     try:
@@ -91,10 +126,7 @@ def _locate(folder: Path, info: dict[str, Any], template: str, **names: Any) -> 
 
 
 def _list_v2(folder: Path, info: dict[str, Any], cameras: list[str]) -> Iterator[Entry]:
-    with reading(file := folder / "meta/episodes.jsonl"):
-        require_content(file)
-        episodes = list(map(json.loads, filter(bytes.strip, file.read_bytes().splitlines())))
-    for episode in episodes:
+    for episode in _read_lines(folder / "meta/episodes.jsonl"):
         index = episode["episode_index"]
         place = {"episode_index": index, "episode_chunk": index // info["chunks_size"]}
         clips = {
@@ -109,11 +141,8 @@ def _list_v3(folder: Path, info: dict[str, Any], cameras: list[str]) -> Iterator
         place = {key: episode[f"{prefix}/{key}"] for key in ("chunk_index", "file_index")}
         return _locate(folder, info, template, **place, **names)
 
-    episodes = []
-    for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
-        with open_parquet(path) as file:
-            names = [name for name in file.types if not name.startswith("stats/")]
-            episodes += [row for batch in file.batches(names) for row in batch.to_pylist()]
+    tables = sorted(folder.glob("meta/episodes/*/*.parquet"))
+    episodes = [row for path in tables for row in _read_table(path)]
     clips = {
         key: _clips(
             [locate("video_path", row, f"videos/{key}", video_key=key) for row in episodes],

@@ -4,18 +4,21 @@ import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tfwm.core.errors import UsageError
+from tfwm.data.boundaries import ends_set
 from tfwm.data.diagnosis import require_content
-from tfwm.data.episodes import Episodes, first_field
-from tfwm.data.fields import Field, FieldPath, Fields, reading
+from tfwm.data.episodes import Episodes, first_field, one_episode
+from tfwm.data.fields import Fields, reading
 from tfwm.data.readers.rlds.features import Feature, read_features
 from tfwm.data.readers.rlds.records import Record, list_records
 
 OUTCOMES = ("reward", "is_last", "is_terminal")
 UNUSED = ("is_first", "discount")
+PAID_LAST = "1 on final step"  # How Open X-Embodiment's datasets describe their reward.
 
 log = logging.getLogger("tfwm")
 
@@ -26,7 +29,11 @@ def read(path: Path) -> Iterator[Episodes]:
     features = _usable(read_features(folder), folder)
     for shard in [path] if path.is_file() else _shards(folder):
         for record in list_records(shard):
-            yield _episode(record, features)
+            example = record.read()
+            if any(any(example.get(key, ())) for key in ("invalid", "episode_metadata/invalid")):
+                log.warning("Leaving out the %s, which is marked as invalid.", record)
+            else:
+                yield _episode(record, example, features)
 
 
 def _version(path: Path) -> Path:
@@ -58,7 +65,7 @@ def _shards(folder: Path) -> list[Path]:
 def _usable(features: list[Feature], folder: Path) -> list[Feature]:
     def has_role(feature: Feature) -> bool:
         is_outcome = len(feature.path) == 1 and feature.path[0] in OUTCOMES
-        return is_outcome or feature.path[0] in ("observation", "action") or _is_extra(feature)
+        return is_outcome or feature.path[0] in ("observation", "action") or _is_embedding(feature)
 
     features = [feature for feature in features if feature.path[0] not in UNUSED]
     for reason, group in {
@@ -74,44 +81,37 @@ def _usable(features: list[Feature], folder: Path) -> list[Feature]:
     return usable
 
 
-def _is_extra(feature: Feature) -> bool:
+def _is_embedding(feature: Feature) -> bool:
     """An instruction's embedding, which many datasets keep beside the observation."""
     return "language_embedding" in feature.path[0]
 
 
-def _episode(record: Record, features: list[Feature]) -> Episodes:
-    example = record.read()
+def _episode(record: Record, example: dict[str, Any], features: list[Feature]) -> Episodes:
     fields: Fields = {feature.path: feature.field(record, example) for feature in features}
 
     def under(root: str) -> Fields:
         return {path[1:]: field for path, field in fields.items() if path[0] == root}
 
-    def ends_with(flag: str) -> bool:
-        return (flag,) in fields and bool(fields[flag,].flags()[-1])
-
     observations, actions, rewards = under("observation"), under("action"), fields.get(("reward",))
-    extras: Fields = {x.path: fields[x.path] for x in features if _is_extra(x)}
-    if extras and () in observations:
+    embeddings: Fields = {x.path: fields[x.path] for x in features if _is_embedding(x)}
+    if embeddings and () in observations:
         observations = {("observation",): observations[()]}
-    extra_paths: frozenset[FieldPath] = frozenset(extras.keys() - observations.keys())
     first_field(actions).require_beside(*fields.values())
-    # The last step holds the final observation, and an action that was not taken.
-    if has_final := ends_with("is_last") or ends_with("is_terminal"):
+    terminated = ends_set(fields.get(("is_terminal",)))
+    # The last step holds the final observation. Its action and its reward are invalid.
+    if has_final := terminated or ends_set(fields.get(("is_last",))):
         actions = {path: field.holding(field.read()[:-1]) for path, field in actions.items()}
-        rewards = None if rewards is None else _without_last(rewards)
+        if rewards is not None:
+            values = rewards.scalars().astype(np.float32)
+            paid_last = any(x.path == ("reward",) and PAID_LAST in x.description for x in features)
+            if paid_last and not values[:-1].any():
+                values[-2:-1] = values[-1]
+            rewards = rewards.holding(values[:-1])
     return Episodes(
-        extras | observations,
+        embeddings | observations,
         actions,
         rewards,
-        np.array([len(first_field(actions))]),
-        np.array([ends_with("is_terminal")]),
+        *one_episode(first_field(actions), terminated),
         includes_final=has_final,
-        extras=extra_paths,
+        unfinished=not has_final,
     )
-
-
-def _without_last(rewards: Field) -> Field:
-    """RLDS has no reward in the last step, but robot datasets pay there for success."""
-    values = rewards.scalars().astype(np.float32)
-    values[-2:-1] += values[-1]
-    return rewards.holding(values[:-1])

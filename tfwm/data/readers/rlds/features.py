@@ -14,7 +14,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
 from tfwm.data.diagnosis import require_content
 from tfwm.data.fields import Field, reading
-from tfwm.data.footage import Footage
+from tfwm.data.frames import LazyFrames
 from tfwm.data.readers.image_files import decode_image
 from tfwm.data.readers.rlds.records import Record
 
@@ -29,6 +29,7 @@ class Feature:
     shape: tuple[int, ...]
     dtype: str
     encoding: str
+    description: str = ""
 
     @property
     def key(self) -> str:
@@ -45,7 +46,7 @@ class Feature:
             raise UsageError(f"The {record} has no '{self.key}', which features.json declares.")
         with reading(what := f"'{self.key}' in {record}"):
             is_image = self.encoding == "image"
-            array = self._footage(record, values, what) if is_image else self._tensor(values)
+            array = self._frames(record, values, what) if is_image else self._tensor(values)
         return Field(record, self.key, array)
 
     def _tensor(self, values: Any) -> Array:
@@ -56,7 +57,7 @@ class Feature:
             flat = np.frombuffer(b"".join(parts), self.dtype)
         return flat.reshape(len(flat) // math.prod(self.shape), *self.shape)
 
-    def _footage(self, record: Record, values: Any, what: str) -> Footage:
+    def _frames(self, record: Record, values: Any, what: str) -> LazyFrames:
         def image(encoded: bytes) -> Array:
             pixels = np.atleast_3d(decode_image(encoded, what))
             # Floats are stored as their four bytes, in a PNG's four channels.
@@ -67,7 +68,7 @@ class Feature:
             return (image(encoded[number]) for number in numbers.tolist())
 
         first = image(values[0])
-        return Footage(what, (len(values), *first.shape), first.dtype, decode)
+        return LazyFrames(what, (len(values), *first.shape), first.dtype, decode)
 
 
 def read_features(folder: Path) -> list[Feature]:
@@ -90,6 +91,6 @@ def _walk(node: dict[str, Any], path: tuple[str, ...]) -> Iterator[Feature]:
     elif declared := node.get("tensor") or node.get("image"):
         shape = tuple(map(int, declared.get("shape", {}).get("dimensions", ())))
         encoding = "image" if "image" in node else declared.get("encoding", "none").lower()
-        yield Feature(path, shape, declared["dtype"], encoding)
+        yield Feature(path, shape, declared["dtype"], encoding, node.get("description", ""))
     else:
         yield Feature(path, (), "int64" if "classLabel" in node else "other", "none")

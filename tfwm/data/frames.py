@@ -17,7 +17,7 @@ SMALL_PIXELS = 64 * 64  # Frames up to this size gain nothing from staying in th
 
 
 @dataclasses.dataclass(eq=False)
-class Footage:
+class LazyFrames:
     """Frames [N, H, W] or [N, H, W, C] that can be read at any time, as a `Field`'s array.
 
     Attributes:
@@ -32,10 +32,6 @@ class Footage:
     dtype: Any
     decode: Callable[[Array, int | None], Iterator[Array]]
     copies: dict[int, tuple[Any, int]] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def of_array(cls, images: Array) -> "Footage":
-        return cls("the images", images.shape, images.dtype, lambda n, _: (images[i] for i in n))
 
     def __getitem__(self, rows: slice) -> Array:
         return np.stack(list(self.frames(np.arange(self.shape[0])[rows])))
@@ -61,21 +57,20 @@ class FrameColumn:
         numbers: [rows], each row's frame, counted through all the `parts`.
     """
 
-    parts: tuple[Footage, ...]
+    parts: tuple[LazyFrames, ...]
     numbers: Array
     dtype: np.dtype[Any]
 
     @classmethod
     def join(cls, pieces: Sequence[tuple[Any, Array]], dtype: Any) -> "FrameColumn":
-        """The given rows of each piece, which is a column, footage or an array."""
-        parts: list[Footage] = []
+        """The given rows of each piece, which is a column, lazy frames or an array."""
+        parts: list[LazyFrames] = []
         numbers, start = [], 0
         for piece, rows in pieces:
-            is_column = isinstance(piece, FrameColumn)
-            own = piece.parts if is_column else [piece]
-            numbers.append(start + (piece.numbers[rows] if is_column else rows))
-            parts += [x if isinstance(x, Footage) else Footage.of_array(x) for x in own]
-            start += sum(part.shape[0] for part in own)
+            column = piece if isinstance(piece, FrameColumn) else _whole_column(piece)
+            numbers.append(start + column.numbers[rows])
+            parts += column.parts
+            start += column.starts[-1]
         return cls(tuple(parts), np.concatenate(numbers), np.dtype(dtype))
 
     @property
@@ -91,9 +86,9 @@ class FrameColumn:
         owners = np.searchsorted(self.starts, numbers, side="right") - 1
         frames = np.empty((len(numbers), *self.shape[1:]), self.dtype)
         for owner in np.unique(owners):
-            own = np.flatnonzero(owners == owner)
-            decoded = self.parts[owner].frames(numbers[own] - self.starts[owner])
-            for place, frame in zip(own, decoded, strict=True):
+            owned = np.flatnonzero(owners == owner)
+            decoded = self.parts[owner].frames(numbers[owned] - self.starts[owner])
+            for place, frame in zip(owned, decoded, strict=True):
                 frames[place] = frame
         return frames[places.reshape(np.shape(wanted))]
 
@@ -103,23 +98,32 @@ class FrameColumn:
         return np.cumsum([0, *(part.shape[0] for part in self.parts)])
 
 
+def _whole_column(frames: Any) -> FrameColumn:
+    def decode(numbers: Array, _: int | None) -> Iterator[Array]:
+        return (frames[number] for number in numbers)
+
+    is_lazy = isinstance(frames, LazyFrames)
+    part = frames if is_lazy else LazyFrames("the images", frames.shape, frames.dtype, decode)
+    return FrameColumn((part,), np.arange(frames.shape[0]), frames.dtype)
+
+
 class FrameWriter:
     """Gathers a `FrameColumn`, as a `ColumnWriter` does an array."""
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
-        self._pieces: list[tuple[Footage, Array]] = []
+        self._pieces: list[tuple[LazyFrames, Array]] = []
 
-    def add(self, footage: Footage, numbers: Array) -> None:
-        self._pieces.append((footage, numbers))
+    def add(self, frames: LazyFrames, numbers: Array) -> None:
+        self._pieces.append((frames, numbers))
 
     def finish(self) -> Any:
         return FrameColumn.join(self._pieces, self._dtype)
 
 
 def is_large(array: Any) -> bool:
-    """Whether a field's array is footage that is better left in its file."""
-    return isinstance(array, Footage) and math.prod(array.shape[1:3]) > SMALL_PIXELS
+    """Whether a field's array is frames that are better left in their file."""
+    return isinstance(array, LazyFrames) and math.prod(array.shape[1:3]) > SMALL_PIXELS
 
 
 def at_side(shape: tuple[int, ...], side: int | None) -> tuple[int, ...]:

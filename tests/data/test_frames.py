@@ -37,9 +37,9 @@ def decodings(monkeypatch):
     """The number of frames and the side of each call of the video decoder."""
     calls, decode = [], video_files._decode
 
-    def counted(video, places, pixels, side, size):
+    def counted(video, places, pixels, side):
         calls.append((len(places), side))
-        return decode(video, places, pixels, side, size)
+        return decode(video, places, pixels, side)
 
     monkeypatch.setattr(video_files, "_decode", counted)
     return calls
@@ -103,8 +103,8 @@ def test_a_policy_learns_from_two_cameras_and_follows_the_task_index(tmp_path, d
     columns = {WRIST: for_all, "task_index": np.repeat([0, 1, 2], 8), "observation.state": None}
     columns["action"] = np.repeat([[-1.0], [1.0], [0.0]], 8, axis=0).tolist()
     write(tmp_path, columns, (8, 8, 8), starts=[0.0, 0.8, 1.6])
-    own = {"lr": 1e-2, "units": 32, "predict": "action", "average": 0.9}
-    agent = tiny_agent(tmp_path, "diffusion_bc", batch_size=16, diffusion=own, updates=200)
+    settings = {"lr": 1e-2, "units": 32, "predict": "action", "average": 0.9}
+    agent = tiny_agent(tmp_path, "diffusion_bc", batch_size=16, diffusion=settings, updates=200)
     agent.fit(verbose=0)
     assert sum(count for count, side in decodings if side) == 24
     images = {"top": np.zeros((3, *SHAPE, 3), np.uint8), "wrist": np.zeros((3, *SHAPE), np.uint8)}

@@ -1,4 +1,4 @@
-"""Unbroken stretches of a dataset's rows."""
+"""Unbroken segments of a dataset's rows."""
 
 from collections.abc import Iterable
 
@@ -8,19 +8,19 @@ from tfwm.core.rows import Array, Rows
 from tfwm.data.dataset import Dataset
 
 
-def longest_stretch(dataset: Dataset) -> int:
+def longest_segment(dataset: Dataset) -> int:
     """The most real observations in one episode."""
     return int(_ages(dataset).max()) + 1
 
 
-def find_stretches(dataset: Dataset, length: int, most: int) -> Array:
-    """[N, length] row numbers, evenly spread. No stretch crosses a reset or ends in padding."""
+def find_segments(dataset: Dataset, length: int, most: int) -> Array:
+    """[N, length] row numbers, evenly spread. No segment crosses a reset or ends in padding."""
     ends = np.flatnonzero(_ages(dataset) >= length - 1)
     chosen = np.linspace(0, len(ends) - 1, min(most, len(ends))).astype(int)
     return ends[chosen, None] + np.arange(1 - length, 1)
 
 
-def read_stretches(dataset: Dataset, rows: Array, keys: Iterable[str]) -> Rows:
+def read_segments(dataset: Dataset, rows: Array, keys: Iterable[str]) -> Rows:
     table = dataset._table
     return {key: table.columns[key][table.locate(rows)] for key in keys}
 
