@@ -4,30 +4,41 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.core.spaces import Spaces, bounds
+from tfwm.nn.scope import Scope
 
 
-class ActionCodec:
-    """Raw actions [..., spaces.action_size] to continuous entries in [-1, 1] and one-hot groups."""
+class ActionCodec(tf.Module):
+    """Raw actions [..., spaces.action_size] to continuous entries in [-1, 1] and one-hot groups.
 
-    def __init__(self, spaces: Spaces) -> None:
+    Attributes:
+        low, high: The task's bounds [action_size], which no decoded action leaves.
+        scale: The values [continuous] that -1 and 1 stand for. They begin as the task's bounds,
+            and are variables so that the weights keep their meaning wherever they are copied.
+    """
+
+    def __init__(self, spaces: Spaces, scope: Scope | None = None) -> None:
+        super().__init__()
         self.low, self.high = bounds(spaces.action)
         is_choice = spaces.is_choice
         self._ranges, self._picks = np.flatnonzero(~is_choice), np.flatnonzero(is_choice)
         self.continuous = len(self._ranges)
         self.choices = spaces.choices
         self.size = self.continuous + sum(self.choices)
-        low, high = self.low[self._ranges], self.high[self._ranges]
-        self._centre, self._radius = low / 2 + high / 2, high / 2 - low / 2
+        self._saturates = not spaces.bounds_from_data  # A log's extremes are no actuator's limits.
+        ends = {"low": self.low, "high": self.high} if self.continuous else {}
+        self.scale = [tf.constant(x[self._ranges]) for x in ends.values()]
+        if scope:
+            self.scale = [
+                scope.variable(k, x[self._ranges], trainable=False) for k, x in ends.items()
+            ]
 
     def encode(self, action: tf.Tensor) -> tf.Tensor:
         parts = []
         if self.continuous:
-            # An entry whose bounds are equal becomes zero.
-            inverse = np.divide(
-                1, self._radius, np.zeros_like(self._radius), where=self._radius > 0
-            )
-            scaled = (tf.gather(action, self._ranges, axis=-1) - self._centre) * inverse
-            parts.append(tf.clip_by_value(scaled, -1, 1))
+            centre, radius = self._centre_and_radius()
+            inverse = tf.where(radius > 0, 1 / radius, 0.0)  # Equal bounds give zero.
+            executed = self.clip(action) if self._saturates else action
+            parts.append((tf.gather(executed, self._ranges, axis=-1) - centre) * inverse)
         for column, size in zip(self._picks, self.choices, strict=True):
             index = tf.cast(tf.round(action[..., column] - self.low[column]), tf.int32)
             parts.append(tf.one_hot(index, size))
@@ -35,12 +46,20 @@ class ActionCodec:
 
     def decode(self, action: tf.Tensor) -> tf.Tensor:
         """Ignores any padding after `size` entries."""
-        start = self.continuous
-        parts = [self._centre + self._radius * action[..., :start]] if start else []
+        start, parts = self.continuous, []
+        if self.continuous:
+            centre, radius = self._centre_and_radius()
+            parts.append(centre + radius * action[..., :start])
         for column, size in zip(self._picks, self.choices, strict=True):
             index = tf.argmax(action[..., start : start + size], -1, tf.int32)
             parts.append(tf.cast(index, tf.float32)[..., None] + self.low[column])
             start += size
         order = np.argsort(np.concatenate([self._ranges, self._picks]))
-        raw = tf.gather(tf.concat(parts, -1), order, axis=-1)
-        return tf.minimum(tf.maximum(raw, self.low), self.high)
+        return self.clip(tf.gather(tf.concat(parts, -1), order, axis=-1))
+
+    def _centre_and_radius(self) -> tuple[tf.Tensor, tf.Tensor]:
+        low, high = self.scale
+        return low / 2 + high / 2, high / 2 - low / 2
+
+    def clip(self, action: tf.Tensor) -> tf.Tensor:
+        return tf.minimum(tf.maximum(action, self.low), self.high)

@@ -1,9 +1,10 @@
-"""Starts an agent from another's weights, module by module."""
+"""Carries weights over to another agent or task, where they must mean what they meant."""
 
 import collections
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
@@ -11,8 +12,11 @@ from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
+from tfwm.core.spaces import bounds
+from tfwm.core.tasks import Task
 
 _OF_THE_TASK = ("/reward", "/episodes", "/cost")
+_STRETCH = 0.05  # Of an action's range. It moves an action by less than exploration noise does.
 
 log = logging.getLogger("tfwm")
 
@@ -54,9 +58,40 @@ def transfer(
             f"init_from is {source}, which has no network in this agent's shapes. Use the "
             "presets and settings that it was trained with."
         )
+    if all(module.startswith("inputs") or "encoder" in module for module in copied):
+        copied = [module for module in copied if not module.endswith("/action")]  # None saw one.
     for module in copied:
         for name, variable in modules[module].items():
             variable.assign(weights[name].astype(variable.dtype.as_numpy_dtype))
     log.info("From %s: %s", source, ", ".join(copied))
     if fresh := [module for module in modules if module not in copied]:
         log.info("New: %s", ", ".join(fresh))
+
+
+def cover_action_bounds(assembly: Assembly, tasks: Sequence[Task], updates: int) -> None:
+    """Readies an agent that has made `updates` to learn within the action bounds of `tasks`.
+
+    A policy's output is bounded, so a wider range would change what each output means. That is
+    free while nothing has been learned, and refused afterwards.
+    """
+    steps = [optimizer.iterations.numpy() for optimizer in assembly.optimizers]
+    has_learned = updates or any(steps) or assembly.config.init_from
+    for codec, (name, spaces) in zip(assembly.codecs, tasks, strict=True):
+        if not any(isinstance(end, tf.Variable) for end in codec.actions.scale):
+            continue
+        low, high = (end[~spaces.is_choice] for end in bounds(spaces.action))
+        if has_learned:
+            old_low, old_high = (end.numpy() for end in codec.actions.scale)
+            beyond = np.maximum(old_low - low, high - old_high) > _STRETCH * (old_high - old_low)
+            if beyond.any():
+                index = np.argmax(beyond)
+                raise UsageError(
+                    f"The agent learned with an action from {old_low[index]:g} to "
+                    f"{old_high[index]:g}, so it cannot reach the {low[index]:g} to "
+                    f"{high[index]:g} of {name}. Narrow that action space, or train the first "
+                    "agent in the true range: give --task beside --dataset, call "
+                    "tfwm.Agent(env).fit(data), or give the data an action_space."
+                )
+            low, high = np.minimum(low, old_low), np.maximum(high, old_high)
+        for variable, value in zip(codec.actions.scale, (low, high), strict=True):
+            variable.assign(value)
