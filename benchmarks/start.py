@@ -18,9 +18,13 @@ SETTINGS = {"prefill": 50, "pretrain": 1, "time_limit": 50, "eval_eps": 0, "vide
 
 
 def seconds(checkout: Path, cache: Path, *words: object) -> float:
-    own = {"PYTHONPATH": str(checkout), "XDG_CACHE_HOME": str(cache), "XDG_STATE_HOME": str(cache)}
+    variables = {
+        "PYTHONPATH": str(checkout),
+        "XDG_CACHE_HOME": str(cache),
+        "XDG_STATE_HOME": str(cache),
+    }
     command, start = [sys.executable, *map(str, words)], time.perf_counter()
-    result = subprocess.run(command, cwd=checkout, env=os.environ | own, capture_output=True)
+    result = subprocess.run(command, cwd=checkout, env=os.environ | variables, capture_output=True)
     if result.returncode:
         sys.exit(result.stderr.decode())
     return time.perf_counter() - start
