@@ -1,8 +1,15 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 INSTALLED := .venv/.installed
-# With an NVIDIA driver, TensorFlow comes with its CUDA libraries.
-EXTRAS ?= all,dev$(if $(wildcard /proc/driver/nvidia/version),$(shell echo ,cuda))
+# With NVIDIA's driver for Linux or WSL2, TensorFlow for x86-64 comes with its CUDA libraries.
+DRIVER := $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1)
+CUDA := ,cuda
+EXTRAS ?= all,dev$(and $(DRIVER),$(filter x86_64,$(shell uname -m)),$(CUDA))
 DEMO := logdir/demo
 
 .PHONY: install demo test test-all lint docs

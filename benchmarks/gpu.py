@@ -22,7 +22,7 @@ from typing import Any
 from unittest import mock
 
 import tfwm
-from benchmarks.speed import Case, in_new_process, measure
+from benchmarks.timing import Case, in_new_process, measure
 
 CASES = {
     "ours_state": Case("", False, {}),

@@ -91,6 +91,8 @@ __all__ = [
 
 # TensorFlow reads this at import. It leaves oneDNN off on some CPUs where it doubles the speed.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# Unlike `set_memory_growth`, this also holds if a user's file starts the devices at its import.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 # XLA would use only half of each AVX-512 register, and keep more buffers alive than it needs.
 os.environ.setdefault(
     "XLA_FLAGS",

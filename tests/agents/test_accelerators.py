@@ -1,11 +1,13 @@
 """What a GPU needs, as far as a CPU can show it."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import tfwm
 from tests.helpers import (
     ROOT,
     named_weights,
@@ -16,10 +18,99 @@ from tests.helpers import (
     train_on,
 )
 from tests.toy_envs import Toy
+from tfwm.agents.sizes import check_sizes
+from tfwm.core.config.loading import load_config
 from tfwm.nn import hardware
 
 METHODS = ["random", "plan2explore", "model_loss", "dreamer_v1", "dreamer_v2", "dreamer_v3"]
 METHODS += ["r2dreamer", "tdmpc2", "idql", "ibc", "diffusion_bc"]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Makes up a machine, and returns the execution that is chosen for it."""
+
+    def machine(gpus=0, system="Linux", cpu="x86_64", driver="", **settings):
+        hardware._gpus.cache_clear()
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["GPU"] * gpus)
+        monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: {})
+        monkeypatch.setattr(hardware.platform, "system", lambda: system)
+        monkeypatch.setattr(hardware.platform, "machine", lambda: cpu)
+        monkeypatch.setattr(hardware.shutil, "which", lambda name: name == driver)
+        config = load_config([], settings)
+        with monkeypatch.context() as patch:
+            patch.setattr(os.path, "exists", lambda path: path == driver)
+            return hardware.choose_execution(config, has_images=False)
+
+    yield machine
+    hardware._gpus.cache_clear()
+
+
+@pytest.mark.parametrize("gpus", [2, 3, 7])
+def test_auto_takes_one_gpu_and_says_so(gpus, machine):
+    execution = machine(gpus)
+    assert execution.replicas == 1 and execution.on_gpu and execution.whole
+    assert f"1 of {gpus} GPUs" in hardware.describe(execution)
+
+
+def test_metal_gets_no_xla(machine):
+    assert not machine(1, "Darwin", "arm64").jit and machine(0, "Darwin", "arm64").jit
+    with pytest.raises(tfwm.UsageError, match="has no XLA"):
+        machine(1, "Darwin", "arm64", jit=True)
+
+
+@pytest.mark.parametrize(
+    ("system", "cpu", "driver", "advice"),
+    [
+        ("Linux", "x86_64", "/proc/driver/nvidia/version", "[cuda]"),
+        ("Linux", "x86_64", "/dev/dxg", "[cuda]"),
+        ("Linux", "aarch64", "/proc/driver/nvidia/version", "NVIDIA's own"),
+        ("Windows", "AMD64", "nvidia-smi", "WSL2"),
+    ],
+)
+def test_an_unusable_gpu_gets_advice_for_its_system(system, cpu, driver, advice, machine, caplog):
+    machine(0, system, cpu)
+    assert not caplog.text
+    machine(0, system, cpu, driver)
+    assert advice in caplog.text
+
+
+@pytest.mark.slow
+def test_checking_a_constraint_starts_no_device_and_memory_grows_anyway():
+    script = """if True:
+        import os, tfwm, tensorflow as tf
+        from tests.helpers import random_replay
+        from tests.toy_envs import Toy
+        from tfwm.agents.context import require_context
+        from tfwm.core.config.loading import load_config
+        config = load_config([], {"mppi.constraint": lambda o, a, c: tf.norm(o, axis=1) - 7})
+        require_context(config, random_replay(Toy(), 1).spaces, collects=True, evaluates=True)
+        tf.config.threading.set_intra_op_parallelism_threads(3)  # Raises once devices have started.
+        print(os.environ["TF_FORCE_GPU_ALLOW_GROWTH"])
+    """
+    assert python("-c", script, cwd=ROOT).strip() == "true"
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("mppi", {"mppi": {"samples": 1e6, "horizon": 1e4, "particles": 1e4}}),
+        ("tdmpc2", {"mppi": {"samples": 1e6, "particles": 1e4}}),
+        ("idql", {"envs": 1000, "idql": {"samples": 1e6, "units": 1e4}}),
+    ],
+)
+def test_a_search_that_cannot_fit_is_refused_before_anything_opens(preset, settings):
+    with pytest.raises(tfwm.UsageError, match=r"samples 1,000,000 times .* GiB"):
+        tfwm.Agent("gym_NoSuchTask-v0", preset, **settings)
+
+
+def test_sizes_count_only_where_they_are_used():
+    settings = {"batch_size": 1e6, "ibc.counter_examples": 1e6, "mppi.particles": 1e4}
+    check_sizes(load_config(["ibc"], settings | {"mppi.samples": 1e6}))
+    check_sizes(load_config(["flow_bc"], settings), training=True)
+    with pytest.raises(tfwm.UsageError, match="counter_examples 1,000,000"):
+        check_sizes(load_config(["ibc"], settings), training=True)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+from tfwm.agents.sizes import check_sizes
 from tfwm.core.config.keys import Settings, to_settings
 from tfwm.core.config.loading import defaults, suited_search
 from tfwm.core.config.schema import Config
@@ -28,25 +29,29 @@ def can_decode(config: Config) -> bool:
 
 
 def has_aims(config: Config) -> bool:
-    return bool(config.mppi.objective or config.mppi.constraint)
+    return bool(planner_functions(config))
+
+
+def planner_functions(config: Config) -> list[str]:
+    """The keys of the objective and the constraint, of those that are set."""
+    return [key for key in AIMS if getattr(config.mppi, key.removeprefix("mppi."))]
 
 
 def with_implied(stored: Config, changes: Settings) -> Settings:
-    """`changes` to a trained agent, with what follows from giving it aims or taking them away."""
+    """`changes` to a trained agent, with what follows from adding or dropping planner functions."""
     implied: Settings = {}
     if squash(changes.get("behavior", "mppi")) != "mppi":
         if given := [key for key in AIMS if changes.get(key)]:
             raise UsageError(_needs_planner(given[0], changes["behavior"]))
-        if has_aims(stored):
-            log.warning("%s ignores the agent's %s.", changes["behavior"], " and ".join(AIMS))
-        implied = dict.fromkeys(AIMS, "") if has_aims(stored) else {}
+        if implied := dict.fromkeys(planner_functions(stored), ""):
+            log.warning("%s ignores the agent's %s.", changes["behavior"], " and ".join(implied))
     elif any(changes.get(key) for key in AIMS):
         implied = {"behavior": "mppi"}
         if stored.behavior not in ("actor_critic", "mppi"):  # The agent has no actor's weights.
             implied["mppi.guide"] = stored.behavior
-    own = to_settings(stored)
-    usual, suited = defaults() | suited_search(own), suited_search(own | changes)
-    implied |= {key: value for key, value in suited.items() if own[key] == usual[key] != value}
+    before = to_settings(stored)
+    usual, suited = defaults() | suited_search(before), suited_search(before | changes)
+    implied |= {key: value for key, value in suited.items() if before[key] == usual[key] != value}
     return implied | changes
 
 
@@ -58,7 +63,7 @@ def check_behaviors(config: Config) -> Config:
     spell_behavior(config.mppi.guide, guides, "mppi.guide")
     if has_aims(config):
         if behavior not in ("actor_critic", "mppi"):
-            raise UsageError(_needs_planner(_first_aim(config), behavior))
+            raise UsageError(_needs_planner(planner_functions(config)[0], behavior))
         behavior = "mppi"
     if config.cost_limit != "none" and (config.mppi.objective or explorer != "greedy"):
         other = "mppi.objective" if config.mppi.objective else f"expl_behavior {explorer}"
@@ -70,16 +75,13 @@ def check_behaviors(config: Config) -> Config:
     config = dataclasses.replace(config, method=method, behavior=behavior, expl_behavior=explorer)
     if ":" not in method:
         _check_method(config)
+        check_sizes(config)
     if explorer == "plan2explore" and config.plan2explore.offset >= config.batch_length:
         raise UsageError(
             f"plan2explore.offset is {config.plan2explore.offset}; keep it below batch_length "
             f"({config.batch_length})."
         )
     return config
-
-
-def _first_aim(config: Config) -> str:
-    return AIMS[not config.mppi.objective]
 
 
 def _needs_planner(key: str, behavior: str) -> str:
@@ -89,8 +91,8 @@ def _needs_planner(key: str, behavior: str) -> str:
 def _check_method(config: Config) -> None:
     if has_aims(config) and not (can_decode(config) and method_of(config).behaviors):
         raise UsageError(
-            f"{_first_aim(config)} judges predicted observations, and this agent has no world "
-            "model with a decoder. Train the default recipe, dreamer_v1, dreamer_v2 or dreamer_v3."
+            f"{planner_functions(config)[0]} judges predicted observations, and this agent has no "
+            "world model with a decoder. Train the default recipe or a dreamer preset."
         )
     taken, behavior, explorer = method_of(config).behaviors, config.behavior, config.expl_behavior
     if not taken and (behavior, explorer) != ("actor_critic", "greedy"):
