@@ -1,10 +1,13 @@
 """Replays recorded steps through ONNX Runtime on one thread: onnx_replay.py MODEL STEPS.npz"""
 
 import json
+import os
 import sys
 import time
 
 import numpy as np
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 options = onnxruntime.SessionOptions()

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tfwm
 from tests.helpers import TOY, cli, named_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Base, Box, Dict, Discrete, Toy
-from tfwm.agents.context import context_size
 from tfwm.agents.pairing import with_implied
 from tfwm.core.config.loading import load_config
+from tfwm.export.graph import served
 
 SEARCH = {"samples": 128, "iterations": 3, "horizon": 1}
 ZERO = np.zeros(3, np.float32)
@@ -108,7 +108,7 @@ def test_mistakes_are_named(agent, saved):
         return tfwm.load(saved, **settings)
 
     mistakes = {
-        "0 entries. If it reads one, pass context=": lambda: agent.predict(ZERO),
+        "0 entries. If it reads one, set mppi.context or give predict": lambda: agent.predict(ZERO),
         r"context has the shape \[2, 2\]": lambda: agent.predict(ZERO, context=np.eye(2)),
         "context holds NaN": lambda: agent.predict(ZERO, context=[0, np.nan]),
         "has neither": lambda: loaded().predict(ZERO, context=[1]),
@@ -124,20 +124,28 @@ def test_mistakes_are_named(agent, saved):
             mistake()
 
 
+def summed(observation, action, context):
+    return tf.reduce_sum(tf.square(context), 1)
+
+
 @pytest.mark.parametrize(
-    ("function", "context", "size"),
-    [
-        (gentle, [], 0),
-        (gentle, [1, 2, 3], 3),
-        (track, [], 2),
-        (lambda observation, action, context: context[:, 3], [], 4),
-        (lambda observation, action, context: tf.norm(observation - context, axis=1), [], 3),
-        (lambda observation, action, context: tf.reduce_sum(tf.square(context), 1), [], 1),
-    ],
+    ("function", "context", "size"), [(gentle, [], 0), (gentle, [1, 2, 3], 3), (track, [0, 0], 2)]
 )
-def test_the_size_of_an_exports_context_follows_from_its_use(function, context, size, agent):
-    config = load_config([], {"mppi": {"constraint": function, "context": context}})
-    assert context_size(config, agent._assembly.tasks[0].spaces) == size
+def test_an_exports_context_is_as_wide_as_the_configs(function, context, size, saved):
+    agent = tfwm.load(saved, mppi={"constraint": function, "context": context})
+    assert served(agent._assembly, 0).context_size == size
+
+
+def test_an_exports_context_is_as_wide_as_the_last_one_passed(agent):
+    agent.predict(ZERO, context=[0, 0])
+    assert served(agent._assembly, 0).context_size == 2
+
+
+@pytest.mark.parametrize("function", [track, summed])
+def test_an_export_refuses_to_guess_the_width_of_a_context(function, saved, tmp_path):
+    with pytest.raises(tfwm.UsageError, match=r"[Ss]et mppi\.context"):
+        tfwm.load(saved, mppi={"objective": function}).export(tmp_path / "policy")
+    assert not list(tmp_path.iterdir())
 
 
 def test_many_plans_from_one_history_equal_each_alone(agent):

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import onnxruntime
 import pytest
@@ -9,8 +10,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 import tfwm
 from tests.helpers import cli, python, quick_first, random_replay, tiny_agent
-from tests.toy_envs import Toy
+from tests.toy_envs import Base, Box, Dict, Discrete, MultiDiscrete, Toy
 from tfwm.export import verification
+from tfwm.export.graph import served
 
 
 def heading(observation, action, context):
@@ -191,6 +193,70 @@ def test_a_context_is_an_input_and_bad_inputs_are_flagged(format, tmp_path):
             outputs = run(**inputs | {key: spoilt})
             assert outputs["fault"] and all(np.isfinite(x).all() for x in outputs.values())
     np.testing.assert_allclose(outputs["action"], last, atol=1e-6)
+
+
+class EveryActivation(tfwm.Encoder):
+    def __init__(self, scope, config, shapes):
+        super().__init__()
+        names = set(dir(keras.activations)) - {"get", "serialize", "deserialize", "threshold"}
+        self.functions = [getattr(keras.activations, x) for x in sorted(names) if x[0] != "_"]
+        self.functions += [
+            lambda x: keras.activations.gelu(x, approximate=True),
+            lambda x: keras.activations.relu(x, 0.1, 1.5, 0.2),
+        ]
+        if hasattr(keras.activations, "threshold"):
+            self.functions.append(lambda x: keras.activations.threshold(x, 0.3, -1.0))
+        self.dense, self.prelu = keras.layers.Dense(4), keras.layers.PReLU("ones")
+
+    def __call__(self, views, *, training):
+        x = 3 * self.dense(views.vector)
+        return tf.concat([f(x + i / 100) for i, f in enumerate([*self.functions, self.prelu])], -1)
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    """An agent with discrete readings, whose encoder has each of Keras's activations."""
+    fields = Dict(x=Box(-9, 9, (3,)), mode=Discrete(3, start=5), keys=MultiDiscrete([2, 4]))
+    settings = {"network": {"encoder": EveryActivation}, "task_args": {"password": "hunter2"}}
+    return tiny_agent(lambda password: Base(fields), control_hz=20, **settings)
+
+
+@pytest.mark.parametrize("format", quick_first(1, ["onnx", "litert", "savedmodel"]))
+def test_any_activation_exports_and_a_reading_outside_its_space_is_a_fault(format, mixed, tmp_path):
+    mixed.export(tmp_path / "policy", format)
+    run = runner(tmp_path / "policy", format)
+    reading = {"x": np.float32([[1, -2, 0.5]]), "mode": np.int32([7]), "keys": np.int32([[0, 3]])}
+    state = mixed.predict(reading)[1]
+
+    def step(first, **changes):
+        inputs = {f"obs_{key}": value for key, value in (reading | changes).items()}
+        return run(**inputs, state=state, is_first=np.array([first]))
+
+    good, missing = step(False), step(False, x=np.full([1, 3], np.nan, np.float32))
+    np.testing.assert_allclose(good["state"], mixed.predict(reading, state)[1], atol=1e-4)
+    assert not good["fault"] and np.abs(good["state"] - missing["state"]).max() > 0.01
+    for bad in ({"mode": [4]}, {"mode": [-(2**31)]}, {"mode": [8]}, {"keys": [[-1, 3]]}):
+        outputs = step(False, **{key: np.int32(value) for key, value in bad.items()})
+        assert outputs["fault"]
+        np.testing.assert_array_equal(outputs["state"], missing["state"])
+    nearest = step(True, mode=np.int32([99]))
+    assert nearest["fault"]
+    np.testing.assert_allclose(nearest["state"], state, atol=1e-4)
+    assert not any(b"hunter2" in content for content in contents(tmp_path).values())
+
+
+def test_the_description_has_the_timing(mixed):
+    assert json.loads(served(mixed._assembly, 0).description)["control_hz"] == 20
+    assert json.loads(served(build("flow")[0]._assembly, 0).description)["latency"] == 3
+
+
+def test_a_full_temporary_folder_is_explained(agent, tmp_path, monkeypatch):
+    def full(*arguments, **options):
+        raise tf.errors.ResourceExhaustedError(None, None, "No space left on device")
+
+    monkeypatch.setattr("tfwm.export.litert.save_signatures", full)
+    with pytest.raises(tfwm.RunError, match="temporary folder: No space left"):
+        agent.export(tmp_path / "policy.tflite", "litert")
 
 
 def test_an_export_is_float32_small_and_takes_the_executed_action(tmp_path):

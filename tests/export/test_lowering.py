@@ -12,6 +12,7 @@ EDGE = 1 - np.geomspace(1e-6, 1, 200)
     ("operator", "points"),
     [
         ("Erf", np.linspace(-6, 6, 401)),
+        ("Erfc", np.linspace(-6, 6, 401)),
         ("Erfinv", np.r_[EDGE, -EDGE]),
         ("Expm1", np.linspace(-20, 20, 401)),
         ("Log1p", np.r_[0, np.geomspace(1e-9, 1e9, 200)]),

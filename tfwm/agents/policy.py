@@ -64,11 +64,13 @@ class Policy:
             columns["action_mask"] = tf.TensorSpec([None, sum(spaces.choices)], tf.bool)
         self._signature = [columns, self.state_spec, *per_row]
         self._dtypes = [spec.dtype for spec in tf.nest.flatten(self._signature)]
+        self.context_size = len(controller.context or ())  # Or that of the last one passed.
         self._context: Array | None = None
         self._graphs: dict[int | None, Any] = {}  # By the size of the context that is passed.
 
     def given(self, context: Array) -> "Policy":
         """This policy with another context, float32 [C] or [B, C]. They share what is compiled."""
+        self.context_size = context.shape[-1]
         other = copy.copy(self)
         other._context = context
         return other
@@ -128,7 +130,7 @@ class Policy:
         """The graph itself. The action is raw and flat, [B, action_size].
 
         Args:
-            blind: For a controller that coasts, the rows [B] whose observation is of no use.
+            blind: The rows [B] whose observation is missing, if the controller `coasts`.
         """
         codec = self.codec
         key, memory = self._unpack(state)

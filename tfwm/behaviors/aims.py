@@ -1,4 +1,4 @@
-"""What a planner can be told to maximise or to keep within, apart from the learned reward."""
+"""The objective and the constraint that a user can give the planner."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ class UserFunction:
             value = tf.cast(self.function(observation, action, context), tf.float32)
         except Exception as error:
             width = context.shape[1]
-            advice = "" if width else " If it reads one, pass context= or set mppi.context."
+            advice = "" if width else " If it reads one, set mppi.context or give predict context=."
             raise UsageError(
                 f"{self.key} failed on a context of {width} entries.{advice} It must be TensorFlow "
                 "code that takes (observation, action, context), each with N rows in front. "

@@ -7,12 +7,19 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import tensorflow as tf
+
 from tfwm.core.errors import UsageError
 from tfwm.core.files import atomic_write, writing
 
 METADATA = "assets.extra/tfwm.json"
 _GRAPH = "saved_model.pb"
-_OWN = (_GRAPH, "fingerprint.pb", "variables/variables.index", "variables/variables.data-*-of-*")
+_MODEL_FILES = (
+    _GRAPH,
+    "fingerprint.pb",
+    "variables/variables.index",
+    "variables/variables.data-*-of-*",
+)
 _SCRATCH = ".export-"
 
 log = logging.getLogger("tfwm")
@@ -26,9 +33,9 @@ def require_free_files(paths: Sequence[Path], signs: Sequence[bytes]) -> Path:
     _require_folders_above(path)
     description = path.with_name(f"{path.name}.json")
     marks = dict.fromkeys(paths, signs) | {description: (b'"tfwm_version"',)}
-    for file, own in marks.items():
+    for file, wanted in marks.items():
         content = file.read_bytes() if file.is_file() else b""
-        if file.is_dir() or (content and not all(mark in content for mark in own)):
+        if file.is_dir() or (content and not all(mark in content for mark in wanted)):
             raise UsageError(f"{file} exists and is not a tfwm export. Choose another name.")
     return description
 
@@ -58,24 +65,35 @@ def require_free_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def scratch_folder(home: Path | None = None) -> Iterator[Path]:
+    """A folder in `home`, or else in the temporary folder, whose failed writes are explained."""
+    with writing(home or Path("the temporary folder")):
+        try:
+            with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=home) as made:
+                # It stays relative, as a folder above may be a pattern.
+                yield home / Path(made).name if home else Path(made)
+        except tf.errors.ResourceExhaustedError as error:  # TensorFlow's name for a full disk.
+            raise OSError(error.message) from error
+
+
+@contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """A folder to write a SavedModel in. If all goes well, its files then move to `path`."""
     with writing(path):
         # Inside, where it can be: `path` may be a mount point, or the only folder open to writing.
         home = path if path.is_dir() and not _pattern_in(path) else path.parent
         home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=home) as made:
-            scratch = home / Path(made).name  # Stays relative, as a folder above may be a pattern.
+        with scratch_folder(home) as scratch:
             yield scratch / "new"
             if path.is_dir():
-                _replace_own_files(scratch / "new", path, scratch / "old")
+                _replace_model_files(scratch / "new", path, scratch / "old")
             else:
                 (scratch / "new").rename(path.resolve())
 
 
-def _replace_own_files(new: Path, path: Path, old: Path) -> None:
+def _replace_model_files(new: Path, path: Path, old: Path) -> None:
     """All or none. The graph leaves first and arrives last, so nobody loads a mixture."""
-    leaving = [file for pattern in _OWN for file in path.glob(pattern)]
+    leaving = [file for pattern in _MODEL_FILES for file in path.glob(pattern)]
     if (path / METADATA).exists():
         leaving.append(path / METADATA)
     arriving = [file for file in new.rglob("*") if file.is_file()]

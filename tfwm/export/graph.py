@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,11 @@ import tensorflow as tf
 
 from tfwm import __version__
 from tfwm.agents.assembly import Assembly
-from tfwm.agents.context import context_size
+from tfwm.agents.context import reads_context
 from tfwm.agents.observation_codec import Columns
 from tfwm.agents.policy import Policy
 from tfwm.core.config.keys import override
-from tfwm.core.files import FORMAT_VERSION
+from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf
 from tfwm.export.guard import guarded_step
 from tfwm.nn.execution import Execution
@@ -24,11 +23,11 @@ WITH_ACTION, WITH_MASK = "with_previous_action", "with_action_mask"
 WITH_BOTH = "with_action_mask_and_previous_action"
 TAKE_ACTION, TAKE_MASK = (WITH_ACTION, WITH_BOTH), (WITH_MASK, WITH_BOTH)
 
-log = logging.getLogger("tfwm")
+METADATA_VERSION = 2
 
 
 def signatures(policy: Policy) -> list[str]:
-    return ["serving_default", WITH_ACTION, *TAKE_MASK * policy.codec.needs_mask]
+    return ["serving_default", WITH_ACTION, *(TAKE_MASK if policy.codec.needs_mask else ())]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,19 +78,24 @@ class Served:
 def served(assembly: Assembly, task: int, *, for_tensorflow: bool = False) -> Served:
     """The evaluation policy of a copy of the agent: float32, on one device, without XLA."""
     config = override(assembly.config, {"precision": "float32"})
+    size = assembly.policy("evaluate", task).context_size
+    if reads_context(config, assembly.tasks[task].spaces, size) and not size:
+        raise UsageError(
+            "The planner's functions read a context, whose width an export must know. Set "
+            "mppi.context to as many numbers, as in --mppi.context 0 0 for two."
+        )
     copy = Assembly(config, assembly.tasks, Execution(pairs_images=for_tensorflow))
     copy.set_weights(assembly.get_weights(), "the agent")
     policy = copy.policy("evaluate", task)
-    size = context_size(config, policy.codec.spaces)
-    if size and not config.mppi.context:
-        log.info("The export's context has %d entries. Set mppi.context to choose otherwise.", size)
     metadata = {
-        "format_version": FORMAT_VERSION,
+        "format_version": METADATA_VERSION,
         "tfwm_version": __version__,
         "method": config.method,
         "behavior": config.behavior,
         "task": assembly.tasks[task].name,
         "action_repeat": config.action_repeat,
+        "control_hz": config.control_hz,
+        "latency": policy.controller.latency,
         "state_size": policy.state_size,
         "context_size": size,
         "spaces": dataclasses.asdict(policy.codec.spaces),

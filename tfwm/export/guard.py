@@ -1,10 +1,12 @@
-"""Keeps values that are not finite out of an export's action and state.
+"""Keeps bad values out of an export's action and state.
 
-`predict` can raise on them. An export cannot, and one NaN in its state would stay for good.
+`predict` can raise on them. An export cannot: one NaN in its state would stay for good, and each
+runtime reads a discrete value outside its space in its own way.
 """
 
 import math
 
+import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.observation_codec import Columns
@@ -24,35 +26,54 @@ def guarded_step(
 
     A world model bridges a bad reading with its own prediction. Any other policy repeats its last
     action and keeps its state, as do all for a bad context or a result that overflows. At an
-    episode's start there is nothing to go on, so bad entries are taken at their mean.
+    episode's start there is nothing to go on, so bad entries are replaced, as `_reading` says.
 
     Args:
         executed: The raw action that was really taken, if the caller gives one.
     """
-    floats = {key: x for key, x in columns.items() if x.dtype.is_floating}
-    unread = _any_bad(*floats.values()) if floats else tf.zeros_like(is_first)
-    columns = columns | {key: _repair(x, _mean(policy, key)) for key, x in floats.items()}
-    fault, state = unread | _any_bad(state), _repair(state)
+    readings = {key: _reading(policy, key, columns[key]) for key in policy.observation_specs}
+    invalid = _any_false(*(valid for _, valid in readings.values()))
+    columns = columns | {key: repaired for key, (repaired, _) in readings.items()}
+    fault, state = invalid | _any_bad(state), _repair(state)
     if executed is not None:
         unknown = _any_bad(executed)
         state = select(unknown, state, policy.with_previous(state, _repair(executed)))
         fault |= unknown
-    blind = unread & ~is_first
-    coasts = bool(floats) and policy.controller.coasts
+    missing, coasts = invalid & ~is_first, policy.controller.coasts
     action, after = policy.step(
         columns,
         state,
         is_first,
         context=None if context is None else _repair(context),
-        blind=blind if coasts else None,
+        blind=missing if coasts else None,
     )
     holds = _any_bad(action, after, *([] if context is None else [context]))
     if not coasts:
-        holds |= blind
+        holds |= missing
     state = clear(is_first, state)
     mask = policy.codec.action_mask(columns) if policy.codec.shapes.masked else None
     action, state = select(holds, (policy.last_action(state, mask), state), (action, after))
     return action, state, fault | holds
+
+
+def _reading(policy: Policy, key: str, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A field with its bad entries at their mean, or else zero or the nearest choice.
+
+    Also returns which entries were valid.
+    """
+    leaf = policy.codec.spaces.observations[key]
+    if leaf.kind == "discrete":
+        low, high = (np.reshape(end, leaf.shape).astype(np.int32) for end in (leaf.low, leaf.high))
+        nearest = tf.minimum(tf.maximum(x, low), high)
+        return nearest, tf.equal(x, nearest)
+    if not x.dtype.is_floating:
+        return x, tf.ones(tf.shape(x)[:1], tf.bool)
+    moments = policy.codec.observations.moments.get(key)
+    if moments is None:
+        return _repair(x), _is_finite(x)
+    is_image = leaf.kind == "image"
+    mean = tf.reduce_mean(moments.mean) if is_image else tf.reshape(moments.mean, leaf.shape)
+    return _repair(x, mean), _is_finite(x)
 
 
 def _is_finite(x: tf.Tensor) -> tf.Tensor:
@@ -60,22 +81,15 @@ def _is_finite(x: tf.Tensor) -> tf.Tensor:
 
 
 def _any_bad(*tensors: tf.Tensor) -> tf.Tensor:
-    """[B], from tensors [B, ...]."""
-    flat = [tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in tensors]
+    return _any_false(*map(_is_finite, tensors))
+
+
+def _any_false(*flags: tf.Tensor) -> tf.Tensor:
+    """[B], from bool tensors [B, ...]."""
+    flat = [tf.reshape(tf.cast(x, tf.float32), [-1, x.shape[1:].num_elements()]) for x in flags]
     # Not with a logical not: optimisers make `not x < inf` into `x >= inf`, which misses NaN.
-    return tf.reduce_min(tf.cast(_is_finite(tf.concat(flat, -1)), tf.float32), -1) < 0.5
+    return tf.reduce_min(tf.concat(flat, -1), -1) < 0.5
 
 
 def _repair(x: tf.Tensor, replacement: tf.Tensor | float = 0.0) -> tf.Tensor:
     return tf.where(_is_finite(x), x, replacement)
-
-
-def _mean(policy: Policy, key: str) -> tf.Tensor | float:
-    """Of a field's readings so far, or zero where they are not tracked."""
-    codec = policy.codec.observations
-    if key not in codec.moments:
-        return 0.0
-    mean = codec.moments[key].mean
-    return (
-        tf.reshape(mean, codec.vectors[key].shape) if key in codec.vectors else tf.reduce_mean(mean)
-    )

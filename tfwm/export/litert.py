@@ -3,14 +3,13 @@
 import contextlib
 import io
 import re
-import tempfile
 from pathlib import Path
 
 import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
 from tfwm.core.errors import UsageError, import_extra
-from tfwm.export.destination import require_free_files, write_together
+from tfwm.export.destination import require_free_files, scratch_folder, write_together
 from tfwm.export.graph import save_signatures, served
 from tfwm.export.lowering import lowering
 from tfwm.export.verification import verify
@@ -21,11 +20,11 @@ def export_litert(assembly: Assembly, path: Path, task: int) -> None:
     runtime = import_extra("ai_edge_litert.interpreter", "litert", "Checking a LiteRT export")
     description = require_free_files([path], (b"TFL3", b"with_previous_action"))
     policy = served(assembly, task)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-        with lowering("Erf", "Erfinv"):
-            save_signatures(policy, Path(scratch), rows=1)
+    with scratch_folder() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        with lowering("Erf", "Erfc", "Erfinv"):
+            save_signatures(policy, scratch, rows=1)
         try:
-            content = tf.lite.TFLiteConverter.from_saved_model(scratch).convert()
+            content = tf.lite.TFLiteConverter.from_saved_model(str(scratch)).convert()
         except Exception as error:  # The converter's own error type is not public.
             missing = sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))
             if not missing:

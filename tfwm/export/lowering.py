@@ -73,7 +73,7 @@ def _broadcast_axes(*shapes: tf.Tensor) -> list[tf.Tensor] | None:
     rank = max(shape.rank for shape in known)
     padded = [[1] * (rank - shape.rank) + shape.as_list() for shape in known]
     axes = [[axis for axis, size in enumerate(sizes) if size == 1] for sizes in padded]
-    return [tf.constant(own, shapes[0].dtype) for own in axes]
+    return [tf.constant(summed, shapes[0].dtype) for summed in axes]
 
 
 def _with_new_axes(op: tf.Operation) -> tf.Tensor:
@@ -100,6 +100,7 @@ def _product(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 _FORMULAS: dict[str, Any] = {
     "BroadcastArgs": _broadcast_shapes,
     "Erf": _erf,
+    "Erfc": lambda x: 1 - _erf(x),
     "Erfinv": _erfinv,
     "Expm1": lambda x: tf.exp(x) - 1,
     "Log1p": lambda x: tf.math.log(1 + x),

@@ -19,7 +19,7 @@ from tfwm.export.verification import verify
 
 OPSET = 18  # The first with the bitwise operators that the random streams need.
 NEXT_STATE = "next_state"  # In ONNX an output cannot have the name of an input.
-_LACKING = ("BroadcastArgs", "Erfinv", "Expm1", "Log1p", "StridedSlice", *GRADIENTS)
+_LACKING = ("BroadcastArgs", "Erfc", "Erfinv", "Expm1", "Log1p", "StridedSlice", *GRADIENTS)
 # The functions of each operator, and how many of its first inputs they do not get.
 _CONTROL_FLOW = {"If": (("then_branch", "else_branch"), 1), "While": (("cond", "body"), 0)}
 _FLOAT32 = 1  # In ONNX's numbering of types.
