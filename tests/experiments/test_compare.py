@@ -1,13 +1,17 @@
+import dataclasses
+import itertools
 import json
 
 import numpy as np
 import pytest
 
-from tests.helpers import cli
+from tests.helpers import ROOT, cli
 from tests.made_up_runs import lines, write_run
 from tfwm.experiments.atari_scores import RANDOM_AND_HUMAN, reference_scores
 from tfwm.experiments.groups import group_runs
 from tfwm.experiments.runs import align, find_runs
+from tfwm.run.checkpoints import checkpoint_path, read_agent
+from tfwm.run.provenance import Provenance
 
 
 def write_seeds(folder, finals, **settings):
@@ -40,6 +44,71 @@ def test_it_tells_a_real_difference_from_noise(tmp_path, compare, capsys):
     assert 100 <= low < 130 < high <= 190 and not result["notes"]
     assert cli("compare", tmp_path) == 0
     assert "eval_return at 3,000 frames" in capsys.readouterr().out
+
+
+def test_verdicts_allow_for_the_number_of_groups(tmp_path, compare):
+    scores = np.array([-2.0, -1, 0, 1, 2])
+    write_seeds(tmp_path / "best", scores + 2.5, batch_size=1)
+    write_seeds(tmp_path / "2", scores, batch_size=2)
+    assert compare()["groups"][1]["verdict"] == "behind"
+    write_seeds(tmp_path / "3", scores, batch_size=3)
+    assert [x["verdict"] for x in compare()["groups"]] == ["leads", "undecided", "undecided"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "words", "verdicts"),
+    [
+        ("late_share", [], {1: "leads", 9: "behind"}),
+        ("lateness_max_ms", [], {1: "leads", 9: "behind"}),
+        ("eval_info/cost/reward", [], {1: "leads", 9: "behind"}),
+        ("eval_info/is_success", [], {1: "behind", 9: "leads"}),
+        ("eval_info/log_spills", [], {1: None, 9: None}),
+        ("eval_info/log_spills", ["--better", "lower"], {1: "leads", 9: "behind"}),
+    ],
+)
+def test_a_leader_is_named_only_where_the_better_way_is_known(
+    metric, words, verdicts, tmp_path, compare
+):
+    for size, seed in itertools.product((1, 9), range(5)):
+        records = [{"step": 9, "frames": 9, metric: size + seed / 9}]
+        write_run(tmp_path / f"{size}-{seed}", records, seed=seed, batch_size=size)
+    groups = compare("--y", metric, *words)["groups"]
+    assert {x["settings"]["batch_size"]: x["verdict"] for x in groups} == verdicts
+
+
+def test_linked_folders_are_followed_once(tmp_path):
+    runs = [write_run(tmp_path / name, []) for name in ("runs/a", "scratch/b")]
+    for name, target in (("b", "scratch"), ("again", "runs/a"), ("loop", "runs"), ("dead", "no")):
+        (tmp_path / "runs" / name).symlink_to(tmp_path / target)
+    assert [run.path.resolve() for run in find_runs([tmp_path / "runs"])] == runs
+
+
+@pytest.mark.parametrize(
+    ("settings", "first", "second"),
+    [
+        ({"task": []}, {"environments": ["A (1)"]}, {"environments": ["A (2)"]}),
+        ({"task": []}, {"data": ["1"]}, {"data": ["2"]}),
+        ({"dataset": ["log.csv"]}, {"data": ["1"]}, {"data": ["2"]}),
+        ({"reward": "a:f"}, {"code": {"a:f": ["a.py", "1"]}}, {"code": {"a:f": ["a.py", "2"]}}),
+    ],
+)
+def test_other_environments_data_or_code_are_not_seeds(settings, first, second, tmp_path, compare):
+    checkpoint = read_agent(ROOT / "tests/stored/v2/run")
+    for seed, facts in enumerate([first, first, second]):
+        run = write_run(tmp_path / str(seed), lines([-seed]), seed=seed, **settings)
+        changed = dataclasses.replace(checkpoint, provenance=Provenance(**facts))
+        changed.write(checkpoint_path(run, checkpoint.progress))
+    assert [x["seeds"] for x in compare()["groups"]] == [2, 1]
+
+
+def test_the_text_of_arguments_is_shown_only_if_asked_or_swept(tmp_path, compare):
+    write_run(tmp_path / "a", lines([3]), task_args={"login": {"password": "secret"}})
+    write_run(tmp_path / "b", lines([2]), task_args={"login": {"password": "secret too"}})
+    write_run(tmp_path / "task_args.mode=easy", lines([1]), task_args={"mode": "easy"})
+    result = compare()
+    assert "secret" not in json.dumps(result) and "mode=easy" in result["groups"][2]["label"]
+    assert len({x["label"] for x in result["groups"]}) == 3
+    assert "password=secret" in compare("--show_args")["groups"][0]["label"]
 
 
 def test_too_few_seeds_decide_nothing(tmp_path, compare):
@@ -100,11 +169,11 @@ def test_labels_name_what_differs_and_not_what_a_preset_brings(tmp_path):
 
 
 def test_plot_draws_groups_and_keeps_names_as_text(tmp_path):
-    write_seeds(tmp_path / "task_args.name=a", [1, 2, 3], task_args={"name": r"$\oops$"})
-    write_seeds(tmp_path / "task_args.name=b", [4], task_args={"name": "_plain"})
-    assert (
-        cli("plot", tmp_path, "--x", "minutes", "--stat", "iqm", "--out", tmp_path / "a.svg") == 0
-    )
+    write_seeds(tmp_path / "a", [1, 2, 3], task_args={"name": r"$\oops$"})
+    write_seeds(tmp_path / "b", [4], task_args={"name": "_plain"})
+    words = ["--x", "minutes", "--stat", "iqm", "--out", tmp_path / "a.svg"]
+    assert cli("plot", tmp_path, *words) == 0 and "oops" not in (tmp_path / "a.svg").read_text()
+    assert cli("plot", tmp_path, *words, "--show_args") == 0
     drawn = (tmp_path / "a.svg").read_text()
     assert r"task_args.name=$\oops$ (3 seeds, too few" in drawn and "_plain (1 seed)" in drawn
 

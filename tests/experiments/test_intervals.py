@@ -51,6 +51,15 @@ def test_ten_seeds_cover_the_truth_about_95_times_in_100(shape, statistic):
     assert 0.925 < np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])) < 0.975
 
 
+@pytest.mark.parametrize("shape", ["normal", "skewed"])
+def test_among_eight_equal_groups_one_is_behind_at_most_1_time_in_20(shape):
+    sweeps, wrong = SHAPES[shape](np.random.default_rng(0), (300, 8, 5)), 0
+    for groups in sweeps:
+        *others, leader = sorted(groups, key=np.mean)
+        wrong += any(difference_interval([x], [leader], 28)[1] < 0 for x in others)
+    assert 0 < wrong <= 0.06 * len(sweeps)
+
+
 def test_one_seed_has_none_and_equal_seeds_have_a_point():
     assert interval([np.ones(5), np.ones(1)], mean) is None
     assert interval([np.full(5, 200.0)], mean) == (200, 200)

@@ -12,7 +12,7 @@ import tfwm
 from tests.helpers import ROOT, TOYS, cli, metrics_of, tiny_agent, train_words
 from tests.made_up_runs import lines, write_run
 from tests.toy_envs import Base, Toy
-from tfwm.experiments.report import probes
+from tfwm.experiments.report import examination, probes
 
 ODD = r"<b>$\oops$ & 温度"
 
@@ -61,6 +61,33 @@ def test_without_an_agent_the_log_still_makes_a_report(tmp_path):
     assert "<script>" not in page and "key_of_a_fork: &lt;script&gt;" in page
     assert "too young" in report(write_run(tmp_path / "new", []))
     assert cli("report", tmp_path) == cli("report", run, "--out", run / "config.yaml") == 2
+
+
+def test_a_run_is_not_called_sound_when_its_checks_did_not_run(tmp_path, capsys):
+    page = report(write_run(tmp_path / "run", lines([-700, -300, -200])))
+    assert not findings(page) and "Not every check" in page and "box clear" not in page
+    assert capsys.readouterr().out.startswith("Not every check")
+
+
+def test_the_values_of_arguments_are_on_the_page_only_if_asked(tmp_path, monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise tfwm.UsageError("It could not log in with secret.")
+
+    monkeypatch.setattr(examination, "open_agent", refuse)
+    arguments = {"task_args": {"password": "secret"}, "callback_args": {"a": {"key": ["secret"]}}}
+    run = write_run(tmp_path / "run", [], **arguments)
+    page = report(run)
+    assert "secret" not in page and "task_args.password: hidden" in page
+    assert "log in with secret" in capsys.readouterr().err
+    assert report(run, "--show_args").count("secret") == 3
+
+
+def test_a_log_that_was_fitted_in_python_is_found_again(tmp_path):
+    rows = [f"{np.cos(i / 9):.3f},{np.sin(i / 7):.3f}" for i in range(600)]
+    (tmp_path / "tank.csv").write_text("\n".join(["level,pump", *rows]))
+    data = tfwm.load_dataset(tmp_path / "tank.csv", observation="level", action="pump")
+    tiny_agent(data).fit(data, updates=0, logdir=tmp_path / "run", verbose=0)
+    assert "Open-loop predictions" in report(tmp_path / "run")
 
 
 def test_predictions_line_up_with_the_recorded_steps():

@@ -2,6 +2,7 @@
 
 import shutil
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -11,6 +12,8 @@ from tests.toy_envs import Toy
 from tfwm.experiments.groups import group_runs
 from tfwm.experiments.runs import find_runs
 from tfwm.run.checkpoints import read_agent
+from tfwm.run.provenance import Provenance, edited_files
+from tfwm.run.resuming import Request, default_run
 
 SHORT = ("--configs", "debug", "--task", TOY, "--steps", 10, "--eval_eps", 0)
 PAYING = "from tests.toy_envs import Toy\nclass Env(Toy):\n    def act(self, _): return {}\n"
@@ -85,6 +88,43 @@ def test_eval_from_another_folder_uses_the_runs_own_file(tmp_path, monkeypatch, 
     monkeypatch.chdir("../away")
     assert cli("eval", "../home/run", "--episodes", 1) == 0
     assert "mean return 20.00" in capsys.readouterr().out
+
+
+def test_code_that_was_edited_never_resumes_in_silence(tmp_path, capsys):
+    def train(pay, *words, command="train"):
+        (tmp_path / "env.py").write_text(PAYING.format(pay))
+        status = cli(command, *SHORT[:2], "--task", "env.py:Env", *SHORT[4:], *words)
+        return status, capsys.readouterr().err
+
+    assert train(1)[0] == 0
+    (first,) = tmp_path.glob("logdir/*")
+    shutil.copytree(first, "sweep/seed0")
+    for words, command in ((["--logdir", first], "train"), (["--logdir", "sweep"], "sweep")):
+        status, said = train(2, *words, command=command)
+        assert status == 2 and "env.py" in said and "--trust" in said
+    status, said = train(2)
+    assert status == 0 and "env.py, so this is a new run" in said and "Resuming" not in said
+    runs = find_runs(["logdir"])
+    assert [len(group.runs) for group in group_runs(runs)] == [1, 1]
+    for pay, run in enumerate(runs, start=1):
+        (tmp_path / "env.py").write_text(PAYING.format(pay))
+        config = read_agent(run.path).config
+        request = Request.read(["debug"], {"task": "env.py:Env"})
+        assert default_run(config, ["debug"], request)[0] == run.path
+    with pytest.raises(tfwm.UsageError, match="another version"):
+        tfwm.Agent("env.py:Env", "debug", eval_eps=0).fit(steps=1, logdir=first, verbose=0)
+    status, said = train(2, "--logdir", first, "--trust", "--steps", 11)
+    assert status == 0 and "goes on with the new one" in said
+    assert not edited_files(read_agent(first).provenance, config)
+
+
+def test_an_environment_object_is_known_by_its_name_code_and_arguments(caplog):
+    provenance = Provenance()
+    for arguments in ({"g": 9.0}, {"g": 9.0, "render_mode": "rgb_array"}):
+        provenance.note_environments([gymnasium.make("Pendulum-v1", **arguments)])
+    assert not caplog.text and provenance.environments[0].startswith("Pendulum-v1")
+    provenance.note_environments([gymnasium.make("Pendulum-v1", g=2.0)])
+    assert "another environment" in caplog.text
 
 
 def test_a_dataset_that_was_replaced_is_noticed(capsys):
