@@ -41,15 +41,15 @@ def _find_data(args: argparse.Namespace, run: Checkpoint) -> tuple[Dataset | Non
     config, stored = run.config, run.provenance
     arguments = stored.files[0][1] if stored.files else config.dataset_args
     given = load_tasks(args.dataset, arguments=arguments) if args.dataset else []
-    is_own = bool(given) and list(map(fingerprint, given)) == stored.data
-    own, training = given if is_own else recorded_data(stored, config), None
-    if own:
-        with open_sources(config, data=own, tasks=run.tasks) as sources:
+    is_same = bool(given) and list(map(fingerprint, given)) == stored.data
+    recorded, training = given if is_same else recorded_data(stored, config), None
+    if recorded:
+        with open_sources(config, data=recorded, tasks=run.tasks) as sources:
             training = sources.datasets[0]
-            if (is_own or not given) and stored.is_split and sources.held_out:
+            if (is_same or not given) and stored.is_split and sources.held_out:
                 return training, sources.held_out[0]
-    if given and not is_own:
-        if not own:
+    if given and not is_same:
+        if not recorded:
             log.warning("The run's own data is not at hand, so there is no linear model.")
         return training, conform(given[0], run.tasks[0].spaces, args.dataset, "the agent")
     if not stored.is_split:

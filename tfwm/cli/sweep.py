@@ -1,14 +1,11 @@
 """`tfwm sweep`. Every run's settings are checked before the first one starts."""
 
-import contextlib
 import logging
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from tfwm.agents.pairing import check_behaviors
 from tfwm.cli.flags import parse_flags
@@ -17,35 +14,35 @@ from tfwm.core.config.keys import flatten
 from tfwm.core.config.loading import load_config
 from tfwm.core.config.values import Count, Length, coerce
 from tfwm.core.errors import UsageError
-from tfwm.core.files import writing
 from tfwm.experiments.runs import Run
 from tfwm.experiments.sweep.local import run_locally
 from tfwm.experiments.sweep.slurm import Cluster
 from tfwm.experiments.sweep.trial import Trial, stored_run
+from tfwm.run.directory import RunDirectory, Worker
 from tfwm.run.resuming import Request
 from tfwm.run.trust import require_trusted_files
 
-_OWN_FLAGS = ("grid", "seeds", "logdir", "jobs", "slurm", "dry_run")
+_SWEEP_FLAGS = ("grid", "seeds", "logdir", "jobs", "slurm", "dry_run")
 _MOST_RUNS = 10_000
 
 log = logging.getLogger("tfwm")
 
 
 def sweep(words: Sequence[str]) -> int:
-    own, common = _sort_flags(words)
-    if not (logdir := _single(own, "logdir", str)):
+    flags, common = _sort_flags(words)
+    if not (logdir := _single(flags, "logdir", str)):
         raise UsageError("A sweep needs a folder for its runs. Add --logdir DIR.")
-    folder, jobs = Path(logdir).expanduser(), _single(own, "jobs", Count)
+    folder, jobs = Path(logdir).expanduser(), _single(flags, "jobs", Count)
     if folder.is_file() or Run.read(folder):
         kind = "a file" if folder.is_file() else "a run directory"
         raise UsageError(f"logdir is {folder}, which is {kind}. Give the sweep its own folder.")
-    trials = _plan(folder, common, own.get("grid", []), _single(own, "seeds", Length))
-    if "dry_run" in own:
+    trials = _plan(folder, common, flags.get("grid", []), _single(flags, "seeds", Length))
+    if "dry_run" in flags:
         print("\n".join(trial.command for trial in trials if not trial.is_finished()))
         return 0
-    pairs = [option.partition("=") for option in own.get("slurm", [])]
-    cluster = Cluster({key: value or True for key, _, value in pairs}) if "slurm" in own else None
-    with _locked(folder):
+    pairs = [option.partition("=") for option in flags.get("slurm", [])]
+    cluster = Cluster({key: value or True for key, _, value in pairs}) if "slurm" in flags else None
+    with RunDirectory(folder, Worker()):  # Only for its lock, which keeps a second sweep out.
         left = [trial for trial in trials if not trial.is_finished()]
         log.info(
             "%d of the %d runs in %s are finished.", len(trials) - len(left), len(trials), folder
@@ -60,26 +57,27 @@ def sweep(words: Sequence[str]) -> int:
 
 def _sort_flags(words: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The values of the sweep's own flags, and the words that are for `tfwm train`."""
-    own: dict[str, list[str]] = {}
+    flags: dict[str, list[str]] = {}
     common: list[str] = []
     target = common
     for word in words:
         name, equals, value = word[2:].partition("=")
         if not word.startswith("--"):
             target.append(word)
-        elif name.replace("-", "_") in _OWN_FLAGS:
-            target = own.setdefault(name.replace("-", "_"), [])
-            target += [value] * bool(equals)
+        elif name.replace("-", "_") in _SWEEP_FLAGS:
+            target = flags.setdefault(name.replace("-", "_"), [])
+            if equals:
+                target.append(value)
         else:
             target = common
             target.append(word)
-    return own, common
+    return flags, common
 
 
-def _single(own: dict[str, list[str]], name: str, hint: Any) -> Any:
-    if name in own and len(own[name]) != 1:
-        raise UsageError(f"--{name} takes one value, but was given {len(own[name])}.")
-    return coerce(name, own[name][0], hint) if name in own else None
+def _single(flags: dict[str, list[str]], name: str, hint: Any) -> Any:
+    if name in flags and len(flags[name]) != 1:
+        raise UsageError(f"--{name} takes one value, but was given {len(flags[name])}.")
+    return coerce(name, flags[name][0], hint) if name in flags else None
 
 
 def _plan(folder: Path, common: list[str], entries: list[str], seeds: int | None) -> list[Trial]:
@@ -114,19 +112,6 @@ def _trial(path: Path, words: list[str]) -> Trial:
     if stored := stored_run(path):
         config = stored.resume(Request.read(presets, overrides), trust=trust)
     frames = config.steps if config.online or not config.dataset else 0
-    return Trial(path, (*words, f"--logdir={path}"), frames, config.updates * bool(config.dataset))
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / ".sweep.lock", blocking=False)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(f"Another sweep is running in {folder}. Wait, or stop it.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    return Trial(
+        path, (*words, f"--logdir={path}"), frames, config.updates if config.dataset else 0
+    )

@@ -17,7 +17,7 @@ from tfwm.core.rows import Array
 from tfwm.run.metrics import read_metrics, series
 
 _RELIABLE_EPISODES = 10  # An evaluation of fewer is believed only if its neighbour agrees.
-_STRETCHES = 10  # Into which training episodes are pooled, to stand in for evaluations.
+_SEGMENTS = 10  # Into which training episodes are pooled, to stand in for evaluations.
 _LOSS_SCALE_SKIPS = 25  # float16 skips up to these while its loss scale settles.
 _COUNTERS = ("step", "frames", "updates", "train_episodes")
 _ENDINGS = ("_return", "_error", "/skipped")
@@ -80,13 +80,13 @@ class History:
 
     @functools.cached_property
     def training(self) -> Array:
-        """[2, T]: the same for stretches of the episodes that the task behaviour collected."""
+        """[2, T]: the same for segments of the episodes that the task behaviour collected."""
         start: float = self.random_level.frames if self.random_level else 0
         if self.settings["expl_behavior"] != "greedy":
             start = max(start, self.settings["expl_until"] or np.inf)
         lines = [line for line in self._episodes if line["frames"] > start and line["updates"]]
         means, counts = _returns_and_counts(lines)
-        parts = np.array_split(np.arange(len(lines)), _STRETCHES)
+        parts = np.array_split(np.arange(len(lines)), _SEGMENTS)
         points = [
             (lines[part[-1]]["step"], np.average(means[part], weights=counts[part]))
             for part in parts
@@ -181,11 +181,12 @@ def _collapse(history: History) -> Finding | None:
         f"The return was {figure(scores.max())} at step {steps[scores.argmax()]:,.0f}, and is "
         f"{figure(scores[-1])} at step {steps[-1]:,.0f}."
     )
-    advice = (
-        *["Use the best checkpoint, with --checkpoint best."] * evaluated,
+    advice: tuple[str, ...] = (
         "Lower the learning rates, or raise batch_size.",
         "If replay_capacity is below the run's length, raise it, so that old failures are kept.",
     )
+    if evaluated:
+        advice = ("Use the best checkpoint, with --checkpoint best.", *advice)
     lasted = bool(scores[-2:].max() < halfway)
     return Finding("collapsed", "It collapsed after its best", evidence, advice, lasted)
 

@@ -78,8 +78,8 @@ class StoredRun:
         """Its settings with what is now asked for. Says which it keeps that a new run would not."""
         before, settings = self.stored.settings, dict(self.stored.settings)
         # Only what other presets would change: a later version may have retuned the run's own.
-        own, given = requested(self.stored.presets, {}), requested(request.presets, {})
-        merge(settings, {key: value for key, value in given.items() if value != own.get(key)})
+        stored, given = requested(self.stored.presets, {}), requested(request.presets, {})
+        merge(settings, {key: value for key, value in given.items() if value != stored.get(key)})
         merge(settings, request.chosen)
         config = check_behaviors(to_config(settings))
         require_same_learning(self.path, before, config, self.checkpoint.provenance.code)
@@ -100,10 +100,10 @@ class StoredRun:
             raise UsageError(untrusted)
         return config
 
-    def _departures(self, request: Request, own: Settings) -> list[str]:
-        """The keys in which `own` differs from what a new run of `request` would have."""
+    def _departures(self, request: Request, settings: Settings) -> list[str]:
+        """The keys in which `settings` differ from what a new run of `request` would have."""
         fresh = request.settings(pixels=self._has_images)
-        return learning_changes(fresh, own, self.checkpoint.provenance.code)
+        return learning_changes(fresh, settings, self.checkpoint.provenance.code)
 
     @property
     def _has_images(self) -> bool:
@@ -123,9 +123,11 @@ def default_run(
     names += sorted(Path(name).stem if is_file(name) else resolve_preset(name) for name in presets)
     name = re.sub(r"[^\w.-]+", "_", "-".join([*names, f"seed{config.seed}"]))[-200:]
     settings = to_settings(config)
-    own = [(key, plain(settings[key])) for key in sorted(request.chosen) if key not in MAY_CHANGE]
+    chosen = [
+        (key, plain(settings[key])) for key in sorted(request.chosen) if key not in MAY_CHANGE
+    ]
     usual = Path("logdir", name)
-    other = Path("logdir", f"{name}-{hashlib.sha256(repr(own).encode()).hexdigest()[:6]}")
+    other = Path("logdir", f"{name}-{hashlib.sha256(repr(chosen).encode()).hexdigest()[:6]}")
     versions = itertools.chain([other], (Path(f"{other}-{n}") for n in itertools.count(2)))
     taken = list(itertools.takewhile(Path.exists, versions))
     notice = ""

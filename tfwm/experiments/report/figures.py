@@ -132,8 +132,8 @@ def action_histograms(actions: Actions) -> bytes:
             (actions.chosen, {"label": "evaluation", "color": _MODEL, "alpha": 0.6}),
             (actions.draws[0], {"label": "sampled", "color": _TRUTH, "histtype": "step"}),
         ):
-            own = np.clip(low + (high - low) * values[:, index], edges[0], edges[-1])
-            axes.hist(own, edges, **style)
+            clipped = np.clip(low + (high - low) * values[:, index], edges[0], edges[-1])
+            axes.hist(clipped, edges, **style)
         axes.set(title=names[index], yticks=[])
         axes.locator_params(axis="x", nbins=4, integer=bool(count))
     return _svg(figure, legend=panels[0])

@@ -52,7 +52,7 @@ def run_locally(trials: Sequence[Trial], jobs: int | None) -> int:
     free, waiting = share_machine(jobs, len(trials)), list(trials)
     running: dict[subprocess.Popen[bytes], tuple[Trial, Slot]] = {}
     elsewhere: set[Trial] = set()
-    failures: list[int] = []
+    statuses: list[int] = []
     log.info("Training %d at a time. Each run writes its output to its train.log.", len(free))
     with _noting_signals() as received:
         try:
@@ -74,7 +74,7 @@ def run_locally(trials: Sequence[Trial], jobs: int | None) -> int:
                 for process in [x for x in running if x.poll() is not None and not received]:
                     trial, slot = running.pop(process)
                     free.append(slot)
-                    failures += [process.returncode] * bool(process.returncode)
+                    statuses.append(process.returncode)
                     _announce(trial, process.returncode, len(waiting) + len(running))
         finally:
             for process in running:
@@ -84,7 +84,7 @@ def run_locally(trials: Sequence[Trial], jobs: int | None) -> int:
     if received:
         log.info("The runs have saved. The same command resumes.")
         return 128 + received[0]
-    if failures:
+    if failures := [status for status in statuses if status]:
         log.error("%d of %d runs failed. The same command retries.", len(failures), len(trials))
         return 2 if failures == [2] * len(trials) else 1
     return 0
