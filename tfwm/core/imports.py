@@ -177,7 +177,8 @@ def _find_top(name: str, folder: Path) -> ModuleSpec | None:
 
 def _find_installed(name: str, folder: Path) -> ModuleSpec | None:
     """What Python finds by itself, unless that is the user's module anyway."""
-    specs = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not _FINDER)
+    finders = [x for x in sys.meta_path if x is not _FINDER and hasattr(x, "find_spec")]
+    specs = (finder.find_spec(name, None) for finder in finders)
     usual, users = next(filter(None, specs), None), PathFinder.find_spec(name, _places(folder))
     return None if usual and users and users.origin and usual.origin == users.origin else usual
 
@@ -225,7 +226,7 @@ class _UserFinder:
         """None if it is a library that imports."""
         folder = None
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
-            module, loader = frame.f_globals.get("__name__", ""), frame.f_globals.get("__loader__")
+            module, loader = str(frame.f_globals.get("__name__")), frame.f_globals.get("__loader__")
             if isinstance(loader, _UserLoader):
                 return loader.folder
             if module == __name__:
