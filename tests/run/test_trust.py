@@ -124,7 +124,11 @@ def test_code_that_is_named_now_or_that_is_not_there_needs_no_flag(forge):
 
 def test_a_run_that_its_user_trained_beside_its_code_needs_no_flag():
     write({"mine/env.py": PLAIN})
-    assert cli(*train_words("mine", "--steps", 5, "--eval_eps", 0, task="mine/env.py:make")) == 0
+    stub = ("--method", f"{ROOT}/tests/run/probe.py:Probe")
+    assert (
+        cli(*train_words("mine", "--steps", 5, "--eval_eps", 0, *stub, task="mine/env.py:make"))
+        == 0
+    )
     assert tfwm.load("mine").config.task == ("mine/env.py:make",)
 
 

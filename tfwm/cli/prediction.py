@@ -8,11 +8,11 @@ from typing import Any
 from tfwm.agents.pairing import can_decode
 from tfwm.cli.startup import load_tensorflow
 from tfwm.core.errors import UsageError
-from tfwm.data.dataset import Dataset, conform
+from tfwm.data.dataset import Dataset, conform, fingerprint
 from tfwm.data.load import load_tasks
 from tfwm.run.checkpoints import Checkpoint
 from tfwm.run.prediction_error import PREDICTORS, prediction_error
-from tfwm.run.provenance import fingerprint, recorded_data
+from tfwm.run.provenance import recorded_data
 from tfwm.run.sources import open_sources
 
 log = logging.getLogger("tfwm")

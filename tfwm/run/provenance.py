@@ -20,7 +20,7 @@ from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.imports import digest, named_code, source_files, value_of
 from tfwm.core.literals import encode
-from tfwm.data.dataset import Dataset, checksum
+from tfwm.data.dataset import Dataset, fingerprint
 from tfwm.data.load import load_tasks
 
 Code: TypeAlias = dict[str, list[str]]
@@ -94,13 +94,6 @@ def require_same_code(run: object, stored: Provenance, config: Config, *, trust:
             "--trust (trust=True in Python)."
         )
     log.warning("%s It goes on with the new one, and the steps recorded so far.", problem)
-
-
-def fingerprint(dataset: Dataset) -> str:
-    """Its totals, and a checksum of a fixed sample of its rows."""
-    score = f", mean return {dataset.mean_return:.9g}" if dataset.has_rewards else ""
-    totals = f"{dataset.episodes:,} episodes, {dataset.steps:,} steps{score}"
-    return f"{totals}, checksum {checksum(dataset):08x}"
 
 
 def require_same_data(run: Path, stored: Provenance, data: Sequence[str]) -> None:
