@@ -10,6 +10,7 @@ import pytest
 
 import tfwm
 from tfwm.cli.main import main
+from tfwm.core.config.loading import _is_method, preset_names
 from tfwm.data.replay import Replay
 from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
@@ -18,6 +19,7 @@ from tfwm.run.collector import Collector
 ROOT = Path(__file__).parents[1]
 TOYS = ROOT / "tests" / "toy_envs.py"
 TOY = f"{TOYS}:Toy"
+METHOD_PRESETS = list(filter(_is_method, preset_names()))
 
 
 def quick_first(count, cases):

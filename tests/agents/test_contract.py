@@ -14,9 +14,12 @@ from tests.helpers import (
     train_on,
 )
 from tests.toy_envs import Toy
-from tfwm.core.registry import EXPLORERS, TASK_BEHAVIORS
+from tfwm.core import registry
+from tfwm.core.registry import EXPLORERS
 
-BEHAVIORS = sorted({*TASK_BEHAVIORS, *EXPLORERS} - {"greedy"})
+# Whatever is registered, but for those that only stand in for another under some method.
+STAND_INS = {b for x in registry._methods.values() for a, b in x.behaviors.items() if a != b}
+BEHAVIORS = sorted(set(registry._BUILT_IN_BEHAVIORS) - STAND_INS - {"greedy"})
 SPACES = list(itertools.product(["vector", "image"], ["continuous", "discrete"]))
 # Each pass over the behaviours shifts the spaces by one, so the first pass meets all of both.
 CASES = [
@@ -32,7 +35,7 @@ CASES = [
 @pytest.mark.parametrize(("behavior", "observation", "action"), quick_first(len(BEHAVIORS), CASES))
 def test_behavior_contract(behavior, observation, action):
     env = Toy(observation, action)
-    key = "behavior" if behavior in TASK_BEHAVIORS else "expl_behavior"
+    key = "expl_behavior" if behavior in EXPLORERS and behavior != "random" else "behavior"
     agent = tiny_agent(env, **{key: behavior}, world_model={"free_nats": 0})
     before = named_weights(agent)
     history = agent.fit(env, steps=100, verbose=0).history  # Toy refuses any illegal action.

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.helpers import named_weights, same_weights, tiny_agent
+from tests.helpers import METHOD_PRESETS, named_weights, same_weights, tiny_agent
 from tests.toy_envs import MixedObservations
+from tfwm.core.config.loading import load_config
+from tfwm.core.registry import _BUILT_IN_METHODS
 
-METHODS = ["idql", "ibc", "diffusion_bc", "tdmpc2", "mppi", "plan2explore", "model_loss"]
-METHODS += ["dreamer_v1", "dreamer_v2", "dreamer_v3", "r2dreamer", "flow_bc", "q_chunking"]
+METHODS = [*METHOD_PRESETS, "mppi", "plan2explore", "model_loss"]
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +51,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_survives_an_overflow(method, r
     assert [name for name in weights if not np.isfinite(weights[name]).all()] == []
     assembly.sample = sample
     assert np.isfinite(fit(resumed, 2)["loss"]).all()
+
+
+def test_every_registered_method_has_a_preset_that_these_tests_run():
+    assert {load_config([name]).method for name in METHOD_PRESETS} == set(_BUILT_IN_METHODS)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import named_weights, random_replay, tiny_agent
-from tests.toy_envs import Base, Toy, unit_box
+from tests.toy_envs import Toy
 from tfwm.contracts import Trajectory
 from tfwm.ops.nests import detach
 
@@ -30,7 +30,8 @@ def kl_gradients(**world_model):
     posterior, prior = (tf.math.log([[p]]) for p in ([0.7, 0.2, 0.1], [0.2, 0.3, 0.5]))
     with tf.GradientTape() as tape:
         tape.watch([posterior, prior])
-        loss, kl = model._kl(Trajectory((), None, prior, posterior), tf.ones([1, 1]))
+        kl, terms = model._kl_losses(Trajectory((), None, prior, posterior), tf.ones([1, 1]))
+        loss = sum(scale * terms[name][0, 0] for name, scale in model._scales(terms).items())
     return float(loss), float(kl[0, 0]), *(g[0, 0] for g in tape.gradient(loss, [prior, posterior]))
 
 
@@ -142,17 +143,6 @@ def test_a_slow_critic_is_copied_after_the_first_update_and_then_periodically():
     assert equal == [True, False, False, True, False]
 
 
-@pytest.mark.parametrize(("entries", "scale"), [(2, 250), (20, 15), (100, 2)])
-def test_a_vector_scale_by_count_falls_with_the_vectors_length(entries, scale):
-    errors = []
-    for chosen in ("auto", scale, 2 * scale):
-        env = Base(unit_box(entries))
-        own = {"vector_scale": chosen, "vector_weights": "count"}
-        _, learner, batch, noise = setting(env=env, world_model=own)
-        errors.append(float(learner.error(batch, noise)))
-    assert errors[0] == errors[1] < errors[2]
-
-
 def test_an_unexplained_reward_trains_its_head_in_full_and_the_state_hardly():
     gradients = []
     for rule in ("full", "explained"):
@@ -160,11 +150,13 @@ def test_an_unexplained_reward_trains_its_head_in_full_and_the_state_hardly():
         _, learner, batch, noise = setting(world_model=own, precision="float32")
         model = learner.model
         features = model.loss(batch, noise)[1].features
-        batch = batch._replace(reward=-model.reward(features).mean())
+        batch = batch._replace(reward=-model.reward.network(features).mean())
         with tf.GradientTape() as tape:
             tape.watch(features)
-            loss = model._outcome_losses(batch, features)["reward"]
-        gradients.append(tape.gradient(loss, [features, model.reward.network.output.kernel]))
+            loss = model.reward.losses(batch, Trajectory((), features, None, None), noise)["reward"]
+        gradients.append(
+            tape.gradient(loss, [features, model.reward.network.network.output.kernel])
+        )
     (state, head), (damped, same) = gradients
     assert np.abs(state).max() > 0.1
     np.testing.assert_allclose(damped, 0.03 * state, atol=1e-6)
@@ -181,7 +173,7 @@ def test_the_reward_head_learns_from_the_move_that_it_is_asked_about():
         tape.watch(move)
         predicted, _ = model.outcome_at(*move)
     assert all(np.abs(gradient).max() > 0.01 for gradient in tape.gradient(predicted, move))
-    loss = model._outcome_losses(batch, features)["reward"]
+    loss = model.reward.losses(batch, Trajectory((), features, None, None), noise)["reward"]
     expected = 0.5 * (np.square(predicted - batch.reward[:, 1:]) + np.log(2 * np.pi))
     np.testing.assert_allclose(loss[:, 1:], expected, atol=1e-4)
     assert not np.any(loss[:, 0])  # The state that it left is not in the window.

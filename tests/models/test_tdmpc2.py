@@ -8,13 +8,14 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tfwm.behaviors.mppi import MPPI
-from tfwm.behaviors.q_networks import Proposal
+from tfwm.behaviors.prior_distribution import Proposal
 from tfwm.behaviors.q_prior import QPrior
 from tfwm.contracts import Batch, Shapes
 from tfwm.core.config.loading import load_config
 from tfwm.models.tdmpc2 import LatentModel
 from tfwm.nn.actions import uniform_action
 from tfwm.nn.execution import Execution
+from tfwm.nn.layers import Split
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import detach, each, merge_axes
@@ -126,7 +127,7 @@ def test_reward_and_value_start_at_zero_with_distinct_members_and_an_equal_targe
     state = first_state(model, batch)
     assert_allclose(model.step(state, batch.action[:, 1], NOISE)[1], 0, atol=1e-5)
     assert_allclose(guide.value(state, NOISE), 0, atol=1e-5)
-    assert not np.allclose(*guide.q.first.dense.kernel.numpy())
+    assert not np.allclose(*guide.q.hidden[0].dense.kernel.numpy())
     assert_array_equal(weights_of(guide.target.network), weights_of(guide.q))
 
 
@@ -231,7 +232,7 @@ def test_dropout_differs_between_members_and_is_off_in_planning():
     assert_array_equal(guide.value(state, NOISE), shaken(dropout=0)[1].value(state, NOISE))
     for weight in guide.q.trainable_variables:
         weight.assign(tf.stack([weight[0], weight[0]]))
-    inputs = state.latent, tf.zeros([ROWS, 2]), Noise.from_seed(0)
+    inputs = Split(state.latent, tf.zeros([ROWS, 2])), Noise.from_seed(0)
     assert np.allclose(*guide.q.pair(*inputs).numpy().T)
     assert not np.allclose(*guide.q.pair(*inputs, dropout=NOISE).numpy().T)
 
@@ -239,21 +240,22 @@ def test_dropout_differs_between_members_and_is_off_in_planning():
 @pytest.mark.parametrize("rows_agree", [True, False])
 def test_running_only_the_pair_in_use_gives_the_same_values(rows_agree):
     model, guide = shaken(critics=5)
-    inputs = first_state(model, windows()).latent, tf.zeros([ROWS, 2])
+    inputs = Split(first_state(model, windows()).latent, tf.zeros([ROWS, 2]))
     for seed in range(3):
         noise = Noise.from_seed(seed).expand(ROWS)
         if rows_agree:
             noise = each(lambda keys: tf.repeat(keys[:1], ROWS), noise)
-        expected = random_pair(tf.transpose(guide.q(*inputs).mean()), noise)
-        assert_allclose(guide.q.pair_by_row(*inputs, noise), expected, rtol=1e-5, atol=1e-6)
+        expected = random_pair(tf.transpose(guide.q(inputs).mean()), noise)
+        assert_allclose(guide.q.pair_by_row(inputs, noise), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_q_equals_a_network_on_its_inputs_side_by_side():
     model, guide = shaken(critics=3)
     batch = windows()
     inputs = [first_state(model, batch).latent, batch.action[:, 0]]
-    expected = guide.q.rest(guide.q.first(tf.concat(inputs, -1)))
-    assert_allclose(guide.q(*inputs).logits, expected, atol=1e-5)
+    first, second = guide.q.hidden
+    expected = guide.q.output(second(first(tf.concat(inputs, -1))))
+    assert_allclose(guide.q(Split(*inputs)).logits, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("horizon", [1, 3])

@@ -8,9 +8,10 @@ from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import (
-    actor_loss,
+    dynamics_gain,
     precision,
     prediction_errors,
+    reinforce_gain,
     reward_moments,
     reward_trust,
 )
@@ -25,17 +26,15 @@ def test_a_trade_at_a_loss_is_refused_only_by_the_first_return(from_start, expec
         tape.watch(amount)
         reward = tf.stack([-1.5 * amount, amount, 0 * amount])  # Pay 1.5 now, and gain 1 later.
         returns = lambda_returns(reward, ones, 0 * ones, 1.0)
-        settings = {"scale": 1.0, "dynamics_share": 1.0, "from_start": from_start}
-        loss = actor_loss(returns, ones, None, 0 * ones, ones, **settings)
+        loss = -dynamics_gain(returns, ones, from_start=from_start)
     np.testing.assert_allclose(tape.gradient(loss, amount), [expected], rtol=1e-5)
 
 
 def test_reinforce_weighs_each_log_probability_by_its_advantage():
     returns, values, log_prob = (tf.constant([[a, b]]) for a, b in ([5.0, 1], [1.0, 3], [-1.0, -2]))
-    settings = {"scale": 2.0, "dynamics_share": 0.0, "from_start": True}
     with tf.GradientTape() as tape:
         tape.watch([returns, log_prob])
-        loss = actor_loss(returns, values, log_prob, 0.0, tf.constant([[1, 0.5]]), **settings)
+        loss = -reinforce_gain(returns, values, log_prob, tf.constant([[1, 0.5]])) / 2
     through_returns, gradient = tape.gradient(loss, [returns, log_prob])
     assert through_returns is None
     np.testing.assert_allclose(gradient, [[-1, 0.25]])
