@@ -3,13 +3,16 @@
 import gzip
 import io
 import json
+import lzma
 import shutil
 import zipfile
 from pathlib import Path
 
+import h5py
 import numcodecs
 import numpy as np
 import pytest
+import scipy.io
 import zarr
 
 from tests.data import test_readers as formats
@@ -78,6 +81,8 @@ def test_what_stands_in_for_a_file_is_named(tmp_path, caplog, write, name):
         (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code>', "server's error message"),
         (b"Entry not found", "server's error message"),
         (gzip.compress(b"data", mtime=0), "gzip"),
+        (lzma.compress(b"data"), "xz. Unpack"),
+        (b"BM and CWS are magic numbers too", "text that starts 'BM"),
         (zipped("demos.hdf5"), "zip"),
         (bytes(1000), "unfinished download"),
     ],
@@ -87,6 +92,32 @@ def test_a_file_of_another_kind_is_named(tmp_path, read, content, cause):
     (tmp_path / "file.h5").write_bytes(content)
     with pytest.raises(UsageError, match=f"file.h5 .*{cause}"):
         read(tmp_path / "file.h5")
+
+
+def matlab_7_3(path):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["data"] = np.zeros((3, 9))
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file, Platform: GLNXA64")
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "cause"),
+    [
+        ("a.mat", lambda path: scipy.io.savemat(path, {"y": [1.0]}, format="4"), "MATLAB"),
+        ("a.mat", lambda path: scipy.io.savemat(path, {"y": [1.0]}), "MATLAB.*writetable"),
+        ("a.mat", matlab_7_3, "MATLAB"),
+        ("a.mcap", lambda path: path.write_bytes(b"\x89MCAP0\r\n\x01"), "MCAP"),
+        ("a.bag", lambda path: path.write_bytes(b"#ROSBAG V2.0\n"), "ROS bag"),
+        ("a.ulg", lambda path: path.write_bytes(b"ULog\x01\x12\x35\x01"), "ULog.*ulog2csv"),
+    ],
+)
+def test_a_recording_that_is_not_read_is_named(tmp_path, name, write, cause):
+    write(tmp_path / name)
+    for path in (tmp_path / name, tmp_path):
+        for columns in ({}, {"observation": "y", "action": "u"}):
+            with pytest.raises(UsageError, match=f"{name} is .*{cause}"):
+                load_dataset(path, **columns)
 
 
 def test_a_zip_directory_that_hides_arrays_is_damage(tmp_path):

@@ -11,7 +11,7 @@ from tfwm.core.spaces import Leaf
 from tfwm.data.action_fitting import outline
 from tfwm.data.dataset import Dataset
 from tfwm.data.load import load_tasks
-from tfwm.data.readers.logs.names import ROLES
+from tfwm.data.readers.logs.names import KEYS
 
 
 def parse_columns(words: Sequence[str]) -> dict[str, Any]:
@@ -21,8 +21,8 @@ def parse_columns(words: Sequence[str]) -> dict[str, Any]:
     presets, overrides = parse_flags(words)
     for key in overrides:
         if key.partition(".")[0] != "dataset_args":
-            flags = ["--json", "--configs", *(f"--dataset_args.{role}" for role in ROLES)]
-            hint = suggest(f"--dataset_args.{key}" if key in ROLES else f"--{key}", flags)
+            flags = ["--json", "--configs", *(f"--dataset_args.{name}" for name in KEYS)]
+            hint = suggest(f"--dataset_args.{key}" if key in KEYS else f"--{key}", flags)
             raise UsageError(f"Unknown argument '--{key}'. {hint}")
     return load_config(presets, overrides).dataset_args if words else {}
 

@@ -1,8 +1,11 @@
 """Says what a file really is, where that is not what its name promises."""
 
+import codecs
 import errno
 import re
 from pathlib import Path
+
+import filetype
 
 from tfwm.core.errors import UsageError
 
@@ -27,17 +30,23 @@ STAND_INS = {
         "download it again."
     ),
 }
-OTHER_FORMATS = {
-    rb"\x1f\x8b": "compressed with gzip, so unpack it first",
-    rb"BZh": "compressed with bzip2, so unpack it first",
-    rb"\xfd7zXZ": "compressed with xz, so unpack it first",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd, so unpack it first",
-    rb"7z\xbc\xaf|Rar!|(?s:.){257}ustar": "an archive, so unpack it first",
-    rb"\x93NUMPY": "a single NumPy array",
-    rb"\x89HDF": "HDF5",
-    rb"PK\x03\x04": "a zip or .npz archive",
-    rb"PAR1": "a Parquet table",
-    rb"\x00+\Z": "zeros at its start, as an unfinished download leaves",
+_CONVERT = "Save the signals that you need as CSV or Parquet, with"
+# Recordings that tfwm does not read.
+RECORDINGS = {
+    b"MATLAB 5.0 MAT": f"a MATLAB MAT-file. {_CONVERT} writetable or writematrix",
+    b"MATLAB 7.3 MAT": f"a MATLAB MAT-file. {_CONVERT} writetable or writematrix",
+    b"\x89MCAP": f"an MCAP recording. {_CONVERT} PlotJuggler or the mcap package",
+    b"#ROSBAG V": f"a ROS bag. {_CONVERT} 'rostopic echo -p'",
+    b"ULog\x01\x12\x35": f"a PX4 ULog file. {_CONVERT} pyulog's ulog2csv",
+}
+# What the filetype package does not know, or would call an archive.
+OTHER_FORMATS = RECORDINGS | {
+    b"\x93NUMPY": "a single NumPy array",
+    b"\x89HDF": "HDF5",
+    b"PK\x03\x04": "a zip or .npz archive",
+    b"PAR1": "a Parquet table",
+    b"\xd0\xcf\x11\xe0": "an old Office file, such as .xls. Save it as .xlsx",
+    bytes(HEAD_BYTES): "zeros at its start, as an unfinished download leaves",
 }
 SYSTEM_ADVICE = {
     errno.ENOENT: "It is missing; the copy or download of the dataset may be incomplete.",
@@ -74,14 +83,32 @@ def refuse_stand_in(head: bytes, name: object) -> None:
             raise UsageError(f"{name} is {what}")
 
 
+def is_text(head: bytes) -> bool:
+    is_utf_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return bool(head) and (is_utf_16 or not re.search(rb"[\x00-\x08]", head))
+
+
 def identify(head: bytes) -> str | None:
     """What a file that starts like this is, to follow the words "it is"."""
-    for pattern, what in OTHER_FORMATS.items():
-        if re.match(pattern, head):
+    if not head:
+        return "empty"
+    for magic, what in OTHER_FORMATS.items():
+        if head.ljust(HEAD_BYTES, b"\0").startswith(magic):
             return what
     if re.fullmatch(rb"[\s -~]+", head):
         return f"text that starts {head[:40].decode()!r}"
-    return None if head else "empty"
+    if kind := filetype.archive_match(head):
+        return f"of the type {kind.mime}. Unpack or convert it first"
+    return None
+
+
+def refuse_recording(path: Path) -> None:
+    """MATLAB's newer files are HDF5 inside, and its oldest have no magic number."""
+    head = require_content(path)
+    if head.startswith(tuple(RECORDINGS)):
+        raise UsageError(f"{path} is {identify(head)}.")
+    if path.suffix.lower() == ".mat" and not identify(head):
+        raise UsageError(f"{path} is {RECORDINGS[b'MATLAB 5.0 MAT']}.")
 
 
 def refuse_other_format(path: Path, magic: bytes, format: str) -> None:

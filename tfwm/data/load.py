@@ -6,12 +6,12 @@ import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfwm.core.errors import UsageError
 from tfwm.data.assemble import assemble
 from tfwm.data.dataset import Dataset
-from tfwm.data.diagnosis import identify, require_content, require_target
+from tfwm.data.diagnosis import identify, is_text, refuse_recording, require_content, require_target
 from tfwm.data.fields import reading
 from tfwm.data.paths import warn_of_outward_links
 from tfwm.data.readers import (
@@ -31,6 +31,10 @@ from tfwm.data.readers import (
 )
 from tfwm.data.readers.containers import open_npz
 from tfwm.data.readers.logs.names import Columns, Names
+from tfwm.data.readers.logs.options import Options
+
+if TYPE_CHECKING:
+    import pandas
 
 # A file's format is that of the first of these fields that it has.
 HDF5_FIELDS = {
@@ -61,7 +65,7 @@ FOLDER_FILES = {
 }
 ADVICE = (
     "tfwm reads Minari, D4RL, d3rlpy, robomimic, Dreamer, DPPO, stable-baselines, imitation, "
-    "Diffusion Policy, LeRobot and RLDS datasets, CSV and Parquet logs, and its own runs. "
+    "Diffusion Policy, LeRobot and RLDS datasets, CSV, Excel and Parquet logs, and its own runs. "
     "Pass anything else to tfwm.Dataset.from_arrays."
 )
 
@@ -69,17 +73,19 @@ log = logging.getLogger("tfwm")
 
 
 def load_dataset(
-    path: str | os.PathLike[str],
+    path: "str | os.PathLike[str] | pandas.DataFrame",
     *,
     observation: Names | Mapping[str, Names] | None = None,
     action: Names | Mapping[str, Names] | None = None,
-    reward: str | None = None,
+    reward: str | int | None = None,
     episode: Names | None = None,
     time: Names | None = None,
+    **options: Any,
 ) -> Dataset:
-    """Reads a file or folder of recorded episodes, or the replay of a run.
+    """Reads a file or folder of recorded episodes, the replay of a run, or a pandas DataFrame.
 
-    The keywords name the columns of a CSV or Parquet log, or of a folder of logs.
+    The keywords name the columns of a log: text, a workbook, Parquet, a folder of them, or the
+    DataFrame. Numbers count the columns from 0.
 
     Args:
         observation: The readings, which become one vector in this order. A dict of such lists
@@ -88,9 +94,11 @@ def load_dataset(
         reward: What that action earned.
         episode: A label that the rows of an episode share.
         time: Numbers or dates. A gap in them starts a new episode.
+        options: What a log leaves open: `separator`, `decimal`, `header`, `skip_rows`, `encoding`,
+            `sheet`, `time_format` and `missing`. A refusal names the one that is needed.
     """
     columns = {"observation": observation, "action": action, "reward": reward}
-    tasks = load_tasks(path, arguments=columns | {"episode": episode, "time": time})
+    tasks = load_tasks(path, arguments=columns | {"episode": episode, "time": time} | options)
     if len(tasks) > 1:
         raise UsageError(
             f"{path} holds {len(tasks)} tasks. Choose one by its folder, such as episodes/task-0."
@@ -99,7 +107,9 @@ def load_dataset(
 
 
 def load_tasks(
-    path: str | os.PathLike[str], pixels: bool = True, arguments: Mapping[str, Any] | None = None
+    path: "str | os.PathLike[str] | pandas.DataFrame",
+    pixels: bool = True,
+    arguments: Mapping[str, Any] | None = None,
 ) -> list[Dataset]:
     """A dataset for each task of a multi-task run; for anything else, a list of one.
 
@@ -108,29 +118,39 @@ def load_tasks(
         arguments: The keywords of `load_dataset`.
     """
     columns = Columns.from_arguments(arguments or {})
-    tasks = _read(path, columns, pixels)
+    options = Options.from_arguments(arguments or {})
+    if not isinstance(path, str | os.PathLike):
+        episodes = logs.read_frame(path, columns, options)
+        return [Dataset(assemble(episodes, "dataframe", "the DataFrame"))]
+    tasks = _read(path, columns, options, pixels)
+    stored = columns.to_arguments() | options.to_arguments()
     for dataset in tasks:
-        dataset._file = str(Path(path).expanduser().absolute()), columns.to_arguments()
+        dataset._file = str(Path(path).expanduser().absolute()), stored
     return tasks
 
 
-def _read(path: str | os.PathLike[str], columns: Columns, pixels: bool) -> list[Dataset]:
+def _read(
+    path: str | os.PathLike[str], columns: Columns, options: Options, pixels: bool
+) -> list[Dataset]:
     source = Path(path).expanduser()
     with reading(source):
         require_target(source)
         if not os.fspath(path) or not (source.is_file() or source.is_dir()):
             raise UsageError(f"There is no dataset at '{path}': no such file or folder.")
         if files := _log_files(source, columns):
-            return [Dataset(assemble(logs.read(files, columns), logs.format_of(files[0]), source))]
-        if columns.names:
-            log.warning("%s is not a CSV or Parquet log, so the named columns do not apply.", path)
+            episodes = logs.read(files, columns, options)
+            return [Dataset(assemble(episodes, logs.format_of(files[0]), source))]
         if tasks := run.find_tasks(source):
-            return [Dataset(run.read(chunks, source, pixels)) for chunks in tasks]
-        reader = _folder_reader(source) if source.is_dir() else _file_reader(source)
-        if source.is_dir():
-            warn_of_outward_links(source)
-        format = reader.__name__.rpartition(".")[2]
-        return [Dataset(assemble(reader.read(source), format, source, pixels))]
+            datasets = [Dataset(run.read(chunks, source, pixels)) for chunks in tasks]
+        else:
+            reader = _folder_reader(source) if source.is_dir() else _file_reader(source)
+            if source.is_dir():
+                warn_of_outward_links(source)
+            format = reader.__name__.rpartition(".")[2]
+            datasets = [Dataset(assemble(reader.read(source), format, source, pixels))]
+    if columns.names:
+        log.warning("%s is not a log, so the named columns do not apply.", path)
+    return datasets
 
 
 def _log_files(path: Path, columns: Columns) -> list[Path]:
@@ -138,10 +158,13 @@ def _log_files(path: Path, columns: Columns) -> list[Path]:
     if path.is_dir():
         others = (*FOLDER_FILES, "config.yaml")
         is_other = any(os.path.lexists(path / name) for name in others) or any(path.glob("*.npz"))
-        return [] if is_other else logs.find_files(path)
+        return [] if is_other else logs.find_files(path, columns)
+    refuse_recording(path)
     head = require_content(path)
-    is_text = bool(columns.names) and b"\0" not in head
-    return [path] * (path.suffix.lower() in logs.SUFFIXES or head.startswith(b"PAR1") or is_text)
+    is_log = path.suffix.lower() in logs.SUFFIXES or head.startswith(b"PAR1")
+    return (
+        [path] if is_log or (is_text(head) and (columns.names or path.suffix in logs.TEXT)) else []
+    )
 
 
 def _folder_reader(path: Path) -> ModuleType:
@@ -159,6 +182,9 @@ def _folder_reader(path: Path) -> ModuleType:
                 return dreamer
     if files:
         raise UsageError(f"{path} is a folder of files. Name one of them, such as {files[0]}.")
+    for file in path.iterdir():
+        if file.suffix.lower() in (".mat", ".mcap", ".bag", ".ulg"):
+            refuse_recording(file)
     raise UsageError(f"{path} holds no dataset that tfwm knows. {ADVICE}")
 
 
@@ -188,7 +214,7 @@ def _zip_reader(path: Path) -> ModuleType:
     if any(name.endswith("/data.pkl") for name in names):
         raise UsageError(f"{path} is a PyTorch pickle, which is unsafe to load. {ADVICE}")
     if "xl/workbook.xml" in names:
-        raise UsageError(f"{path} is an Excel workbook. Save the log's sheet as 'CSV UTF-8'.")
+        raise UsageError(f"{path} is an Excel workbook. Give it the suffix .xlsx.")
     if names and not any(name.endswith(".npy") for name in names):
         raise UsageError(f"{path} is a zip archive of files such as {names[0]}. Unpack it first.")
     with open_npz(path) as file:

@@ -1,8 +1,11 @@
 """Cuts a log's rows into episodes, and joins its columns into vectors."""
 
+import dataclasses
 import logging
+from collections.abc import Iterable, Iterator
 
 import numpy as np
+import pandas as pd
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
@@ -10,33 +13,118 @@ from tfwm.data.boundaries import last_rows, lengths_between
 from tfwm.data.episodes import Episodes
 from tfwm.data.fields import Field, Fields
 from tfwm.data.readers.logs.names import Columns, Groups
-from tfwm.data.readers.logs.numbers import read_quantity, require_one_decimal_mark
-from tfwm.data.readers.logs.tables import LogTable
-from tfwm.data.readers.logs.times import gaps, read_times, usual_step
+from tfwm.data.readers.logs.numbers import decimal_mark, read_quantity
+from tfwm.data.readers.logs.options import Options
+from tfwm.data.readers.logs.steps import find_gaps
+from tfwm.data.readers.logs.tables import LogTable, as_text
+from tfwm.data.readers.logs.times import read_times
 
-MOST_GAPS = 1 / 3  # As a share of the rows. With more, the log has no steady rate.
+SAME_RATE = 1.2  # The greatest ratio between the periods of logs that are pooled.
 
 log = logging.getLogger("tfwm")
 
 
-def from_table(table: LogTable, columns: Columns) -> Episodes:
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """A log as numbers, whatever it was written as, in the order of its N rows.
+
+    Attributes:
+        rows: [N], their numbers in the source.
+        values: [N] or [N, D] float32 for each named quantity. NaN is a lost reading.
+        labels: [N], a number for each label in the episode column.
+        times: [N] float64, if a column holds them.
+    """
+
+    source: object
+    rows: Array
+    values: dict[str, Array]
+    labels: Array
+    times: Array | None
+
+
+def from_tables(
+    tables: Iterable[LogTable], columns: Columns, options: Options
+) -> Iterator[Episodes]:
+    periods: dict[float, object] = {}
+    for recording in (_parse(table, columns, options) for table in tables):
+        order, is_end, period = _arrange(recording, " ".join(columns.time))
+        if period:
+            periods[period] = recording.source
+            low, high = min(periods), max(periods)
+            if high > SAME_RATE * low:
+                raise UsageError(
+                    f"{periods[low]} has steps of {low:.3g}, but {periods[high]} of {high:.3g}. "
+                    "Each row counts as an equal step, so resample them to one rate."
+                )
+        yield _join(recording, order, is_end, columns)
+    if periods:
+        log.info(
+            "The log's rows are %.3g apart in '%s'.", np.mean([*periods]), " ".join(columns.time)
+        )
+
+
+def _parse(table: LogTable, columns: Columns, options: Options) -> Recording:
+    decimal = options.decimal or decimal_mark(table, [*columns.quantities, *columns.time])
+    values = {name: read_quantity(table, name, decimal, options) for name in columns.quantities}
+    times = read_times(table, columns.time, decimal, options) if columns.time else None
+    labels = _labels(table, columns.episode)
+    return Recording(table.source, table.cells.index.to_numpy(), values, labels, times)
+
+
+def _labels(table: LogTable, names: tuple[str, ...]) -> Array:
+    """[N], a number for each label in order of appearance. People type one in several ways."""
+    labels = np.zeros(len(table.cells), int)
+    for name in names:
+        cells = as_text(table.cells[name])
+        table.refuse(cells, cells == "", "is not a label", "Give each row its episode's.")
+        places, spellings = pd.factorize(cells)
+        kinds, _ = pd.factorize(spellings.str.normalize("NFKC").str.casefold().str.rstrip("."))
+        labels, _ = pd.factorize(labels * len(spellings) + kinds[places])
+    return labels
+
+
+def _arrange(recording: Recording, time: str) -> tuple[Array, Array, float | None]:
+    """The rows in sequence [N], whether an episode ends after each [N - 1], and the period."""
+    labels, times = recording.labels, recording.times
+    if times is None:
+        return np.arange(len(labels)), np.diff(labels) != 0, None
+    order = np.argsort(labels, kind="stable")  # Several machines may take turns in one log.
+    steps = np.diff(times[order])[np.diff(labels[order]) == 0]
+    if (steps < 0).sum() > (steps > 0).sum():  # Newest first.
+        order = order[::-1]
+    is_end = np.diff(labels[order]) != 0
+    if is_end.all():
+        return order, is_end, None
+    steps = np.where(is_end, np.nan, np.diff(times[order]))
+    is_gap, period = find_gaps(steps, recording.rows[order[1:]], f"'{time}' in {recording.source}")
+    return order, is_end | is_gap, period
+
+
+def _join(recording: Recording, order: Array, is_end: Array, columns: Columns) -> Episodes:
     """A row holds a reading, the action taken on it, and that action's reward."""
-    require_one_decimal_mark(table, [*columns.quantities, *columns.time])
-    values = {name: read_quantity(table, name) for name in columns.quantities}
-    order, is_end = _arrange(table, columns)
-    lengths = lengths_between(last_rows(np.append(is_end, True)))
-    if lengths.max() < 2:
+    source, values = recording.source, recording.values
+    if is_end.all():
         raise UsageError(
-            f"Every row of {table.path} is an episode of its own. For episode, name a column "
+            f"Every row of {source} is an episode of its own. For episode, name a column "
             "whose value stays the same through each episode."
         )
+    lost = [np.isnan(column).reshape(len(order), -1).any(axis=1) for column in values.values()]
+    is_lost = np.any(lost, axis=0)[order]
+    if is_lost.all():
+        raise UsageError(f"Every row of {source} has a missing value. Name other columns.")
+    if is_lost.any():
+        log.warning(
+            "Leaving out %d row(s) of %s with a missing value, first row %d. Episodes end there.",
+            *(is_lost.sum(), source, recording.rows[order][is_lost][0]),
+        )
+    lengths = lengths_between(last_rows(np.append(is_end | is_lost[1:], True)[~is_lost]))
 
     def vectors(groups: Groups) -> Fields:
         fields = {}
         for path, names in groups.items():
-            joined = np.column_stack([values[name] for name in names])[order]
+            joined = np.column_stack([values[name] for name in names])[order[~is_lost]]
             elements = tuple(x for name in names for x in _elements(name, values[name]))
-            fields[path] = Field(table.path, ", ".join(names), joined, elements)
+            fields[path] = Field(source, ", ".join(names), joined, elements)
         return fields
 
     rewards = vectors({(): columns.reward})[()] if columns.reward else None
@@ -46,57 +134,3 @@ def from_table(table: LogTable, columns: Columns) -> Episodes:
 
 def _elements(name: str, values: Array) -> list[str]:
     return [name] if values.ndim == 1 else [f"{name}[{i}]" for i in range(values.shape[1])]
-
-
-def _arrange(table: LogTable, columns: Columns) -> tuple[Array, Array]:
-    """The rows in sequence [N], and whether an episode ends between each two [N - 1]."""
-    labels = _labels(table, columns.episode)
-    if not columns.time:
-        return np.arange(len(labels)), np.diff(labels) != 0
-
-    times = read_times(table, columns.time)
-    order = np.argsort(labels, kind="stable")  # Several machines may take turns in one log.
-    steps = np.diff(times[order])[np.diff(labels[order]) == 0]
-    if (steps < 0).sum() > (steps > 0).sum():  # Newest first.
-        order = order[::-1]
-    is_end = np.diff(labels[order]) != 0
-    steps = np.where(is_end, np.nan, np.diff(times[order]))
-    if not is_end.all():
-        _report_steps(table, " ".join(columns.time), steps, table.cells.index[order[1:]].to_numpy())
-    return order, is_end | gaps(steps)
-
-
-def _labels(table: LogTable, names: tuple[str, ...]) -> Array:
-    """[N], a number for each label in order of appearance. People type one in several ways."""
-    spellings = []
-    for name in names:
-        cells = table.cells[name]
-        table.refuse(name, cells.isna() | (cells == ""), "a label", "Give each row its episode's.")
-        spellings.append(cells.astype(str).str.normalize("NFKC").str.casefold().str.rstrip("."))
-    if not spellings:
-        return np.zeros(len(table.cells), int)
-    return np.asarray(table.cells.groupby(spellings, sort=False).ngroup())
-
-
-def _report_steps(table: LogTable, name: str, steps: Array, rows: Array) -> None:
-    """`steps` are the times that lead up to `rows`, and NaN where an episode starts anyway."""
-    where, usual, is_gap = f"'{name}' in {table.path}", usual_step(steps), gaps(steps)
-    if np.isnan(usual):
-        raise UsageError(f"{where} never advances. Name the column that holds the time.")
-    if is_gap.sum() > max(MOST_GAPS * len(steps), 3):
-        raise UsageError(
-            f"{where} jumps or goes back at {is_gap.sum():,} of {len(steps) + 1:,} rows, first at "
-            f"row {rows[is_gap][0]}. Sort the log by time and resample it to a steady rate. If it "
-            "holds several machines, name the column that tells them apart as episode."
-        )
-    if is_gap.any():
-        log.warning(
-            "%s has %d gap(s) among its steps of %g, first at row %d. Each starts an episode.",
-            *(where, is_gap.sum(), usual, rows[is_gap][0]),
-        )
-    if (is_early := (steps >= 0) & (steps < usual / 2)).any():
-        log.warning(
-            "%s advances by under half its usual %g at %d row(s), first at row %d. Each still "
-            "counts as a whole step; delete any that are repeats.",
-            *(where, usual, is_early.sum(), rows[is_early][0]),
-        )

@@ -4,15 +4,18 @@ import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, TypeAlias
 
 from tfwm.core.errors import UsageError, suggest
 from tfwm.data.fields import FieldPath
+from tfwm.data.readers.logs.options import OPTIONS
 
-Names: TypeAlias = str | Sequence[str]
+Names: TypeAlias = str | int | Sequence[str | int]
 Groups: TypeAlias = dict[FieldPath, tuple[str, ...]]
 
 ROLES = ("observation", "action", "reward", "episode", "time")
+KEYS = (*ROLES, *OPTIONS)
 EXAMPLE = (
     "--dataset_args.observation NAME... --dataset_args.action NAME..., or in Python "
     "load_dataset(path, observation=[...], action=[...])"
@@ -32,9 +35,9 @@ class Columns:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Columns":
-        for role in arguments:
-            if role not in ROLES:
-                raise UsageError(f"dataset_args has no key '{role}'. {suggest(role, ROLES)}")
+        for key in arguments:
+            if key not in KEYS:
+                raise UsageError(f"dataset_args has no key '{key}'. {suggest(key, KEYS)}")
         columns = cls(
             _groups("observation", arguments.get("observation")),
             _groups("action", arguments.get("action")),
@@ -67,14 +70,25 @@ class Columns:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.quantities, *self.episode, *self.time]))
 
+    @property
+    def are_numbers(self) -> bool:
+        return bool(self.names) and all(name.isdecimal() for name in self.names)
+
     def count_in(self, header: Sequence[str]) -> int:
         return len(set(map(_loosely, self.names)) & set(map(_loosely, header)))
 
     def locate(self, header: Sequence[str], source: object) -> dict[str, int]:
-        """The place of each named column. Case and spacing count only where they have to."""
+        """The place of each named column. Case and spacing count only where they have to.
+
+        Numbers count the columns from 0, unless the header has them as names.
+        """
         header = [_trimmed(name) for name in header]
         listed = ", ".join(repr(name[:60]) for name in header[:LISTED] if name)
         listed = f"Its columns are {listed}{', ...' if len(header) > LISTED else '.'}"
+        if not any(header):
+            listed = f"It has no header, so give its columns by number, 0 to {len(header) - 1}."
+        if self.are_numbers and not self.count_in(header):
+            header = [str(place) for place in range(len(header))]
         if not (self.observation and self.action):
             raise UsageError(
                 f"{source} is a log, so say which columns are the observation and the action: "
@@ -104,7 +118,7 @@ def _names(role: str, value: Any) -> tuple[str, ...]:
         return ()
     is_several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
     items = list(value) if is_several else [value]
-    if isinstance(value, set) or not all(type(x) is int or isinstance(x, str) for x in items):
+    if isinstance(value, set) or not all(map(_is_name, items)):
         raise UsageError(f"{role} is {value!r}. Give a column's name in quotes, or a list of them.")
     names = tuple(str(item).strip() for item in items)
     for name in (name for name in names if names.count(name) > 1):
@@ -112,13 +126,17 @@ def _names(role: str, value: Any) -> tuple[str, ...]:
     return names
 
 
+def _is_name(item: Any) -> bool:
+    return isinstance(item, str | Integral) and not isinstance(item, bool)
+
+
 def _members(groups: Groups) -> list[str]:
     return [name for names in groups.values() for name in names]
 
 
 def _trimmed(name: str) -> str:
-    """NumPy and many loggers write the header as a comment."""
-    return re.sub(r"^#\s*(?=\S)", "", name.strip())
+    """NumPy, MATLAB and many loggers write the header as a comment."""
+    return re.sub(r"^(#|% )\s*(?=\S)", "", name.strip())
 
 
 def _loosely(name: str) -> str:

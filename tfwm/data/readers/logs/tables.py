@@ -1,62 +1,105 @@
-"""Takes the named columns out of a CSV or Parquet file."""
+"""The named columns of a log, and how to take them out of a DataFrame or a Parquet file."""
 
-import csv
 import dataclasses
-import itertools
-import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow
 
 from tfwm.core.errors import UsageError
-from tfwm.data.diagnosis import identify, require_content
 from tfwm.data.readers.logs.names import Columns
+from tfwm.data.readers.logs.options import Options
 from tfwm.data.readers.parquet import open_parquet
 
-SEPARATORS = ",;\t|"
-HEADER_ROWS = 200  # How far down the header may be.
-CHUNK_CELLS = 2**20
-SUMMARY = re.compile(r"(grand )?totals?|sum|mean|average", re.IGNORECASE)
+TEXT = pd.StringDtype("pyarrow")
+DATAFRAME = "the DataFrame"
+TAIL_ROWS = 50
+NUMBER_OR_DATE = r"[-+\x{2212}]?[.,]?[0-9]"  # How they start.
+TOTAL = r"(?:(?:.* )?(?:sub)?totals?|sum|mean|average):?"
+STATISTIC = rf"(?:{TOTAL}|avg|median|min|minimum|max|maximum|std|count):?"
 
 
 @dataclasses.dataclass(frozen=True)
 class LogTable:
-    """`cells` has the user's names, and is indexed by the row numbers that a spreadsheet shows."""
+    """A log's cells, as text or in the types that they were stored in.
 
-    path: Path
+    Attributes:
+        cells: The named columns, indexed by the row numbers that a spreadsheet shows.
+        separator: What stood between the cells of a text file.
+        tail: The last rows of every column of a text file.
+    """
+
+    source: object
     cells: pd.DataFrame
     separator: str = ""
+    tail: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
 
     def __post_init__(self) -> None:
         if len(self.cells) < 2:
             raise UsageError(
-                f"{self.path} has {len(self.cells)} row(s) of data. A log needs at least two."
+                f"{self.source} has {len(self.cells)} row(s) of data. A log needs at least two."
             )
 
-    def refuse(self, name: str, wrong: pd.Series, expected: str, fix: str) -> None:
-        """Names the first of a column's cells that is `wrong`, if any is."""
+    def refuse(self, cells: pd.Series, wrong: Any, problem: str, fix: str) -> None:
+        """Names the first of a column's cells that is `wrong` [N], if any is."""
         if not wrong.any():
             return
-        row = wrong.idxmax()
-        cell = self.cells[name][row]
-        found = f"{str(cell)[:60]!r} is not {expected}"
+        place = np.argmax(wrong)
+        cell = cells.iloc[place]
+        found = f"{str(cell)[:60]!r} {problem}"
         if pd.api.types.is_scalar(cell) and (pd.isna(cell) or cell == ""):
             found = "the value is missing"
         more = f", the first of {wrong.sum():,} such cells" if wrong.sum() > 1 else ""
-        raise UsageError(f"{self.path}, row {row}, column '{name}': {found}{more}. {fix}")
+        where = f"{self.source}, row {cells.index[place]}, column '{cells.name}'"
+        raise UsageError(f"{where}: {found}{more}. {fix}")
 
 
-class Header(NamedTuple):
-    row: int
-    separator: str
-    names: list[str]
+def as_text(cells: pd.Series) -> pd.Series:
+    return cells.astype(TEXT).fillna("")
 
 
-def read_parquet(path: Path, columns: Columns) -> LogTable:
-    import pyarrow
+def refuse_summaries(table: LogTable, labels: pd.Series) -> None:
+    """Refuses rows such as totals, which show by their `labels`, the cells of the first column."""
+    is_word = labels.str.fullmatch(STATISTIC, case=False).to_numpy(bool, copy=True)
+    last = labels.tail(TAIL_ROWS)
+    is_step = last.str.match(rf"(?i)(?:{NUMBER_OR_DATE}|(?:nan?|null)$)").to_numpy(bool)
+    if is_step.mean() > 0.5:  # Then whatever closes the column is a label, in any language.
+        is_word[-len(last) :] |= np.logical_and.accumulate(~is_step[::-1])[::-1]
+    else:  # A word that recurs may be a mode of the plant.
+        is_word[is_word] = ~labels[is_word].duplicated(keep=False)
+    found = labels[is_word]
+    if found.empty and len(table.tail):
+        row = table.tail.iloc[-1]
+        row = as_text(row[(table.tail == row).sum() == 1]).str.strip()
+        found = row[row.str.fullmatch(TOTAL, case=False)].rename(lambda _: labels.index[-1])
+    if len(found):
+        what = f"'{found.iloc[0][:60]}'" if found.iloc[0] else "a row without its first cell"
+        raise UsageError(
+            f"{table.source}, row {found.index[0]}: {what} sums up the log or is a note, and is "
+            "not a step. Delete the row."
+        )
 
+
+def from_frame(frame: Any, columns: Columns) -> LogTable:
+    """The index counts as further columns. Rows are numbered as by `iloc`."""
+    if not isinstance(frame, pd.DataFrame):
+        raise UsageError("The DataFrame is not pandas's. Convert it, as with to_pandas().")
+    index = frame.index.to_frame(index=False)
+    index.columns = ["index" if name is None else name for name in frame.index.names]
+    others = index.loc[:, [name not in list(frame.columns) for name in index.columns]]
+    whole = pd.concat([frame.reset_index(drop=True), others], axis=1)
+    places = columns.locate([str(name) for name in whole.columns], DATAFRAME)
+    cells = whole.iloc[:, list(places.values())].set_axis(list(places), axis=1)
+    table = LogTable(DATAFRAME, cells)
+    for labels in (index.iloc[:, 0], whole.iloc[:, 0]):
+        if pd.api.types.infer_dtype(labels) in ("string", "mixed", "mixed-integer"):
+            refuse_summaries(table, as_text(labels))
+    return table
+
+
+def read_parquet(path: Path, columns: Columns, options: Options) -> LogTable:
     with open_parquet(path) as file:
         header = list(file.types)
         if not columns.names and {"episode_index", "task_index"} <= set(header):
@@ -66,79 +109,3 @@ def read_parquet(path: Path, columns: Columns) -> LogTable:
         batches = [batch.cast(schema) for batch in file.batches(schema.names)]
     cells = pyarrow.Table.from_batches(batches, schema).rename_columns(list(stored)).to_pandas()
     return LogTable(path, cells.set_axis(cells.index + 1))
-
-
-def read_csv(path: Path, columns: Columns) -> LogTable:
-    """Every cell as text, without the spaces round it. Empty rows are left out."""
-    if (what := identify(require_content(path))) and not what.startswith("text"):
-        raise UsageError(f"{path} is not a CSV file: it is {what}. Save the log as CSV.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            header = _find_header(file, columns)
-            places = columns.locate(header.names, path)
-            chunks = [chunk[[*places.values(), -1]] for chunk in _chunks(file, header, path)]
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except (csv.Error, pd.errors.ParserError) as error:
-        reason = str(error).rpartition("error: ")[2].strip()
-        raise UsageError(
-            f"Could not split {path} into columns ({reason}). Give each row as many cells as the "
-            "header, and close every quote."
-        ) from None
-    cells = pd.concat(chunks) if chunks else pd.DataFrame(columns=[*places.values(), -1])
-    labels = cells.pop(-1)
-    if len(cells) > 1 and SUMMARY.fullmatch(labels.iloc[-1]) and labels.iloc[-1] != labels.iloc[-2]:
-        raise UsageError(
-            f"{path}, row {labels.index[-1]}: '{labels.iloc[-1]}' sums up the log. Delete the row."
-        )
-    cells = cells.set_axis(list(places), axis=1).apply(lambda column: column.str.strip())
-    return LogTable(path, cells, header.separator)
-
-
-def _find_header(file: TextIO, columns: Columns) -> Header:
-    """The row and separator that give the most of the user's names, or else the most cells."""
-    lines = list(itertools.islice(file, HEADER_ROWS))
-    candidates = [
-        Header(row, separator, cells)
-        for separator in SEPARATORS
-        for row, cells in enumerate(
-            csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
-        )
-    ]
-
-    def merit(header: Header) -> tuple[int, int]:
-        words = sum(any(map(str.isalpha, name)) for name in header.names)
-        return columns.count_in(header.names), words
-
-    return max(candidates, key=merit, default=Header(1, ",", []))
-
-
-def _chunks(file: TextIO, header: Header, path: Path) -> Iterator[pd.DataFrame]:
-    """The rows below the header, by place. Column -1 is the first again, for a row's label."""
-    file.seek(0)
-    width = len(header.names)
-    reader = pd.read_csv(
-        file,
-        sep=header.separator,
-        skiprows=header.row - 1,
-        header=None,
-        names=range(width + 1),  # Many loggers end each row with a separator.
-        dtype=str,
-        na_filter=False,
-        skipinitialspace=True,
-        skip_blank_lines=False,
-        chunksize=CHUNK_CELLS // width + 1,
-    )
-    named = max(place for place, name in enumerate(header.names) if name.strip()) + 1
-    for chunk in reader:
-        chunk = chunk.set_axis(chunk.index + header.row).drop(header.row, errors="ignore")
-        if (spills := chunk[named].str.strip() != "").any():
-            raise UsageError(
-                f"{path}, row {spills.idxmax()} has more cells than the header has names. If its "
-                "numbers have decimal commas, save it with semicolons between the cells."
-            )
-        chunk[-1] = chunk[0].str.strip()
-        blank = chunk[chunk[-1] == ""]
-        for place in range(1, named):
-            blank = blank[blank[place].str.strip() == ""]
-        yield chunk.drop(blank.index)

@@ -1,0 +1,146 @@
+"""Where the table starts in a text file. The user's names show which row is the header."""
+
+import contextlib
+import csv
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tfwm.core.errors import UsageError
+from tfwm.data.readers.logs.names import Columns
+from tfwm.data.readers.logs.options import Options, argument
+
+SEPARATORS = "\t;|, "  # A space stands for any run of spaces and tabs.
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d+|\.)?|[.,]\d+)([eE][-+]?\d+)?")
+NUMBER_OR_DATE = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d")  # How they start.
+
+
+class Row(NamedTuple):
+    """`number` counts rows from 1, and `line` the lines above it: a cell may have line breaks."""
+
+    number: int
+    line: int
+    cells: list[str]
+
+
+class Layout(NamedTuple):
+    """`header` has a name, which may be empty, for each cell of the `first` row of data."""
+
+    separator: str
+    header: list[str]
+    first: Row
+
+
+def is_blank(line: str) -> bool:
+    """Comments count as blank. Without its space, `#` may start a cell such as #N/A."""
+    return line.startswith("# ") or not line.strip(" \t\n,;|")
+
+
+def find_layout(lines: list[str], columns: Columns, options: Options, source: object) -> Layout:
+    """From a file's first lines."""
+    separator = options.separator or _separator(lines)
+    if columns.are_numbers or options.header is False:
+        return _by_position(lines, separator, columns, options, source)
+
+    def merit(candidate: tuple[str, Row, Row]) -> tuple[int, bool, bool]:
+        mark, row, last = candidate
+        return columns.count_in(row.cells), mark != " ", len(row.cells) == len(last.cells)
+
+    readings = {mark: _rows(lines, mark) for mark in options.separator or SEPARATORS}
+    candidates = [(mark, row, rows[-1]) for mark, rows in readings.items() for row in rows]
+    mark, header, _ = max(candidates, key=merit)
+    if not columns.count_in(header.cells):  # Only to list the columns that there are.
+        return _by_position(lines, separator, columns, options, source)
+    above = [row for row in readings[mark] if row < header and len(row.cells) == len(header.cells)]
+    if len(data := [row for row in above if all(map(NUMBER_OR_DATE.match, row.cells))]) > 1:
+        raise UsageError(
+            f"{source}, row {data[0].number}: there is data above the header in row "
+            f"{header.number}. Move the header, or give {argument('skip_rows', header.line)}."
+        )
+    below = [row for row in readings[mark] if row > header and not is_blank(lines[row.line])]
+    if not below:
+        return Layout(mark, header.cells, Row(len(lines) + 1, len(lines), header.cells))
+    if len(below[0].cells) == 1 and separator != mark:  # As in savetxt(header="a,b").
+        below = [row for row in _rows(lines, separator) if row.line >= below[0].line]
+        mark = separator
+    return _fitted(lines, mark, header, below[0], source)
+
+
+def _by_position(
+    lines: list[str], separator: str, columns: Columns, options: Options, source: object
+) -> Layout:
+    """The data starts at the first row that has a number."""
+    every = _rows(lines, separator)
+    rows = [row for row in every if not lines[row.line].startswith(("#", "%"))] or every
+    if options.header:
+        return _fitted(
+            lines, separator, every[0], ([x for x in rows if x > every[0]] or rows)[0], source
+        )
+    if options.header is None:
+        rows = [row for row in rows if any(map(NUMBER_OR_DATE.match, row.cells))] or rows[-1:]
+        first, second = (rows * 2)[:2]
+        pairs = zip(first.cells, second.cells, strict=False)
+        has_word = any(NUMBER_OR_DATE.match(b) and not NUMBER_OR_DATE.match(a) for a, b in pairs)
+        if has_word and columns.count_in(first.cells) == len(columns.names):
+            return _fitted(lines, separator, first, second, source)
+        counts = [[str(start + i) for i in range(len(first.cells))] for start in (0, 1)]
+        if columns.are_numbers and (has_word or first.cells in counts):
+            raise UsageError(
+                f"{source}, row {first.number} could be a header or data. Give "
+                f"{argument('header', True)} or header=False, and skip_rows for any titles."
+            )
+    first = rows[0]
+    above = [row.cells for row in every if row < first and options.header is None]
+    if columns.are_numbers:
+        above = []
+    return Layout(separator, max(above, key=len, default=[""] * len(first.cells)), first)
+
+
+def _fitted(lines: list[str], separator: str, header: Row, first: Row, source: object) -> Layout:
+    """Lines the names up with the cells."""
+    names, width = list(header.cells), len(first.cells)
+    if len(names) > width and names[0] in ("#", "%"):
+        del names[0]
+    if first.cells[-1] and len(names) == width - 1 and re.match(r'"\d+"[^"]', lines[first.line]):
+        names.insert(0, "")  # R numbers the rows, and writes no name above the numbers.
+    named = max((place + 1 for place, name in enumerate(names) if name), default=0)
+    if width < named:
+        raise uneven_row(source, first.number, width, named)
+    return Layout(separator, (names + [""] * width)[:width], first)
+
+
+def uneven_row(source: object, row: int, found: int, expected: int) -> UsageError:
+    fix = "Give each row a cell for every column, even an empty one, or delete the row."
+    if found > expected:
+        fix = (
+            "Put cells that contain the separator in quotes. If the numbers have decimal commas, "
+            "save the log with semicolons between the cells."
+        )
+    return UsageError(
+        f"{source}, row {row} has {'more' if found > expected else 'fewer'} cells ({found}) than "
+        f"the table has columns ({expected}). {fix}"
+    )
+
+
+def _separator(lines: Sequence[str]) -> str:
+    """The first one that most rows have. A comma between digits may be a decimal comma."""
+    filled = [line for line in lines if not is_blank(line)]
+    rows = filled[len(filled) // 2 :]
+    if all(len(cells := row.split()) > 1 and all(map(NUMBER.fullmatch, cells)) for row in rows):
+        marks = "\t"
+    else:
+        marks = SEPARATORS
+    return next((x for x in marks if sum(x in row for row in rows) > len(rows) / 2), " ")
+
+
+def _rows(lines: Sequence[str], separator: str) -> list[Row]:
+    if separator == " ":
+        lines = [" ".join(line.split()) + "\n" for line in lines]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, line = [], 0
+    with contextlib.suppress(csv.Error):  # With the wrong separator, a cell may be too long.
+        for number, cells in enumerate(reader, 1):
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append(Row(number, line, cells))
+            line = reader.line_num
+    return rows
