@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from tfwm.core.errors import UsageError
 from tfwm.data.assemble import assemble
-from tfwm.data.dataset import Dataset
+from tfwm.data.dataset import Dataset, observe
 from tfwm.data.diagnosis import identify, is_text, refuse_recording, require_content, require_target
 from tfwm.data.fields import reading
 from tfwm.data.paths import warn_of_outward_links
 from tfwm.data.readers import (
+    aloha,
     d3rlpy,
     d4rl,
     diffusion_policy,
@@ -63,10 +64,11 @@ FOLDER_FILES = {
     "zarr.json": diffusion_policy,
     "meta/episode_ends": diffusion_policy,
 }
+ALOHA_FILES = "episode_*.hdf5"
 ADVICE = (
     "tfwm reads Minari, D4RL, d3rlpy, robomimic, Dreamer, DPPO, stable-baselines, imitation, "
-    "Diffusion Policy, LeRobot and RLDS datasets, CSV, Excel and Parquet logs, and its own runs. "
-    "Pass anything else to tfwm.Dataset.from_arrays."
+    "ALOHA, Diffusion Policy, LeRobot and RLDS datasets, CSV, Excel and Parquet logs, and its "
+    "own runs. Pass anything else to tfwm.Dataset.from_arrays."
 )
 
 log = logging.getLogger("tfwm")
@@ -89,7 +91,7 @@ def load_dataset(
 
     Args:
         observation: The readings, which become one vector in this order. A dict of such lists
-            gives a dict of vectors.
+            gives a dict of vectors. For another format, fields to observe besides its own.
         action: Likewise, what was done on the readings of the same row.
         reward: What that action earned.
         episode: A label that the rows of an episode share.
@@ -148,6 +150,8 @@ def _read(
                 warn_of_outward_links(source)
             format = reader.__name__.rpartition(".")[2]
             datasets = [Dataset(assemble(reader.read(source), format, source, pixels))]
+    if columns.observation and not columns.action:
+        return [observe(dataset, columns.quantities) for dataset in datasets]
     if columns.names:
         log.warning("%s is not a log, so the named columns do not apply.", path)
     return datasets
@@ -157,14 +161,14 @@ def _log_files(path: Path, columns: Columns) -> list[Path]:
     """The logs that `path` is or holds. With columns named, text under any suffix is a log."""
     if path.is_dir():
         others = (*FOLDER_FILES, "config.yaml")
-        is_other = any(os.path.lexists(path / name) for name in others) or any(path.glob("*.npz"))
+        is_other = any(os.path.lexists(path / name) for name in others)
+        is_other |= any(any(path.glob(pattern)) for pattern in ("*.npz", ALOHA_FILES))
         return [] if is_other else logs.find_files(path, columns)
     refuse_recording(path)
     head = require_content(path)
-    is_log = path.suffix.lower() in logs.SUFFIXES or head.startswith(b"PAR1")
-    return (
-        [path] if is_log or (is_text(head) and (columns.names or path.suffix in logs.TEXT)) else []
-    )
+    if is_text(head) and (columns.names or path.suffix.lower() in logs.TEXT):
+        return [path]
+    return [path] if path.suffix.lower() in logs.SUFFIXES or head.startswith(b"PAR1") else []
 
 
 def _folder_reader(path: Path) -> ModuleType:
@@ -173,6 +177,8 @@ def _folder_reader(path: Path) -> ModuleType:
             return reader
     if any(path.glob("*/features.json")):
         return rlds
+    if any(path.glob(ALOHA_FILES)):
+        return aloha
     if (path / "config.yaml").exists() and not any(path.glob("*.npz")):
         raise UsageError(f"The run {path} has stored no episodes, so it is not a dataset.")
     files = sorted(file for file in path.glob("[!.]*") if file.suffix in (".npz", ".h5", ".hdf5"))
@@ -197,7 +203,9 @@ def _file_reader(path: Path) -> ModuleType:
     if head.startswith(b"PK"):
         return _zip_reader(path)
     if hdf5.is_hdf5(path):
-        return _by_fields(path, hdf5.root_names(path), HDF5_FIELDS)
+        names = hdf5.root_names(path)
+        is_aloha = "action" in names and "observations" in names
+        return aloha if is_aloha else _by_fields(path, names, HDF5_FIELDS)
     if head.startswith(b"\x80"):
         raise UsageError(f"{path} is a pickle, which is unsafe to load. {ADVICE}")
     if not head:

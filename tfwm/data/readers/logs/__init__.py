@@ -27,13 +27,13 @@ def find_files(folder: Path, columns: Columns) -> list[Path]:
     """The logs in a folder and its subfolders. A warning names whatever else it holds."""
     entries = [
         path
-        for path in sorted(folder.rglob("*") if columns.names else folder.iterdir())
+        for path in sorted(folder.rglob("*") if columns.action else folder.iterdir())
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
         and (path.is_symlink() or not path.is_dir())
     ]
     candidates = [path for path in entries if not path.name.startswith(("_", "~$"))]
     # The first kind that it has: a workbook beside CSV files may be a copy, and a .txt a README.
-    for suffixes in (TABLES, WORKBOOKS, TEXT[:2], TEXT[2:]) if columns.names else [SUFFIXES]:
+    for suffixes in (TABLES, WORKBOOKS, TEXT[:2], TEXT[2:]) if columns.action else [SUFFIXES]:
         if files := [path for path in candidates if path.suffix.lower() in suffixes]:
             if others := sorted(set(entries) - set(files)):
                 names = ", ".join(str(path.relative_to(folder)) for path in others[:LISTED])
