@@ -283,6 +283,8 @@ def test_a_mark_that_could_separate_thousands_needs_the_decimal_mark(
     assert readings(column(tmp_path, cells, separator, decimal=mark)) == [999, 1.006]
     assert readings(column(tmp_path, [*cells, f"0{mark}5"], separator)) == [999, 1.006, 0.5]
     assert readings(column(tmp_path, [f"1{mark}006", f"2{mark}000"])) == [1.006, 2]
+    grouped = [f"1{other}006", f"1{other}006{mark}5", "2 000"]
+    assert readings(column(tmp_path, grouped, separator)) == [1006, 1006.5, 2000]
     with pytest.raises(UsageError, match="is not a finite number"):
         column(tmp_path, ["1", f"0{mark}5"], separator, decimal=other)
 

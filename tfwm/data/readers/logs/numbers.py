@@ -35,6 +35,9 @@ def decimal_mark(table: LogTable, names: Sequence[str]) -> str:
     mark, other = ",." if marked[","] else ".,"
     if not marked[mark] or (not marked[other] and any(map(_has_decimals, marked[mark]))):
         return mark
+    for cells in marked[other]:  # In 1,234.5 the last mark is the decimal one.
+        if len(both := cells[cells.str.contains(mark, regex=False)]):
+            return max(".,", key=both.iloc[0].rindex)
     if not marked[other]:
         rest = as_text(pd.Series(table.tail.to_numpy().ravel())).str.strip()
         if _has_decimals(_with_mark(rest, mark)):
@@ -61,11 +64,9 @@ def to_numbers(cells: pd.Series, decimal: str) -> Array:
     if cells.dtype.kind in "biuf":
         return np.asarray(cells.to_numpy(float, na_value=np.nan))
     text = as_text(cells)
-    if decimal == ",":  # A point is doubled, so that it is not read as one.
-        text = text.str.replace(".", "..", regex=False).str.replace(",", ".", regex=False)
     with contextlib.suppress(pyarrow.ArrowInvalid):  # Most columns need no more than this.
-        return np.asarray(pyarrow.array(text).cast(pyarrow.float64()))
-    text = text.str.strip().str.lower()
+        return np.asarray(pyarrow.array(_with_points(text, decimal)).cast(pyarrow.float64()))
+    text = _with_points(_ungrouped(text.str.strip().str.lower(), decimal), decimal)
     plain = text.where(text.str.fullmatch(PLAIN), "nan").str.replace("\N{MINUS SIGN}", "-")
     numbers = np.asarray(pyarrow.array(plain.str.lstrip("+")).cast(pyarrow.float64()))
     if np.isin(numbers[~np.isnan(numbers)], [0, 1]).all():  # Among other numbers, "off" is not 0.
@@ -85,7 +86,7 @@ def read_quantity(table: LogTable, name: str, decimal: str, options: Options) ->
         uneven = cells.map(lambda cell: np.shape(cell) != shape)
         table.refuse(cells, uneven, f"is not a list of {shape[0]} numbers", FIX)
         cells = pd.Series(np.concatenate(cells.tolist()), cells.index.repeat(shape[0]), name=name)
-    values = to_numbers(_ungrouped(cells, decimal) if options.decimal else cells, decimal)
+    values = to_numbers(cells, decimal)
     is_missing = np.zeros(len(values), bool)
     if options.missing:
         codes = to_numbers(pd.Series(options.missing), ".")
@@ -116,12 +117,16 @@ def _is_among(values: Array, codes: Sequence[float] | Array) -> Array:
         return np.isin(values.astype(np.float32), np.asarray(codes, np.float32))
 
 
-def _ungrouped(cells: pd.Series, decimal: str) -> pd.Series:
+def _with_points(text: pd.Series, decimal: str) -> pd.Series:
+    """Beside decimal commas a point is doubled, so that it is no number."""
+    if decimal == ".":
+        return text
+    return text.str.replace(".", "..", regex=False).str.replace(",", ".", regex=False)
+
+
+def _ungrouped(text: pd.Series, decimal: str) -> pd.Series:
     """Without separators between thousands."""
-    if not _is_text(cells):
-        return cells
     marks = "[" + ".,".replace(decimal, "") + " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
-    text = as_text(cells)
     is_grouped = text.str.fullmatch(rf"{SIGN}[1-9]\d{{0,2}}(?:{marks}\d{{3}})+(?:[{decimal}]\d*)?")
     return text.mask(is_grouped, text.str.replace(marks, "", regex=True))
 
