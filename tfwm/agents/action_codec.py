@@ -16,7 +16,7 @@ class ActionCodec(tf.Module):
             and are variables so that the weights keep their meaning wherever they are copied.
     """
 
-    def __init__(self, spaces: Spaces, scope: Scope | None = None) -> None:
+    def __init__(self, spaces: Spaces, scope: Scope) -> None:
         super().__init__()
         self.low, self.high = bounds(spaces.action)
         is_choice = spaces.is_choice
@@ -26,11 +26,7 @@ class ActionCodec(tf.Module):
         self.size = self.continuous + sum(self.choices)
         self._saturates = not spaces.bounds_from_data  # A log's extremes are no actuator's limits.
         ends = {"low": self.low, "high": self.high} if self.continuous else {}
-        self.scale = [tf.constant(x[self._ranges]) for x in ends.values()]
-        if scope:
-            self.scale = [
-                scope.variable(k, x[self._ranges], trainable=False) for k, x in ends.items()
-            ]
+        self.scale = [scope.variable(k, x[self._ranges], trainable=False) for k, x in ends.items()]
 
     def encode(self, action: tf.Tensor) -> tf.Tensor:
         parts = []

@@ -34,7 +34,7 @@ class Codec(tf.Module):
         super().__init__()
         self.spaces, self.index = spaces, index
         self.observations = ObservationCodec(scope, spaces, config.observation)
-        self.actions = ActionCodec(spaces)
+        self.actions = ActionCodec(spaces, scope / "action")
         self.rewards = RewardCodec(scope, config, spaces)
         self.penalty = CostPenalty(scope / "cost", config) if "cost" in spaces.signals else None
         self.history = method_of(config).history(config, spaces.has_images)

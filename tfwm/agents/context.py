@@ -29,10 +29,6 @@ def can_plan(config: Config, spaces: Spaces) -> bool:
     return False
 
 
-def context_size(config: Config, spaces: Spaces) -> int:
-    return len(config.mppi.context)
-
-
 def reads_context(config: Config, spaces: Spaces, width: int) -> bool:
     """Whether the functions use a context of `width` entries. If they fail on it, it says why."""
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.context import context_size
+from tfwm.agents.context import can_plan
 from tfwm.agents.pairing import acts_on_rewards
 from tfwm.core.errors import UsageError
 
@@ -19,12 +19,12 @@ def rehearse(assembly: "Assembly") -> None:
     execution, spaces = assembly.execution, assembly.tasks[0].spaces
     columns = {k: np.zeros([2, *x.shape], x.stored_dtype) for k, x in spaces.observations.items()}
     inputs, modes = (columns, np.zeros(2, bool)), []
-    if spaces.rewarded or not acts_on_rewards(assembly.config):  # Else it has only a model.
+    has_purpose = spaces.rewarded or not acts_on_rewards(assembly.config)  # Or only a model.
+    if has_purpose and can_plan(assembly.config, spaces):
         modes = [assembly.policy(mode) for mode in ("evaluate", "sample", "explore")]
 
     def act(columns: Any, is_first: tf.Tensor) -> Any:
-        context = tf.zeros([2, context_size(assembly.config, spaces)])
-        return [x.step(columns, tf.zeros([2, x.state_size]), is_first, 0, context) for x in modes]
+        return [x.step(columns, tf.zeros([2, x.state_size]), is_first) for x in modes]
 
     try:
         update = execution.compile_replicated(assembly.trace)

@@ -77,7 +77,7 @@ def cover_action_bounds(assembly: Assembly, tasks: Sequence[Task], updates: int)
     steps = [optimizer.iterations.numpy() for optimizer in assembly.optimizers]
     has_learned = updates or any(steps) or assembly.config.init_from
     for codec, (name, spaces) in zip(assembly.codecs, tasks, strict=True):
-        if not any(isinstance(end, tf.Variable) for end in codec.actions.scale):
+        if not codec.actions.scale:
             continue
         low, high = (end[~spaces.is_choice] for end in bounds(spaces.action))
         if has_learned:
