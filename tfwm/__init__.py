@@ -4,90 +4,52 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from tfwm.core.errors import RunError, UsageError
+from tfwm.core.errors import RunError as RunError
+from tfwm.core.errors import UsageError as UsageError
 
 if TYPE_CHECKING:
-    from tfwm.api import Agent, load
-    from tfwm.api.conformance import check_agent
-    from tfwm.behaviors.actor_critic import Rollout
-    from tfwm.behaviors.explorer import Explorer
-    from tfwm.contracts import (
-        Batch,
-        Behavior,
-        Controller,
-        Decoder,
-        Dynamics,
-        Encoder,
-        Experience,
-        Feedback,
-        Guide,
-        Head,
-        Learner,
-        Shapes,
-        SmallUpdates,
-        Trajectory,
-        Update,
-        Views,
-        Window,
-        WorldModel,
-    )
-    from tfwm.core.registry import register_behavior, register_method
-    from tfwm.data.dataset import Dataset
-    from tfwm.data.load import load_dataset
-    from tfwm.data.selectors import RowSource, Selector
-    from tfwm.nn.distributions import draw, one_hot
-    from tfwm.nn.encoders import make_encoder
-    from tfwm.nn.heads import ActionHead, ScalarHead
-    from tfwm.nn.layers import MLP, Dense, Style
-    from tfwm.nn.optimizer import Optimizer
-    from tfwm.nn.scope import Scope
-    from tfwm.ops.noise import Noise
+    from tfwm.api import Agent as Agent
+    from tfwm.api import load as load
+    from tfwm.api.conformance import check_agent as check_agent
+    from tfwm.behaviors.actor_critic import Rollout as Rollout
+    from tfwm.behaviors.explorer import Explorer as Explorer
+    from tfwm.contracts import Batch as Batch
+    from tfwm.contracts import Behavior as Behavior
+    from tfwm.contracts import Controller as Controller
+    from tfwm.contracts import Decoder as Decoder
+    from tfwm.contracts import Dynamics as Dynamics
+    from tfwm.contracts import Encoder as Encoder
+    from tfwm.contracts import Experience as Experience
+    from tfwm.contracts import Feedback as Feedback
+    from tfwm.contracts import Guide as Guide
+    from tfwm.contracts import Head as Head
+    from tfwm.contracts import Learner as Learner
+    from tfwm.contracts import Shapes as Shapes
+    from tfwm.contracts import SmallUpdates as SmallUpdates
+    from tfwm.contracts import Trajectory as Trajectory
+    from tfwm.contracts import Update as Update
+    from tfwm.contracts import Views as Views
+    from tfwm.contracts import Window as Window
+    from tfwm.contracts import WorldModel as WorldModel
+    from tfwm.core.registry import register_behavior as register_behavior
+    from tfwm.core.registry import register_method as register_method
+    from tfwm.data.dataset import Dataset as Dataset
+    from tfwm.data.load import load_dataset as load_dataset
+    from tfwm.data.selectors import RowSource as RowSource
+    from tfwm.data.selectors import Selector as Selector
+    from tfwm.nn.distributions import draw as draw
+    from tfwm.nn.distributions import one_hot as one_hot
+    from tfwm.nn.encoders import make_encoder as make_encoder
+    from tfwm.nn.heads import ActionHead as ActionHead
+    from tfwm.nn.heads import ScalarHead as ScalarHead
+    from tfwm.nn.layers import MLP as MLP
+    from tfwm.nn.layers import Dense as Dense
+    from tfwm.nn.layers import Style as Style
+    from tfwm.nn.optimizer import Optimizer as Optimizer
+    from tfwm.nn.scope import Scope as Scope
+    from tfwm.ops.noise import Noise as Noise
 
 __version__ = "0.2.0"
-__all__ = [
-    "MLP",
-    "ActionHead",
-    "Agent",
-    "Batch",
-    "Behavior",
-    "Controller",
-    "Dataset",
-    "Decoder",
-    "Dense",
-    "Dynamics",
-    "Encoder",
-    "Experience",
-    "Explorer",
-    "Feedback",
-    "Guide",
-    "Head",
-    "Learner",
-    "Noise",
-    "Optimizer",
-    "Rollout",
-    "RowSource",
-    "RunError",
-    "ScalarHead",
-    "Scope",
-    "Selector",
-    "Shapes",
-    "SmallUpdates",
-    "Style",
-    "Trajectory",
-    "Update",
-    "UsageError",
-    "Views",
-    "Window",
-    "WorldModel",
-    "check_agent",
-    "draw",
-    "load",
-    "load_dataset",
-    "make_encoder",
-    "one_hot",
-    "register_behavior",
-    "register_method",
-]
 
 # TensorFlow reads this at import. It leaves oneDNN off on some CPUs where it doubles the speed.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -119,6 +81,8 @@ _HOMES = {
     "nn.scope": "Scope",
     "ops.noise": "Noise",
 }
+__all__ = ["RunError", "UsageError"]
+__all__ += [name for names in _HOMES.values() for name in names.split()]
 
 
 def __getattr__(name: str) -> Any:

@@ -33,16 +33,37 @@ def multipliers(costs, unit=1.0):
 
 
 def test_the_multiplier_follows_the_excess_in_any_units():
-    costs = [np.nan] * 2 + [6] * 9 + [2] * 2 + [0] * 9
+    costs = [np.nan] * 2 + [6] * 9 + [1.6] * 2 + [0] * 9  # It aims at four fifths of the limit.
     values = np.array(list(multipliers(costs)))
-    assert values[0] == values[1] == pytest.approx(0.05) and values[11] == values[12]
+    assert values[0] == values[1] == pytest.approx(0.05)
+    assert values[11] == pytest.approx(values[12])
     assert (np.diff(values[1:11]) > 0).all() and (np.diff(values[12:]) < 0).all()
     np.testing.assert_allclose(list(multipliers(costs, unit=1e3)), values, rtol=1e-4)
 
 
-def test_costs_that_swing_about_the_limit_leave_the_multiplier_where_it_was():
-    *_, last = multipliers([0, 0, 6] * 30 + [2])
+def test_costs_that_swing_must_average_less_to_leave_the_multiplier_where_it_was():
+    *_, last = multipliers([0, 0, 0, 0, 3.2] * 10 + [1.6])
     assert last == pytest.approx(0.05, rel=1e-3)
+
+
+@pytest.mark.parametrize("lag", [4, 8])
+def test_the_multiplier_settles_within_the_limit_for_a_policy_that_follows_it_late(lag):
+    """A stand-in costs 1 at a multiplier of 0.5, and follows it through two lags of episodes."""
+    penalty = CostPenalty(Scope(), load_config([], {"cost_limit": 1, "train_every": 3}))
+
+    @tf.function(autograph=False)
+    def episode(cost):
+        rows = {"cost": tf.ones([1, 1]), "recent_cost": cost, "longest": tf.constant(48.0)}
+        tf.while_loop(lambda i: i < 16, lambda i: [penalty.update(rows) or i + 1], [0])
+        return tf.math.log(penalty.multiplier)
+
+    critic = actor = np.log(0.05)
+    costs = []
+    for _ in range(250):
+        costs.append(10 / (1 + 9 * np.exp(2 * (actor - np.log(0.5)))))
+        critic += (float(episode(tf.constant(np.mean(costs[-5:]), tf.float32))) - critic) / lag
+        actor += (critic - actor) / lag
+    assert max(costs[60:]) < 1 and min(costs[-20:]) > 0.7
 
 
 def test_a_limit_needs_costs_and_collection():

@@ -12,7 +12,7 @@ import tfwm
 from tests.helpers import cli, python, quick_first, random_replay, tiny_agent
 from tests.toy_envs import Base, Box, Dict, Discrete, MultiDiscrete, Toy
 from tfwm.export import verification
-from tfwm.export.graph import served
+from tfwm.export.graph import served, signatures
 
 
 def heading(observation, action, context):
@@ -248,6 +248,15 @@ def test_any_activation_exports_and_a_reading_outside_its_space_is_a_fault(forma
 def test_the_description_has_the_timing(mixed):
     assert json.loads(served(mixed._assembly, 0).description)["control_hz"] == 20
     assert json.loads(served(build("flow")[0]._assembly, 0).description)["latency"] == 3
+
+
+def test_every_signature_needs_the_masks_that_the_agent_learned_with():
+    agent = tiny_agent(Base(action_space=Discrete(3)))
+    assert "action_mask" not in served(agent._assembly, 0).input_specs("serving_default")
+    agent._assembly.codecs[0].masks_seen.assign(1.0)
+    policy = served(agent._assembly, 0)
+    shapes = [policy.input_specs(x)["action_mask"].shape for x in signatures(policy.policy)]
+    assert shapes == [[None, 3]] * 4
 
 
 def test_a_full_temporary_folder_is_explained(agent, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.export.test_export import build
 from tests.helpers import tiny_agent
-from tests.toy_envs import Toy
+from tests.toy_envs import Base, Box, Toy
 from tfwm.export.guard import guarded_step
 
 READINGS = np.float32([[0.1, 0.2, 0.3], [-0.9, 0.5, 0.7], [0.4, -0.6, 0.0]])
@@ -67,3 +67,13 @@ def test_a_finite_reading_that_overflows_is_a_fault_too(first):
     assert fault.all()
     assert_allclose(action, 0 if first else last, atol=1e-6)
     assert_array_equal(state, 0 if first else before)
+
+
+def test_a_byte_outside_its_declared_range_is_a_fault():
+    agent = tiny_agent(Base(Box(0, 1, (16, 16), np.uint8)))
+    maps = np.ones([2, 16, 16], np.uint8)
+    before = agent.predict(maps)[1]
+    maps[1, 3, 4] = 255
+    _, state, fault = step(agent, maps, before, first=True)
+    assert fault.tolist() == [False, True]
+    assert_allclose(state, before, atol=1e-5)

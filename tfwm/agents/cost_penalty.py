@@ -20,6 +20,10 @@ _FIRST = 0.05  # Small, or ending the episode would be the first way that the ac
 _HEAD_RATE = 3e-3
 _GAIN_PER_EPISODE, _MOST_GAIN = 0.15, 0.01
 _PROPORTIONAL_GAIN = 0.5  # Damps the swing of a purely integral multiplier (Stooke et al., 2020).
+# The policy follows the multiplier late, so one that fell as fast as it rose would overshoot into
+# breaking the limit. A slow fall also leaves more margin the more the episodes' costs vary.
+_FALL = 0.25
+_TARGET = 0.8  # Of the limit. A cost that settles on the limit itself is above it half the time.
 
 
 class CostPenalty(tf.Module):
@@ -30,7 +34,7 @@ class CostPenalty(tf.Module):
 
     def __init__(self, scope: Scope, config: Config) -> None:
         super().__init__()
-        self.limit, self.train_every = float(config.cost_limit), config.train_every
+        self.target, self.train_every = _TARGET * float(config.cost_limit), config.train_every
         self.execution, self.size = scope.execution, RewardScale(scope / "size")
         self.integral = scope.variable("integral", math.log(_FIRST), trainable=False)
         self.multiplier = scope.variable("multiplier", _FIRST, trainable=False)
@@ -41,11 +45,12 @@ class CostPenalty(tf.Module):
         cost, length = self.execution.mean(
             tuple(tf.reduce_mean(rows[name]) for name in ("recent_cost", "longest"))
         )
-        # Linear up to three times the limit, so that free episodes do not outweigh costly ones.
+        # Linear up to three times the target, so that free episodes do not outweigh costly ones.
         # With no episode to go by, the cost is NaN and nothing changes.
-        excess = (cost - self.limit) / tf.maximum(2 * self.limit, cost - self.limit)
+        excess = (cost - self.target) / tf.maximum(2 * self.target, cost - self.target)
         excess = tf.where(tf.math.is_finite(excess), tf.maximum(excess, -0.5), 0.0)
         gain = tf.minimum(_MOST_GAIN, _GAIN_PER_EPISODE * self.train_every / tf.maximum(length, 1))
+        gain *= tf.where(excess < 0, _FALL, 1.0)
         self.integral.assign(tf.clip_by_value(self.integral + gain * excess, *_RANGE))
         self.multiplier.assign(tf.exp(self.integral + _PROPORTIONAL_GAIN * excess))
 

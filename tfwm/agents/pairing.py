@@ -28,10 +28,6 @@ def can_decode(config: Config) -> bool:
     return method_of(config).decodes and config.world_model.objective == "reconstruction"
 
 
-def has_aims(config: Config) -> bool:
-    return bool(planner_functions(config))
-
-
 def planner_functions(config: Config) -> list[str]:
     """The keys of the objective and the constraint, of those that are set."""
     return [key for key in AIMS if getattr(config.mppi, key.removeprefix("mppi."))]
@@ -61,7 +57,7 @@ def check_behaviors(config: Config) -> Config:
     explorer = spell_behavior(config.expl_behavior, EXPLORERS, "expl_behavior")
     guides = ("actor_critic", "random") if config.mppi.objective else ("actor_critic",)
     spell_behavior(config.mppi.guide, guides, "mppi.guide")
-    if has_aims(config):
+    if planner_functions(config):
         if behavior not in ("actor_critic", "mppi"):
             raise UsageError(_needs_planner(planner_functions(config)[0], behavior))
         behavior = "mppi"
@@ -89,7 +85,7 @@ def _needs_planner(key: str, behavior: str) -> str:
 
 
 def _check_method(config: Config) -> None:
-    if has_aims(config) and not (can_decode(config) and method_of(config).behaviors):
+    if planner_functions(config) and not (can_decode(config) and method_of(config).behaviors):
         raise UsageError(
             f"{planner_functions(config)[0]} judges predicted observations, and this agent has no "
             "world model with a decoder. Train the default recipe or a dreamer preset."

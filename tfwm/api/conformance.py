@@ -1,5 +1,6 @@
 """Checks that an agent with parts of a user's own does everything that the toolkit promises."""
 
+import copy
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,8 @@ import numpy as np
 from tfwm.api.agent import Agent, load
 from tfwm.api.inputs import sort_source
 from tfwm.core.errors import UsageError
-from tfwm.core.rows import Array, Rows, index_rows
-from tfwm.run.collector import random_actions
+from tfwm.core.rows import Array, Rows, index_rows, stack_rows
+from tfwm.run.collector import Collector
 from tfwm.run.sources import open_sources
 
 _ROWS, _STEPS = 3, 4
@@ -54,8 +55,8 @@ def _require_learning(agent: Agent, before: dict[str, Array]) -> None:
             bool(optimizer.iterations.numpy()),
             f"The optimiser of {optimizer.label} made no step: it is unused, or its loss is NaN.",
         )
-        own = [names[id(weight)] for weight in optimizer.weights]
-        idle = [name for name in own if np.array_equal(before[name], after[name])]
+        trained = [names[id(weight)] for weight in optimizer.weights]
+        idle = [name for name in trained if np.array_equal(before[name], after[name])]
         _require(not idle, f"No gradient reaches {', '.join(idle)}. Use or freeze them.")
 
 
@@ -99,15 +100,10 @@ def _some_observations(agent: Agent, source: Any) -> Rows:
     with open_sources(agent.config, evaluate=envs, data=data, tasks=tasks) as sources:
         if data:
             return sources.datasets[0].sample(_STEPS, _ROWS, rng)
-        group, steps = sources.evaluation[0], []
-        for seed in range(_STEPS * _ROWS):
-            action = random_actions(group.spaces, len(group), rng)
-            rows, _ = group.step(action, dict.fromkeys(range(len(group)), seed))
-            steps.append({key: column[0].copy() for key, column in rows.items()})
-    return {
-        key: np.reshape([step[key] for step in steps], [_STEPS, _ROWS, *steps[0][key].shape])
-        for key in steps[0]
-    }
+        collector = Collector(sources.evaluation[0], rng)
+        steps = [copy.deepcopy(collector.step(None).rows) for _ in range(_STEPS * _ROWS)]
+    first = index_rows(stack_rows(steps), np.s_[:, 0])
+    return {key: x.reshape(_STEPS, _ROWS, *x.shape[1:]) for key, x in first.items()}
 
 
 def _require(holds: bool, problem: str) -> None:

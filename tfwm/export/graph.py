@@ -19,15 +19,17 @@ from tfwm.core.spaces import Leaf
 from tfwm.export.guard import guarded_step
 from tfwm.nn.execution import Execution
 
-WITH_ACTION, WITH_MASK = "with_previous_action", "with_action_mask"
-WITH_BOTH = "with_action_mask_and_previous_action"
-TAKE_ACTION, TAKE_MASK = (WITH_ACTION, WITH_BOTH), (WITH_MASK, WITH_BOTH)
-
+SIGNATURES = ("serving_default", "with_previous_action")
+MASK_SIGNATURES = ("with_action_mask", "with_action_mask_and_previous_action")
 METADATA_VERSION = 2
 
 
 def signatures(policy: Policy) -> list[str]:
-    return ["serving_default", WITH_ACTION, *(TAKE_MASK if policy.codec.needs_mask else ())]
+    return [*SIGNATURES, *(MASK_SIGNATURES if policy.codec.needs_mask else ())]
+
+
+def takes_action(signature: str) -> bool:
+    return signature.endswith("previous_action")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +46,14 @@ class Served:
     description: str
 
     def input_specs(self, signature: str, rows: int | None = None) -> dict[str, tf.TensorSpec]:
+        codec = self.policy.codec
         specs = {**self.policy.observation_specs, "state": self.policy.state_spec}
         specs["is_first"] = tf.TensorSpec([None], tf.bool)
         if self.context_size:
             specs["context"] = tf.TensorSpec([None, self.context_size])
-        if signature in TAKE_MASK:
-            specs["action_mask"] = tf.TensorSpec(
-                [None, sum(self.policy.codec.spaces.choices)], tf.bool
-            )
-        for x in self.policy.codec.spaces.action if signature in TAKE_ACTION else ():
+        if codec.needs_mask:  # In every signature, or it could choose what is forbidden.
+            specs["action_mask"] = tf.TensorSpec([None, sum(codec.spaces.choices)], tf.bool)
+        for x in codec.spaces.action if takes_action(signature) else ():
             specs[x.key("previous_action")] = tf.TensorSpec([None, *x.shape], action_dtype(x))
         return {key: tf.TensorSpec([rows, *s.shape[1:]], s.dtype, key) for key, s in specs.items()}
 

@@ -57,17 +57,20 @@ def guarded_step(
 
 
 def _reading(policy: Policy, key: str, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """A field with its bad entries at their mean, or else zero or the nearest choice.
+    """A field with its bad entries at their mean, or else zero or the nearest valid value.
 
     Also returns which entries were valid.
     """
     leaf = policy.codec.spaces.observations[key]
-    if leaf.kind == "discrete":
-        low, high = (np.reshape(end, leaf.shape).astype(np.int32) for end in (leaf.low, leaf.high))
-        nearest = tf.minimum(tf.maximum(x, low), high)
-        return nearest, tf.equal(x, nearest)
-    if not x.dtype.is_floating:
+    if leaf.stored_dtype == "uint8" and leaf.pixel_range == (0, 255):
         return x, tf.ones(tf.shape(x)[:1], tf.bool)
+    if not x.dtype.is_floating:
+        low, high = leaf.pixel_range
+        if leaf.kind == "discrete":
+            low, high = np.array([leaf.low, leaf.high], np.int32).reshape(2, *leaf.shape)
+        given = tf.cast(x, tf.int32)
+        nearest = tf.minimum(tf.maximum(given, low), high)
+        return tf.cast(nearest, x.dtype), tf.equal(given, nearest)
     moments = policy.codec.observations.moments.get(key)
     if moments is None:
         return _repair(x), _is_finite(x)

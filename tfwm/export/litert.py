@@ -35,6 +35,5 @@ def export_litert(assembly: Assembly, path: Path, task: int) -> None:
                 "write your own parts and functions without them."
             ) from None
     runner = runtime.Interpreter(model_content=content).get_signature_runner
-    live = assembly.policy("evaluate", task)
-    verify(live, lambda name, x: runner(name)(**x), rows=1, context_size=policy.context_size)
+    verify(assembly.policy("evaluate", task), lambda name, x: runner(name)(**x), rows=1)
     write_together({path: content, description: policy.description.encode()})

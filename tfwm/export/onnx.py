@@ -49,7 +49,7 @@ def export_onnx(assembly: Assembly, path: Path, task: int) -> None:
         outputs = dict(zip(names, sessions[signature].run(names, inputs), strict=True))
         return outputs | {"state": outputs[NEXT_STATE]}
 
-    verify(assembly.policy("evaluate", task), serve, rows=2, context_size=policy.context_size)
+    verify(assembly.policy("evaluate", task), serve, rows=2)
     files = {paths[name]: content for name, content in contents.items()}
     write_together(files | {description: policy.description.encode()})
 

@@ -30,7 +30,7 @@ def export_saved_model(assembly: Assembly, path: Path, task: int) -> None:
             outputs = loaded.signatures[signature](**inputs)
             return {name: value.numpy() for name, value in outputs.items()}
 
-        verify(assembly.policy("evaluate", task), serve, rows=2, context_size=policy.context_size)
+        verify(assembly.policy("evaluate", task), serve, rows=2)
 
 
 def _drop_xla_demands(folder: Path) -> None:

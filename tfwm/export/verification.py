@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfwm.agents.policy import Policy
 from tfwm.core.errors import RunError
 from tfwm.core.rows import Array, Rows
-from tfwm.export.graph import TAKE_ACTION, TAKE_MASK, action_dtype, signatures
+from tfwm.export.graph import action_dtype, signatures, takes_action
 from tfwm.nn.execution import few_rows
 
 ACTION_TOLERANCE = 1e-3  # As a share of each action's range.
@@ -19,9 +19,7 @@ EPISODE_STEPS = 5  # Odd, so that each signature begins an episode as they take 
 MOST_TIPPED = 3
 
 
-def verify(
-    live: Policy, serve: Callable[[str, Rows], Rows], rows: int, context_size: int = 0
-) -> None:
+def verify(live: Policy, serve: Callable[[str, Rows], Rows], rows: int) -> None:
     """Compares every signature of `serve` with `live` on made-up observations, across a reset.
 
     Rounding can tip a sample or an argmax. So both start each step from the agent's state, and a
@@ -34,13 +32,13 @@ def verify(
             name = names[step % len(names)]
             inputs = {key: _observation(live, key, rows, rng) for key in live.observation_specs}
             inputs |= {"state": state, "is_first": np.full(rows, step % EPISODE_STEPS == 0)}
-            if context_size:
-                inputs["context"] = rng.standard_normal((rows, context_size), np.float32)
-            if name in TAKE_MASK:
+            if live.context_size:
+                inputs["context"] = rng.standard_normal((rows, live.context_size), np.float32)
+            if live.codec.needs_mask:
                 inputs["action_mask"] = rng.random((rows, sum(live.codec.spaces.choices))) < 0.5
-            if name in TAKE_ACTION:
+            if takes_action(name):
                 inputs |= _previous_action(live, rows, rng)
-            action, after = _act(live, inputs, takes_action=name in TAKE_ACTION)
+            action, after = _act(live, inputs)
             difference = _difference(live, serve(name, inputs), action, after)
             if not difference:
                 state, step = after, step + 1
@@ -81,10 +79,10 @@ def _plain_float32() -> Iterator[None]:
         tf.config.run_functions_eagerly(eager)
 
 
-def _act(live: Policy, inputs: Rows, *, takes_action: bool) -> tuple[Array, Array]:
+def _act(live: Policy, inputs: Rows) -> tuple[Array, Array]:
     """What `predict` would answer to a signature's inputs, with the action flat."""
     spaces, state = live.codec.spaces, tf.constant(inputs["state"])
-    if takes_action:
+    if spaces.action[0].key("previous_action") in inputs:
         state = live.with_previous(state, tf.constant(_flat(live, inputs, "previous_action")))
     keys = inputs.keys() & {*live.observation_specs, "action_mask"}
     columns = {key: tf.constant(inputs[key]) for key in sorted(keys)}
@@ -115,7 +113,7 @@ def _observation(live: Policy, key: str, rows: int, rng: np.random.Generator) ->
     if leaf.kind == "discrete":
         values = np.add(leaf.low, rng.integers(leaf.choices, size=(rows, leaf.size)))
     elif leaf.stored_dtype == "uint8":
-        values = rng.integers(256, size=(rows, leaf.size))
+        values = rng.integers(*leaf.pixel_range, size=(rows, leaf.size), endpoint=True)
     else:
         values = rng.standard_normal((rows, leaf.size))
         if leaf.kind == "vector" and (moments := live.codec.observations.moments.get(key)):
