@@ -285,6 +285,13 @@ def test_single_tasks_are_told_apart_unless_they_are_one_or_the_index_is_exclude
     assert labels(merge([conform(x, lift.spaces, "it", "T") for x in (lift, push)])) == ["state"]
 
 
+def test_a_dataset_without_tasks_does_not_erase_those_of_the_others(tmp_path):
+    plain = load_dataset(write(tmp_path / "plain", lengths=(1,)))
+    pooled = merge([showing(tmp_path / "two", "lift", "push"), plain])
+    assert recorded(pooled, "obs_task_index").tolist() == [0, 1, 2]
+    assert labels(merge([showing(tmp_path / "one", "lift"), plain])) == ["state"]
+
+
 def test_a_stored_agent_knows_its_tasks_by_their_text(tmp_path):
     stored = json.dumps(showing(tmp_path / "a", "lift", "push").spaces.to_json())
     spaces = Spaces.from_json(json.loads(stored))

@@ -315,6 +315,29 @@ def labels(dataset):
     return [leaf.label for leaf in dataset.spaces.observation]
 
 
+def test_aloha_is_read_as_a_folder_or_an_episode(tmp_path):
+    dataset = load_dataset(aloha(tmp_path))
+    rows, seen = dataset._table.columns, np.insert(OBS[:, 0], ENDS, OBS[ENDS - 1, 0])
+    assert (dataset.format, labels(dataset)) == ("aloha", ["images/top", "qpos"])
+    np.testing.assert_equal(rows["obs_qpos"][:, 0], seen)
+    np.testing.assert_equal(rows["obs_images_top"][:, 5, 5, 0], seen * 10)
+    np.testing.assert_equal(rows["action"], np.insert(ACTIONS, ENDS - LENGTHS, 0, axis=0))
+    assert not (dataset.has_rewards or rows["is_terminal"].any())
+    assert load_dataset(tmp_path / "episode_9.hdf5").steps == 2
+
+
+def test_mobile_aloha_has_padded_jpegs_from_opencv_and_a_base_action(tmp_path):
+    def encode(images):
+        swapped = np.full((72, 96, 3), [0, 100, 200], np.uint8)
+        jpeg = iio.imwrite("<bytes>", swapped, extension=".jpg").ljust(4000, b"\0")
+        return np.tile(np.frombuffer(jpeg, np.uint8), (len(images), 1))
+
+    table = load_dataset(aloha(tmp_path, encode, base_action=-OBS))._table
+    assert list(table.cameras) == ["obs_images_top"]
+    np.testing.assert_allclose(table.columns["obs_images_top"][5][9, 9], [200, 100, 0], atol=3)
+    assert table.columns["action"][5].tolist() == [11 / 32, -10, -10]
+
+
 @pytest.mark.parametrize(
     ("masks", "firsts"),
     [

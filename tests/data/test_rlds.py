@@ -122,9 +122,10 @@ def test_an_invalid_episode_is_left_out(folder, caplog):
     assert "record 0" in caplog.text
 
 
-def test_an_embedding_that_one_dataset_lacks_does_not_keep_them_from_being_pooled(folder):
+def test_an_embedding_is_zero_in_a_pooled_dataset_that_lacks_it(folder):
     datasets = [load_dataset(folder), rewrite(folder, example(0, 1, 0), language_embedding={})]
-    assert list(merge(datasets).spaces.observations) == ["obs_depth", "obs_image", "obs_joints"]
+    embeddings = merge(datasets)._table.columns["obs_language_embedding"]
+    assert embeddings[:, 0].tolist() == [0.5] * 10 + [0] * 3
 
 
 def test_a_shard_of_another_split_is_read_by_its_name(folder):

@@ -30,20 +30,13 @@ class ARX:
         inputs = (inputs - self._mean) / self._scale
         gram = inputs.T @ inputs + RIDGE * count * np.eye(inputs.shape[1])
         self._weights = np.linalg.solve(gram, inputs.T @ (changes - self._drift))
-        self._residuals = changes - self._drift - inputs @ self._weights
 
-    def predict(
-        self, readings: Array, actions: Array, rng: np.random.Generator | None = None
-    ) -> Array:
-        """[N, H, D] from readings [N, T, D] and actions [N, T + H, A], fed its own output.
-
-        With `rng`, each step also gets one of the residuals that the fit left.
-        """
+    def predict(self, readings: Array, actions: Array) -> Array:
+        """[N, H, D] from readings [N, T, D] and actions [N, T + H, A], fed its own output."""
         seen = readings.shape[1]
         for time in range(seen, actions.shape[1]):
             inputs = (self._inputs(readings, actions[:, : time + 1]) - self._mean) / self._scale
             following = readings[:, -1] + self._drift + inputs @ self._weights
-            following += 0 if rng is None else rng.choice(self._residuals, len(following))
             readings = np.concatenate([readings, following[:, None]], axis=1)
         return readings[:, seen:]
 

@@ -211,9 +211,7 @@ def observe(dataset: Dataset, names: Sequence[str]) -> Dataset:
     for name in set(names) - fields.keys():
         raise UsageError(f"The dataset has no field '{name}' to observe. {suggest(name, fields)}")
     added = {fields[name] for name in names} - set(table.spaces.observation)
-    spaces = dataclasses.replace(table.spaces, observation=(*table.spaces.observation, *added))
-    table = table.with_columns(**{leaf.key("obs"): table.infos[leaf] for leaf in added})
-    return Dataset(dataclasses.replace(table, spaces=spaces))
+    return Dataset(table.observing({leaf: table.infos[leaf] for leaf in added}))
 
 
 def cache_frames(dataset: Dataset, side: int) -> Dataset:

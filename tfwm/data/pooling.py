@@ -21,7 +21,7 @@ log = logging.getLogger("tfwm")
 
 
 def pool(tables: Sequence[Table]) -> Table:
-    tables = _with_common_instructions(_with_common_task_numbers(tables))
+    tables = _with_common_task_numbers(_with_common_instructions(tables))
     spaces = _common_spaces(tables)
     cameras = {key: column.dtype for table in tables for key, column in table.cameras.items()}
     writers = {key: writer for key, writer in column_writers(spaces).items() if key not in cameras}
@@ -45,6 +45,24 @@ def pool(tables: Sequence[Table]) -> Table:
     )
 
 
+def _with_common_instructions(tables: Sequence[Table]) -> list[Table]:
+    """Where some datasets tell their tasks apart, one that cannot has a task of its own."""
+    blanks = {
+        key: task_leaf(leaf.path, {0: "no task given"}) if leaf.categories else leaf
+        for table in tables
+        for key, leaf in table.spaces.observations.items()
+        if is_instruction(leaf)
+    }
+    filled = []
+    for table in tables:
+        rows, keys = len(table.columns["is_first"]), {leaf.key("obs") for leaf in table.fields}
+        for key in blanks.keys() - keys:
+            zeros = np.zeros((rows, *blanks[key].shape), blanks[key].stored_dtype)
+            table = table.observing({blanks[key]: zeros})
+        filled.append(table)
+    return filled
+
+
 def _with_common_task_numbers(tables: Sequence[Table]) -> Sequence[Table]:
     """One number for each text. A task keeps the one that it has, unless another has taken it."""
     leaves = [x for table in tables for x in table.fields if x.categories]
@@ -63,19 +81,6 @@ def _with_common_task_numbers(tables: Sequence[Table]) -> Sequence[Table]:
     for table in tables:
         others = [leaf for leaf in table.spaces.observation if not leaf.categories]
         fitted.append(fit_observations(table, others + observed, "a dataset", "the pool"))
-    return fitted
-
-
-def _with_common_instructions(tables: Sequence[Table]) -> list[Table]:
-    """The tables without the instructions that some of them lack."""
-    common = set.intersection(*(set(table.spaces.observation) for table in tables))
-    fitted = []
-    for table in tables:
-        leaves = list(table.spaces.observation)
-        for leaf in filter(is_instruction, set(leaves) - common):
-            log.warning("Leaving out (%s), which not every dataset has.", leaf)
-            leaves.remove(leaf)
-        fitted.append(fit_observations(table, leaves, "a dataset", "the pool"))
     return fitted
 
 

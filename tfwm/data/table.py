@@ -67,5 +67,11 @@ class Table:
         """The rows where `keep` is true."""
         return dataclasses.replace(self, order=self.locate(np.flatnonzero(keep)))
 
+    def observing(self, fields: dict[Leaf, Array]) -> "Table":
+        """The table with these further observations."""
+        spaces = dataclasses.replace(self.spaces, observation=(*self.spaces.observation, *fields))
+        columns = {leaf.key("obs"): column for leaf, column in fields.items()}
+        return dataclasses.replace(self.with_columns(**columns), spaces=spaces)
+
     def with_columns(self, **columns: Any) -> "Table":
         return dataclasses.replace(self, columns={**self.columns, **columns})
