@@ -248,7 +248,7 @@ def test_conform_decodes_one_hot_actions():
     [
         (box(3), box(1), r"demos is \(.*id vector \[\]\), but that of T is \(vector \[3\]\)"),
         (Dict(speed=box()), box(1), r"no one field matches \(speed vector \[\]\)"),
-        (Dict(id=Discrete(4)), box(1), "holds 4, but T has whole numbers from 0 to 3"),
+        (Dict(id=Discrete(4)), box(1), "holds 4, but T has int64 values from 0 to 3"),
         (box(), box(2), r"demos is \(vector \[1\]\), but that of T is \(vector \[2\]\)"),
         (box(), Discrete(2), "2 is not a choice from 0 to 1"),
     ],
@@ -256,6 +256,16 @@ def test_conform_decodes_one_hot_actions():
 def test_conform_refuses_with_both_shapes(observation, action, message):
     with pytest.raises(UsageError, match=message):
         conform(numbered(2), task(observation, action), "demos", "T")
+
+
+def test_pixels_must_lie_in_the_range_that_the_task_declares():
+    spaces = task(box(16, 16, low=0, high=1, dtype=np.uint8), box())
+    images = np.ones((6, 16, 16), np.uint8)
+    fitted = conform(Dataset.from_arrays(images, STEPS), spaces, "demos", "T")
+    options = EnvOptions(layouts={"obs": "channels_last"})
+    assert select(fitted, options).spaces.observation[0].pixel_range == (0, 1)
+    with pytest.raises(UsageError, match="holds 255, but T has uint8 values from 0 to 1"):
+        conform(Dataset.from_arrays(255 * images, STEPS), spaces, "demos", "T")
 
 
 def test_choices_do_not_fit_a_continuous_task():

@@ -193,7 +193,8 @@ def select(dataset: Dataset, options: EnvOptions) -> Dataset:
     def laid_out(leaf: Leaf) -> Leaf:
         if leaf.kind == "discrete" or label(leaf.path) not in options.layouts:
             return leaf
-        return observation_leaf(leaf.path, leaf.shape, leaf.dtype, options)
+        asked = observation_leaf(leaf.path, leaf.shape, leaf.dtype, options)
+        return dataclasses.replace(asked, pixel_range=leaf.pixel_range)
 
     table = dataset._table
     # The infos take part, so that `exclude` may name one, and a pool does not bring it back.
@@ -239,10 +240,10 @@ def fingerprint(dataset: Dataset) -> str:
     if dataset.has_rewards:
         mean = dataset._table.column("reward").sum(dtype=np.float64) / dataset.episodes
         totals += f", mean return {mean:.9g}"
-    return f"{totals}, checksum {checksum(dataset):08x}"
+    return f"{totals}, checksum {_checksum(dataset):08x}"
 
 
-def checksum(dataset: Dataset) -> int:
+def _checksum(dataset: Dataset) -> int:
     """Of a fixed sample of rows. It has just one frame of each camera, as each costs a seek."""
     table = dataset._table
     plain = {key: x for key, x in table.columns.items() if key not in table.cameras}

@@ -71,20 +71,16 @@ def _squeezed(leaf: Leaf) -> list[int]:
 def _recast(column: Array, leaf: Leaf, where: str, owner: str) -> Array:
     if isinstance(column, np.ndarray):  # Frames that are still in their files are reshaped below.
         column = column.reshape(len(column), *leaf.shape)
-    fits = column.dtype == leaf.stored_dtype and column.shape[1:] == leaf.shape
-    if fits and leaf.kind != "discrete":
+    has_range = leaf.kind == "discrete" or leaf.pixel_range != (0, 255)
+    if column.dtype == leaf.stored_dtype and column.shape[1:] == leaf.shape and not has_range:
         return column
-    if leaf.stored_dtype == "float32":
-        return map_column(column, lambda rows: rows, leaf.shape, "float32")
-    low, high = (leaf.low, leaf.high) if leaf.kind == "discrete" else ((0,), (255,))
 
-    def require_whole(rows: Array) -> Array:
-        flat = rows.reshape(len(rows), -1)
-        if (wrong := flat != np.rint(flat.clip(low, high))).any():
+    def checked(rows: Array) -> Array:
+        if len(wrong := leaf.outside(rows.reshape(len(rows), *leaf.shape))):
             raise UsageError(
-                f"{where} holds {flat[wrong][0]:g}, but {owner} has whole numbers from "
-                f"{min(low):g} to {max(high):g} there. Convert the dataset to those units."
+                f"{where} holds {wrong[0]:g}, but {owner} has {leaf.allowed} there. "
+                "Convert the dataset to those units."
             )
         return rows
 
-    return map_column(column, require_whole, leaf.shape, leaf.stored_dtype)
+    return map_column(column, checked, leaf.shape, leaf.stored_dtype)
