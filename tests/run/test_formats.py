@@ -1,7 +1,7 @@
 """What users stored with an earlier version still opens.
 
-`tests/stored/vN` holds a tiny sample of each stored thing in format version N. Never rewrite one:
-when the format changes, run `python -m tests.run.test_formats` to add the next.
+`tests/stored/vN` holds a tiny, untrained agent of each method in format version N. Never rewrite
+one. A new release adds trained samples with `tests/stored/record.py`.
 """
 
 import json
@@ -13,13 +13,11 @@ import pytest
 
 import tfwm
 from tests.helpers import ROOT, cli, metrics_of
-from tfwm.core.files import FORMAT_VERSION
 
 STORED = ROOT / "tests" / "stored"
-VERSIONS = range(1, FORMAT_VERSION + 1)
+VERSIONS = (1, 2)
 TASK = "gym_Pendulum-v1"
 OBSERVATIONS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
-PIXELS = {"observation": {"inputs": "both", "image_size": 16}}
 TINY = {
     "network.units": 4,
     "rssm": {"deter": 8, "hidden": 4, "stoch": 2},
@@ -30,20 +28,11 @@ TINY = {
     },
     "precision": "float32",
 }
-AGENTS = {
-    "plan2explore": PIXELS,
-    "model_loss": {},
-    "dreamer_v1": {},
-    "dreamer_v3": PIXELS,
-    "r2dreamer": {},
-    "tdmpc2": {},
-    "idql": {},
-    "ibc": {},
-    "diffusion_bc": {},
-    "flow_bc": {},
-    "q_chunking": {},
-}
-SAMPLES = [(1, name) for name in list(AGENTS)[:9]] + [(2, name) for name in AGENTS]
+SAMPLES = [
+    (version, name)
+    for version in VERSIONS
+    for name in json.loads((STORED / f"v{version}" / "actions.json").read_text())
+]
 
 
 def actions_of(agent):
@@ -104,26 +93,3 @@ def test_a_newer_format_is_refused_by_name(tmp_path, capsys):
             open_it()
     assert cli("train", "--logdir", copy / "run") == 2
     assert "config.yaml has format version 99" in capsys.readouterr().err
-
-
-def write_samples(folder):
-    folder.mkdir(parents=True)
-    agent = tfwm.Agent(TASK, "debug", **TINY, eval_eps=0)
-    agent.fit(steps=80, logdir=folder / "run", verbose=0)
-    agent.save_weights(folder / "run.weights.h5")
-    for path in [*folder.glob("run/events.*"), *folder.glob("run/.*")]:
-        path.unlink()
-    rng, actions = np.random.default_rng(0), {}
-    for name, settings in AGENTS.items():
-        agent = tfwm.Agent(TASK, [name, "debug"], **TINY, **settings)
-        # Shaken, so that every weight matters to the actions.
-        for variable in agent._assembly.scope.variables.values():
-            if variable.trainable:
-                variable.assign_add(rng.normal(0, 0.2, variable.shape).astype(np.float32))
-        agent.save(folder / name)
-        actions[name] = actions_of(agent)
-    (folder / "actions.json").write_text(json.dumps(actions, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    write_samples(STORED.relative_to(ROOT) / f"v{FORMAT_VERSION}")

@@ -1,0 +1,199 @@
+format_version: 1
+configs: []
+task:
+- gym_Pendulum-v1
+task_args: {}
+logdir: image
+seed: 0
+envs: 1
+action_repeat: 1
+time_limit: 30
+steps: 210
+prefill: 150
+pretrain: 500
+train_every: 4.0
+replay_capacity: 200000
+batch_size: 4
+batch_length: 12
+discount: auto
+normalize_reward: scale
+method: rssm
+behavior: actor_critic
+behavior_args: {}
+expl_behavior: greedy
+expl_until: 0
+expl_noise: 0.0
+dataset: []
+updates: 20000
+holdout: 0.05
+online: false
+init_from: ''
+reward: ''
+eval_every: 5000
+eval_eps: 0
+save_every: 300.0
+video: false
+precision: float32
+jit: false
+strategy: auto
+observation:
+  inputs: image
+  exclude: []
+  layouts: {}
+  image_size: 16
+  normalize: standard
+network:
+  units: 6
+  activation: silu
+  norm: layer
+  init: glorot
+  cnn: strided
+  cnn_depth: 2
+optimizer:
+  kind: adam
+  epsilon: 1e-06
+  clip: 100.0
+  adaptive_clip: 0.0
+  shrink: 0.0
+  warmup: 0
+rssm:
+  cell: norm_gru
+  deter: 16
+  hidden: 6
+  stoch: 3
+  classes: 8
+  unimix: 0.01
+  prior_layers: 1
+  boost_action: true
+world_model:
+  objective: reconstruction
+  encoder_layers: 2
+  decoder_layers: 2
+  reward_layers: 1
+  continue_layers: 1
+  reward_head: twohot
+  image_scale: 2.0
+  vector_scale: auto
+  barlow_scale: 0.05
+  reward_scale: 1.0
+  continue_scale: 1.0
+  dynamics_scale: 1.0
+  representation_scale: 0.1
+  free_nats: 1.0
+  free_nats_per: step
+  muon: true
+  lr: 0.002
+actor_critic:
+  horizon: 16
+  starts: 128
+  return_lambda: 0.95
+  gradient: auto
+  distribution: truncated_normal
+  min_std: 0.2
+  saturation_scale: 0.01
+  unimix: 0.01
+  entropy: 0.003
+  discrete_entropy: 0.003
+  normalize_returns: true
+  actor_layers: 2
+  critic_layers: 2
+  critic_head: twohot
+  slow_critic: none
+  slow_rate: 0.02
+  slow_every: 1
+  replay_value_scale: 0.0
+  actor_lr: 0.001
+  critic_lr: 0.001
+plan2explore:
+  layers: 2
+  lr: 0.001
+  intrinsic_scale: 1.0
+  extrinsic_scale: 0.0
+  random_share: 0.5
+  center: true
+  momentum: 0.99
+  members: 5
+  target: stoch
+  offset: 1
+  use_action: true
+  log: false
+model_loss:
+  layers: 2
+  lr: 0.001
+  intrinsic_scale: 1.0
+  extrinsic_scale: 0.0
+  random_share: 0.5
+  center: true
+  momentum: 0.99
+  target: kl
+mppi:
+  horizon: 12
+  iterations: 2
+  samples: 32
+  guided: 8
+  elites: 4
+  particles: 1
+  temperature: 1.0
+  normalize_scores: true
+  start_from_guide: true
+  min_std: 0.05
+  max_std: 0.5
+tdmpc2:
+  encoder_units: 256
+  encoder_layers: 2
+  units: 512
+  latent: 512
+  critics: 5
+  task_units: 96
+  frames: 3
+  dropout: 0.01
+  rho: 0.5
+  consistency_scale: 20.0
+  reward_scale: 0.1
+  value_scale: 0.1
+  termination_scale: 1.0
+  entropy: 0.0001
+  target_rate: 0.01
+  lr: 0.0003
+  encoder_lr: 9e-05
+offline:
+  history: 1
+  chunk: 1
+  execute: 1
+  lr_decay: true
+diffusion:
+  levels: 20
+  schedule: cosine
+  predict: action
+  sampler: ddpm
+  ddim_steps: 10
+  units: 128
+  blocks: 2
+  expansion: 2
+  dropout: 0.0
+  average: 0.995
+  lr: 0.002
+idql:
+  expectile: 0.8
+  samples: 32
+  explore: resample
+  units: 128
+  layers: 2
+  target_rate: 0.02
+  lr: 0.001
+ibc:
+  optimizer: auto
+  units: 64
+  blocks: 1
+  spectral_norm: false
+  counter_examples: auto
+  samples: auto
+  rounds: 3
+  langevin_steps: 10
+  langevin_rate: 0.5
+  langevin_noise: 1.0
+  langevin_clip: 0.5
+  polish_rate: 0.5
+  gradient_penalty: 1.0
+  average: 0.995
+  lr: 0.01
