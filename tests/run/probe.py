@@ -6,11 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 import tfwm
-from tests.helpers import tiny_agent
+from tests.helpers import ROOT, tiny_agent
 from tests.toy_envs import Base
 
 PER_UPDATE = 1 / 1024
 PLAIN = {"observation.normalize": "none", "normalize_reward": "none", "discount": 0.9}
+# The same learner on the command line. Its schedule is that of `debug`.
+PROBE = ("--method", f"{ROOT}/tests/run/probe.py:Probe", *(f"--{k}={v}" for k, v in PLAIN.items()))
 
 
 class Probe(tfwm.Learner):

@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.helpers import ROOT, cli, metrics_of, quick_first, same_weights, tiny_agent, train_words
-from tests.run.probe import PLAIN, Plant, Probe, probe_agent, updates_made
+from tests.helpers import cli, metrics_of, quick_first, same_weights, tiny_agent, train_words
+from tests.run.probe import PLAIN, PROBE, Plant, Probe, probe_agent, updates_made
 from tests.toy_envs import Toy
 from tfwm.run import sources
 from tfwm.run.checkpoints import read_agent
 
 WAIT = 60  # Seconds, which pass only if a test fails.
 HZ = 500
-PROBE = ("--method", f"{ROOT}/tests/run/probe.py:Probe", "--prefill", 10, "--train_every", 1)
-PROBE += tuple(f"--{key}={value}" for key, value in PLAIN.items())
+EAGER = (*PROBE, "--prefill", 10, "--train_every", 1)
 ONLY_ONE = """
 from pathlib import Path
 from tests.run.probe import Plant
@@ -73,7 +72,7 @@ def test_the_plant_goes_on_while_the_learner_is_stuck_and_then_gets_its_weights(
 )
 def test_the_command_opens_a_plant_once_and_resumes(settings, is_evaluated, tmp_path):
     (tmp_path / "rig.py").write_text(ONLY_ONE)
-    words = train_words(tmp_path / "run", *PROBE, *settings, task=f"{tmp_path}/rig.py:Rig")
+    words = train_words(tmp_path / "run", *EAGER, *settings, task=f"{tmp_path}/rig.py:Rig")
     assert cli(*words, "--steps", 30) == 0
     assert (tmp_path / "rig.log").read_text().split() == ["open", "close"]
     assert cli(*words, "--steps", 45) == 0
@@ -85,7 +84,7 @@ def test_the_command_opens_a_plant_once_and_resumes(settings, is_evaluated, tmp_
 @pytest.mark.slow
 def test_an_evaluation_keeps_the_runs_clock_unless_told_otherwise(tmp_path, monkeypatch):
     rates, make = [], sources.ClockedGroup
-    words = train_words(tmp_path, *PROBE, "--control_hz", HZ, "--steps", 0)
+    words = train_words(tmp_path, *EAGER, "--control_hz", HZ, "--steps", 0)
     assert cli(*words) == 0
     monkeypatch.setattr(sources, "ClockedGroup", lambda x, hz: rates.append(hz) or make(x, hz))
     for flags in ([], ["--control_hz", 0], ["--control_hz", 300]):

@@ -11,6 +11,7 @@ import pytest
 
 import tfwm
 from tests.helpers import ROOT, TOYS, cli, metrics_of, python, quick_first, train_words
+from tests.run.probe import PROBE
 from tfwm.run.checkpoints import Checkpoint, DamagedCheckpointError, list_checkpoints, read_agent
 
 LATE_FAULT = """
@@ -36,6 +37,9 @@ class Late(Toy):
             while True:
                 (ctypes.CDLL(None) if self.fault == "native" else time).sleep(600)
         return np.nan
+
+    def close(self):
+        os.write(1, b"closed\\n")
 """
 
 
@@ -44,7 +48,7 @@ def late(tmp_path):
     def words(fault):
         (tmp_path / "late.py").write_text(LATE_FAULT)
         options = ("--task_args.fault", fault, "--eval_eps", 0, "--save_every", 1e6)
-        return train_words(tmp_path / "run", *options, task=f"{tmp_path}/late.py:Late")
+        return train_words(tmp_path / "run", *PROBE, *options, task=f"{tmp_path}/late.py:Late")
 
     return words
 
@@ -71,6 +75,7 @@ def test_sigterm_saves_and_exits_while_an_environment_hangs(fault, late, tmp_pat
             time.sleep(0.2)
             process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 143
+            assert process.stdout.read() == b"closed\n"
         finally:
             process.kill()
     assert read_agent(tmp_path / "run").progress.step == 89
@@ -128,7 +133,7 @@ def test_what_tensorflow_says_at_import_is_shown_only_if_that_fails(ending, tmp_
 
 
 def test_a_run_with_no_task_ends_with_a_command_that_works(tmp_path, capsys):
-    assert cli(*train_words(tmp_path / "data", "--steps", 50, task=f"{TOYS}:Toy")) == 0
+    assert cli(*train_words(tmp_path / "data", *PROBE, "--steps", 50, task=f"{TOYS}:Toy")) == 0
     words = ["--configs", "diffusion_bc", "debug", "--dataset", tmp_path / "data", "--updates", 1]
     assert cli("train", *words, "--logdir", tmp_path / "run") == 0
     assert cli(*capsys.readouterr().err.rpartition("with: tfwm ")[2].split()) == 0

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.helpers import ROOT, TOYS, cli, metrics_of, named_weights, train_words
+from tests.helpers import ROOT, TOYS, cli, metrics_of, train_words
 from tfwm.run.checkpoints import list_checkpoints, read_agent
 from tfwm.run.directory import RunDirectory, Worker
 
@@ -57,7 +57,7 @@ def test_a_run_directory_holds_what_the_manual_says(trained):
 
 def test_everything_comes_back_and_nothing_repeats(run):
     before = read_agent(run)
-    restored = named_weights(tfwm.load(run))
+    restored = tfwm.load(run)._assembly.stored_weights()
     assert restored.keys() == before.weights.keys()
     assert all(np.array_equal(restored[name], before.weights[name]) for name in restored)
 

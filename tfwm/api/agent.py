@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import signal
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +11,6 @@ import gymnasium
 import numpy as np
 
 from tfwm.agents.assembly import Assembly
-from tfwm.agents.context import require_context
 from tfwm.agents.dreams import Dreams
 from tfwm.agents.pairing import check_behaviors, with_implied
 from tfwm.agents.relevance import warn_of_unused
@@ -34,10 +32,10 @@ from tfwm.export.onnx import export_onnx
 from tfwm.export.saved_model import export_saved_model
 from tfwm.run.checkpoints import Checkpoint, save_agent
 from tfwm.run.evaluation import evaluate
-from tfwm.run.provenance import require_same_data
+from tfwm.run.provenance import require_same_code
 from tfwm.run.resuming import Request, StoredRun, open_agent
 from tfwm.run.settings import MAY_CHANGE, learning_changes
-from tfwm.run.sources import open_sources, require_learnable
+from tfwm.run.sources import open_sources, open_training
 from tfwm.run.trainer import Trainer
 from tfwm.run.trust import remember, require_trusted_files
 from tfwm.run.videos import Camera, require_writable, write_video
@@ -74,7 +72,7 @@ class Agent:
             settings["task"] = envs
         config = check_behaviors(load_config(presets, settings))
         if not trust:
-            require_trusted_files(config, presets, [*settings, *["task"] * bool(envs)])
+            require_trusted_files(config, presets, [*settings, "task"] if envs else settings)
         if source is None:
             envs, data = list(config.task), list(config.dataset)
         if not envs and not data:
@@ -88,10 +86,7 @@ class Agent:
         paths = [os.fspath(path) for path in data if isinstance(path, str | os.PathLike)]
         dataset = tuple(paths) if data else config.dataset
         config = dataclasses.replace(config, task=tuple(named), dataset=dataset)
-        has_images = tasks[0].spaces.has_images
-        warn_of_unused(
-            check_behaviors(config), departures(presets, settings), has_images=has_images
-        )
+        warn_of_unused(check_behaviors(config), departures(presets, settings))
         request = Request.read(presets, settings | {"task": named, "dataset": dataset})
         self._adopt(Trainer(config, tasks, None), request, trust=trust)
 
@@ -146,59 +141,51 @@ class Agent:
                 By default, a fresh copy of a source that is a name or a function.
             callbacks: Keras's. An epoch is an evaluation period and a batch is an update.
             logdir: A run directory to write, which a new agent resumes if it is not empty.
-            trust: Allows any code that the run in `logdir` names.
+            trust: Allows any code that the run in `logdir` names, also if that was edited since.
 
         Returns:
             A `keras.callbacks.History`.
         """
         path = Path(logdir).expanduser() if (logdir := logdir or self.config.logdir) else None
-        stored = self._take_settings(path, trust=trust or self._trust) if path else None
-        config, trainer = self.config, self._trainer
-        envs, data = sort_source(source)
-        if source is None:
-            data = list(config.dataset)
-            envs = list(config.task) if config.online or not data else []
-        if not envs and not data:
-            raise UsageError("fit needs an environment, a task name or a dataset.")
-        if (steps is not None and not envs) or (updates is not None and not data):
-            raise UsageError("Give steps with an environment, and updates with a dataset.")
-        steps = read_count("steps", config.steps if steps is None else steps) * bool(envs)
-        updates = read_count("updates", config.updates if updates is None else updates) * bool(data)
-        has_data = bool(data or trainer.progress.offline_updates)
-        require_learnable(config, collects=bool(envs), has_data=has_data)
-        if envs and method_of(config).reads("offline") and not config.online:
-            trainer.rebuild(override(config, {"online": True}))  # Its rates must not decay.
-
-        judges, held_out = sort_source(validation_data)
-        live = [env for env in envs if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)]
-        if any(judge is env for judge in judges for env in live):
-            raise UsageError("validation_data is the training environment. Make a second one.")
-        if validation_data is None and config.eval_eps:
-            judges = [env for env in envs or config.task if isinstance(env, str) or callable(env)]
-        spaces = self._assembly.tasks[0].spaces
-        require_context(config, spaces, collects=bool(envs), evaluates=bool(judges))
-        with open_sources(
+        trust = trust or self._trust
+        stored = StoredRun.read(path) if path else None
+        if stored and self._request and not self._trainer.progress.step:
+            self._take_settings(stored, stored.resume(self._request, trust=trust))
+        config, trainer, progress = self.config, self._trainer, self._trainer.progress
+        if progress.step and (stored or trainer.replays):
+            require_same_code(path or "This agent", trainer.provenance, config, trust=trust)
+        frames = read_count("steps", config.steps if steps is None else steps)
+        count = read_count("updates", config.updates if updates is None else updates)
+        with open_training(
             config,
-            collect=envs,
-            evaluate=judges,
-            data=data,
-            held_out=held_out,
-            tasks=self._assembly.tasks,
+            stored,
+            self._assembly.tasks,
+            given=None if source is None else sort_source(source),
+            validation=None if validation_data is None else sort_source(validation_data),
+            has_learned_offline=bool(progress.offline_updates),
         ) as sources:
-            if stored:
-                require_same_data(stored.path, stored.checkpoint.provenance, sources.fingerprints)
-            trainer.take_tasks(sources.tasks)
-            sources.prepare_training(config)
-            run = sources.enter_context(trainer.open_run(path, self._request)) if path else None
-            progress = trainer.progress
-            keras = KerasCallbacks(self, callbacks or (), steps + updates, int(bool(verbose)))
-            totals = (progress.offline_updates + updates, progress.frames + steps)
-            received = trainer.train(
-                sources, *totals, run=run, listeners=[keras], show_bar=bool(verbose)
+            if (steps is not None and not sources.collection) or (updates and not sources.datasets):
+                raise UsageError("Give steps with an environment, and updates with a dataset.")
+            keras = KerasCallbacks(self, callbacks or (), int(bool(verbose)))
+            if sources.collection and method_of(config).reads("offline") and not config.online:
+                trainer.rebuild(override(config, {"online": True}))  # Its rates must not decay.
+            elif updates:
+                done = (stored.checkpoint.progress if stored else progress).offline_updates
+                planned = (
+                    self._request.chosen.get("updates", 0) if self._request else config.updates
+                )
+                trainer.decay_rates_over(max(planned, max(done, progress.offline_updates) + count))
+            self.history = keras.history
+            trainer.train(
+                sources,
+                count,
+                frames,
+                more=True,
+                path=path,
+                request=self._request,
+                listeners=[keras],
+                show_bar=bool(verbose),
             )
-        self.history = keras.history
-        if received:
-            signal.raise_signal(received)  # Everything is saved, so it can now take its course.
         return self.history
 
     def evaluate(
@@ -222,17 +209,21 @@ class Agent:
             self._assembly.tasks, task or (source if isinstance(source, str) else None)
         )
         if source is None and not self.config.task:
-            raise UsageError("This agent has no named task. Give the environment to evaluate in.")
+            raise UsageError(
+                "This agent has no named task. Give the environment to evaluate in. A saved agent "
+                "names one with task_args only if it was saved with include_private=True."
+            )
         if sort_source(source)[1]:
             raise UsageError("evaluate needs an environment or a task name, not a dataset.")
         source = self.config.task[index] if source is None else source
-        own = self._assembly.tasks[index : index + 1]
-        with open_sources(self.config, evaluate=[source], tasks=own) as sources:
+        tasks = self._assembly.tasks[index : index + 1]
+        with open_sources(self.config, evaluate=[source], tasks=tasks) as sources:
             policy = self._assembly.policy("evaluate", index)
             policy = policy if context is None else policy.given(read_context(policy, context))
             counts = read_count("episodes", episodes), read_count("seed", seed)
             camera = Camera(sources.evaluation[0], on=bool(film))
-            result = evaluate(policy, sources.evaluation[0], *counts, camera.insist)
+            with sources.driving():
+                result = evaluate(policy, sources.evaluation[0], *counts, camera.insist)
         if film:
             write_video(film, camera.frames)
         return result
@@ -257,7 +248,8 @@ class Agent:
             deterministic: Equal inputs give equal outputs. If false, actions are freshly sampled.
             previous_action: What was really executed, if not what `predict` last returned.
             context: For `mppi.objective` and `mppi.constraint`: [C], or [B, C] for each row's own.
-            action_masks: The `action_mask` of `info`. One in the observation needs no argument.
+            action_masks: The environment's mask, from `info` or `action_masks()`. An agent that
+                learned with one needs it, unless the observation holds it.
         """
         index = find_task(self._assembly.tasks, task)
         policy = self._assembly.policy("evaluate" if deterministic else "sample", index)
@@ -297,15 +289,34 @@ class Agent:
         return predictions.imagine_from(dreams, policy, state, future_actions, seed)
 
     def as_env(self) -> gymnasium.Env:
-        """The world model as an environment, whose episodes begin at real first observations."""
+        """The world model as an environment, whose episodes begin at real first observations.
+
+        A saved agent has none, unless `include_private` was set. Give one to `reset`, as
+        `options={"observation": ...}`.
+        """
         return DreamEnv(self._dreams("as_env"), self._trainer.starts)
 
-    def save(self, path: PathLike, overwrite: bool = True) -> None:
-        """Writes a folder for `tfwm.load`, with everything but the replay."""
-        folder = _target(path, overwrite)
-        save_agent(folder, self._trainer.checkpoint())
+    def save(
+        self, path: PathLike, overwrite: bool = True, *, include_private: bool = False
+    ) -> None:
+        """Writes a folder for `tfwm.load`, which can be passed on. It never holds the replay.
+
+        Args:
+            include_private: Keeps `task_args`, `callback_args` and the first observations of
+                `as_env`. Without them, a task that has arguments is left unnamed.
+        """
+        checkpoint = self._trainer.checkpoint()
+        if not include_private:
+            task = () if self.config.task_args else self.config.task
+            checkpoint.starts, checkpoint.config = (
+                {},
+                dataclasses.replace(
+                    self.config, task=task, task_args={}, callbacks=(), callback_args={}
+                ),
+            )
+        save_agent(_target(path, overwrite), checkpoint)
         if self._request:  # Its code was named by this user.
-            remember(self.config, folder)
+            remember(checkpoint.config)
 
     def export(
         self,
@@ -336,15 +347,11 @@ class Agent:
         """From `save_weights` of an agent that was made in the same way."""
         load_weights(self._assembly, Path(path).expanduser())
 
-    def _take_settings(self, path: Path, *, trust: bool) -> StoredRun | None:
+    def _take_settings(self, run: StoredRun, resumed: Config) -> None:
         """A new agent takes on the settings of the run that it is about to resume."""
-        if self._trainer.progress.step or not self._request or not (run := StoredRun.read(path)):
-            return None
-        own = {key: getattr(self.config, key) for key in MAY_CHANGE}
-        config = override(run.resume(self._request, trust=trust), own)
+        config = override(resumed, {key: getattr(self.config, key) for key in MAY_CHANGE})
         if learning_changes(to_settings(self.config), to_settings(config)):
             self._trainer = Trainer(config, run.checkpoint.tasks, run.checkpoint)
-        return run
 
     def _dreams(self, purpose: str) -> Dreams:
         if self._assembly.dreams is None:
@@ -366,15 +373,14 @@ def load(
     """Opens a saved agent or a run directory.
 
     Args:
-        trust: Allows any code that it names, also code that came with it.
+        trust: Allows any code that it names, also if that was edited since.
         **settings: Config keys to change, such as `precision="float32"`, `behavior="mppi"` or
             `mppi={"objective": function}`.
     """
     changes = flatten(settings)
     stored = open_agent(path, checkpoint, changes, trust=trust)
-    agent = from_checkpoint(stored, with_implied(stored.config, changes))
-    has_images = agent._assembly.tasks[0].spaces.has_images
-    warn_of_unused(agent.config, changes, has_images=has_images)
+    agent = from_checkpoint(stored, with_implied(stored.config, changes), trust=trust)
+    warn_of_unused(agent.config, changes)
     if changes.get("reward"):
         log.warning(
             "reward scores evaluations and relabels what fit learns from. Until then, the policy "
@@ -384,13 +390,15 @@ def load(
     return agent
 
 
-def from_checkpoint(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Agent:
-    return around(Trainer.load(checkpoint, changes))
+def from_checkpoint(
+    checkpoint: Checkpoint, changes: Mapping[str, Any], *, trust: bool = False
+) -> Agent:
+    return around(Trainer.load(checkpoint, changes), trust=trust)
 
 
-def around(trainer: Trainer) -> Agent:
+def around(trainer: Trainer, *, trust: bool = False) -> Agent:
     agent = Agent.__new__(Agent)
-    agent._adopt(trainer, None, trust=False)
+    agent._adopt(trainer, None, trust=trust)
     return agent
 
 

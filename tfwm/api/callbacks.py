@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import math
 import types
 from collections.abc import Iterable, Sequence
@@ -28,14 +27,16 @@ _REFUSED = {
     ),
 }
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
-_MONITORS = {"EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"}
-_WHAT_TO_WATCH = (
-    'Use monitor="eval_return", mode="max" (given an environment to evaluate in, such as '
-    'validation_data), monitor="held_out_error", mode="min" (with a dataset alone), or '
-    'monitor="loss".'
+_MONITORS = (
+    keras.callbacks.EarlyStopping,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.ReduceLROnPlateau,
 )
-
-log = logging.getLogger("tfwm")
+_NOT_LOGGED = (
+    'which tfwm does not log. Use monitor="eval_return", mode="max" (given an environment to '
+    'evaluate in, such as validation_data), monitor="held_out_error", mode="min" (with a dataset '
+    'alone), or monitor="loss"; in a filepath, {eval_return}.'
+)
 
 
 class KerasCallbacks(Listener):
@@ -45,23 +46,24 @@ class KerasCallbacks(Listener):
     `on_video(step, name, frames)` for each video, uint8 [T, H, W, 3].
     """
 
-    def __init__(self, agent: Any, callbacks: Sequence[Any], steps: int, verbose: int) -> None:
+    def __init__(self, agent: Any, callbacks: Sequence[Any], verbose: int) -> None:
         callbacks = check_callbacks(callbacks) + configured_callbacks(agent.config)
-        start, period = agent._trainer.progress.step, agent.config.eval_every
-        epochs = math.ceil((start + steps) / period) - start // period
-        self.agent, self.history = agent, keras.callbacks.History()
-        self.callbacks = keras.callbacks.CallbackList(
-            [*callbacks, self.history], model=agent, epochs=epochs, steps=None, verbose=verbose
-        )
+        self.agent, self.history, self._verbose = agent, keras.callbacks.History(), verbose
+        self.callbacks = keras.callbacks.CallbackList([*callbacks, self.history], model=agent)
         for callback in callbacks:
-            if "TensorBoard" in _keras_kinds(callback) and callback.histogram_freq:
+            if isinstance(callback, keras.callbacks.TensorBoard) and callback.histogram_freq:
                 callback.set_model(_WithLayers(agent))
-        self._watchers = list(filter(_watched, callbacks))
         self._epoch = self._batch = 0
         self._logs: Record = {}
 
-    def begin_training(self) -> None:
-        self.agent.stop_training = False
+    def begin_training(self, first_epoch: int, epochs: int) -> None:
+        self.agent.stop_training, self._epoch = False, first_epoch
+        self.callbacks.set_params(
+            {"epochs": first_epoch + epochs, "steps": None, "verbose": self._verbose}
+        )
+        for callback in self.callbacks.callbacks:
+            if first_epoch and isinstance(callback, keras.callbacks.CSVLogger):
+                callback.append = True  # Or it would erase the run's earlier epochs.
         self.callbacks.on_train_begin()
 
     def end_training(self) -> None:
@@ -90,12 +92,9 @@ class KerasCallbacks(Listener):
     def end_period(self, record: Record) -> None:
         self._logs = _with_loss(record)
         self.callbacks.on_epoch_end(self._epoch, self._logs)
-        for callback in self._watchers:
-            if not self._epoch and callback.monitor not in self.history.history:
-                name, key = type(callback).__name__, callback.monitor
-                log.warning("%s watches '%s', which was not logged. %s", name, key, _WHAT_TO_WATCH)
+        for callback in filter(_watched, self.callbacks.callbacks):
             # A period with no update has a NaN loss, on which nothing would ever improve.
-            if math.isnan(getattr(callback, "best", None) or 0):
+            if math.isnan(callback.best or 0):
                 callback.best = None
         self._epoch += 1
 
@@ -124,15 +123,15 @@ def configured_callbacks(config: Config) -> list[Any]:
         constructor = import_callable(name, "callback")
         signature = inspect.signature(constructor)
         takes_all = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
-        own = {
+        arguments = {
             k: v for k, v in config.callback_args.items() if takes_all or k in signature.parameters
         }
         try:
-            signature.bind(**own)
+            signature.bind(**arguments)
         except TypeError as error:
             raise UsageError(f"{name} cannot be made: {error}. See callback_args.") from None
-        unused -= own.keys()
-        made.append(functools.partial(constructor, **own))
+        unused -= arguments.keys()
+        made.append(functools.partial(constructor, **arguments))
     if unused and made:
         raise UsageError(f"No callback takes callback_args.{min(unused)}. Remove or respell it.")
     return check_callbacks([make() for make in made])
@@ -140,69 +139,48 @@ def configured_callbacks(config: Config) -> list[Any]:
 
 def check_callbacks(callbacks: Any) -> list[Any]:
     """As a flat list. Refuses those that would fail or do nothing once training has begun."""
-    given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-    flat, logs_may_grow = keras.tree.flatten(given), False
+    flat = keras.tree.flatten(list(callbacks) if isinstance(callbacks, Iterable) else [callbacks])
+    # Code of the user's own may add to the logs, or set a direction itself.
+    are_stock = all(_is_stock(callback) for callback in flat)
     for callback in flat:
         if isinstance(callback, type) or not hasattr(callback, "set_model"):
             raise UsageError(
                 f"callbacks holds {callback!r}. Give instances of keras.callbacks.Callback; "
                 "keras.callbacks.LambdaCallback makes one from a function."
             )
-        if problem := _problem(callback, logs_may_grow):
-            raise UsageError(f"{type(callback).__name__} {problem}")
-        logs_may_grow |= _runs_users_code(callback)
+        name, key = type(callback).__name__, _watched(callback)
+        for kind, problem in _REFUSED.items():
+            if isinstance(callback, getattr(keras.callbacks, kind, ())):  # By Keras's version.
+                raise UsageError(f"{name} {problem}")
+        if getattr(callback, "embeddings_freq", 0):
+            raise UsageError(f"{name} finds no Embedding layer in an agent. Use histogram_freq.")
+        if are_stock and (key.startswith("val_") or "{val_" in str(vars(callback).get("filepath"))):
+            raise UsageError(f"{name} needs {key or 'a val_ key'}, {_NOT_LOGGED}")
+        if _is_stock(callback) and key.endswith(("_return", "_error")) and _is_undirected(callback):
+            raise UsageError(
+                f"{name} cannot tell whether '{key}' should rise or fall. "
+                'Pass mode="max" for a return, or mode="min" for an error.'
+            )
     return flat
 
 
-def _problem(callback: Any, logs_may_grow: bool) -> str:
-    """With `logs_may_grow`, an earlier callback may add keys of its own to the logs."""
-    kinds = _keras_kinds(callback)
-    if refused := kinds & _REFUSED.keys():
-        return _REFUSED[refused.pop()]
-    if "TensorBoard" in kinds and callback.embeddings_freq:
-        return "has embeddings_freq, but an agent has no Embedding layer. Use histogram_freq."
-    if _runs_users_code(callback):  # A subclass may fill the logs or set the direction itself.
-        return ""
-    if not logs_may_grow:
-        if _watched(callback).startswith("val_"):
-            return f"watches '{callback.monitor}', which tfwm does not log. {_WHAT_TO_WATCH}"
-        if "ModelCheckpoint" in kinds and "{val_" in str(callback.filepath):
-            return "has a val_ key in its filepath, which tfwm does not log. Use {eval_return}."
-    if kinds & _MONITORS and _lacks_direction(callback):
-        return (
-            f"cannot tell whether '{callback.monitor}' should rise or fall. "
-            'Pass mode="max" for a return, or mode="min" for an error.'
-        )
-    return ""
+def _is_stock(callback: Any) -> bool:
+    kind = type(callback)
+    return kind.__module__.startswith("keras.") and kind is not keras.callbacks.LambdaCallback
 
 
 def _watched(callback: Any) -> str:
     """The key on which one of Keras's callbacks bases its decisions, if any."""
-    decides = _keras_kinds(callback) & _MONITORS and getattr(callback, "save_best_only", True)
+    decides = isinstance(callback, _MONITORS) and getattr(callback, "save_best_only", True)
     return callback.monitor if decides else ""
 
 
-def _lacks_direction(callback: Any) -> bool:
-    if callback.monitor.removeprefix("val_") == "loss":
-        return False
+def _is_undirected(callback: Any) -> bool:
     if callback.monitor_op is None:
         return callback.mode == "auto"
     # Before 3.11, Keras guesses that it should fall, and ModelCheckpoint keeps no mode.
     guessed = getattr(callback, "mode", "auto") == "auto" and callback.monitor_op is not np.greater
     return guessed and "_return" in callback.monitor
-
-
-def _keras_kinds(callback: Any) -> set[str]:
-    """By name, as not every version of Keras has every class."""
-    return {kind.__name__ for kind in type(callback).__mro__ if _is_from_keras(kind)}
-
-
-def _runs_users_code(callback: Any) -> bool:
-    return not _is_from_keras(type(callback)) or "LambdaCallback" in _keras_kinds(callback)
-
-
-def _is_from_keras(kind: type) -> bool:
-    return kind.__module__.startswith("keras.")
 
 
 class _Weight(np.ndarray):

@@ -1,6 +1,5 @@
 """`tfwm check`: what the agent would see of a task, and what is wrong with it."""
 
-import contextlib
 import time
 
 import numpy as np
@@ -14,6 +13,7 @@ from tfwm.envs.environment import Environment
 from tfwm.envs.factory import make_task
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.overview import replay_footprint, summarize
+from tfwm.run.sources import Sources
 
 TIMED_DECISIONS = 200
 TIMED_SECONDS = 2.0
@@ -40,12 +40,11 @@ def check(config: Config, with_pixels: Config) -> int:
 
 def _check_task(task: str, config: Config, with_pixels: Config) -> list[Finding]:
     options = EnvOptions.from_config(config)
-    try:
-        env = make_task(task, options)
-    except (UsageError, RunError) as error:
-        return [Finding(str(error), fatal=True)]
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(close_env, env)
+    with Sources() as sources:
+        try:
+            env = sources.own(lambda: make_task(task, options), close_env)
+        except (UsageError, RunError) as error:
+            return [Finding(str(error), fatal=True)]
         findings = audit(env, options)
         broken = any(finding.fatal for finding in findings)
         try:
@@ -59,7 +58,7 @@ def _check_task(task: str, config: Config, with_pixels: Config) -> list[Finding]
 
 def _report(environment: Environment, config: Config, *, play: bool) -> list[Finding]:
     """Prints the task as training would meet it."""
-    for line in summarize(environment.spaces, config.observation.image_size):
+    for line in summarize(environment.find_masks(), config.observation.image_size):
         print(f"  {line}")
     if play:
         print(f"  Speed: {_frames_per_second(environment):,.0f} frames a second")

@@ -37,7 +37,9 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
     if args.dataset or (not names and can_decode(config) and not aimed):
         return prediction.report(args, checkpoint, changes)
     if not names:
-        raise UsageError(f"{args.run} names no task to evaluate in. Give one with --task.")
+        raise UsageError(
+            f"{args.run} names no task to evaluate in. Give one with --task, and any --task_args."
+        )
     indices = [find_task(checkpoint.tasks, args.task)] if args.task else range(len(names))
     tasks = [checkpoint.tasks[index] for index in indices]
     with open_sources(config, evaluate=names, tasks=tasks) as sources:
@@ -94,6 +96,5 @@ def _read(args: argparse.Namespace, unused: list[str]) -> tuple[Checkpoint, dict
     checkpoint = open_agent(args.run, args.checkpoint, [*unused, *typed], trust=args.trust)
     changes = {"strategy": "single"} | with_implied(checkpoint.config, typed)
     config = check_behaviors(override(checkpoint.config, changes))
-    has_images = checkpoint.tasks[0].spaces.has_images
-    warn_of_unused(config, flags, has_images=has_images)
+    warn_of_unused(config, flags)
     return checkpoint, changes

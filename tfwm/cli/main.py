@@ -2,9 +2,10 @@
 
 import argparse
 import logging
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tfwm import __version__
@@ -34,6 +35,7 @@ _PLANNER_FLAGS: dict[str, Any] = {
     "mppi.constraint": {"metavar": "FILE:NAME", "help": "plan to keep it at or below zero"},
     "mppi.context": {"metavar": "X", "nargs": "+", "help": "the numbers that they get as context"},
 }
+_TRUST_HELP = "run whatever code it names, also if that was edited since"
 _SWEEP_HELP = """\
 Every other flag is passed to `tfwm train`. The same command resumes.
 
@@ -61,8 +63,6 @@ def main(words: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False  # Libraries add a root handler, which would repeat every line.
-    # As with `python -m`, so that `module:Name` finds modules in the working directory.
-    sys.path.append("")
     try:
         return _run(list(sys.argv[1:] if words is None else words))
     except (UsageError, RunError) as error:
@@ -81,7 +81,7 @@ def _run(words: list[str]) -> int:
         raise UsageError(f"Unknown command '{words[0]}'. {suggest(words[0], commands)}")
     args, rest = parser.parse_known_args(words or ["--help"])
     if args.command in ("train", "check"):
-        return _run_configured(args.command, words[1:])
+        return _run_stoppable(_run_configured, args.command, words[1:])
     if args.command == "data":
         from tfwm.cli.data import info, parse_columns
 
@@ -112,7 +112,28 @@ def _run(words: list[str]) -> int:
         return report(args)
     from tfwm.cli import deploy
 
-    return deploy.evaluate(args, rest) if args.command == "eval" else deploy.export(args)
+    if args.command == "eval":
+        return _run_stoppable(deploy.evaluate, args, rest)
+    return deploy.export(args)
+
+
+def _run_stoppable(command: Callable[..., int], *arguments: Any) -> int:
+    """For a command that opens environments. A signal becomes its exit status."""
+    from tfwm.run import signals
+
+    with signals.stoppable(resend=False):
+        try:
+            status = command(*arguments)
+        except KeyboardInterrupt:
+            status = 130
+        if not (number := signals.received()):
+            return status
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # The terminal is gone, which would make Python exit with 120.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return 128 + number
 
 
 def _unknown(rest: list[str], *, takes_task_args: bool) -> str | None:
@@ -178,11 +199,18 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
                 default=argparse.SUPPRESS,
                 **_PLANNER_FLAGS.get(key, {"help": argparse.SUPPRESS}),
             )
-        command.add_argument("--trust", action="store_true", help="run whatever code it names")
+        command.add_argument("--trust", action="store_true", help=_TRUST_HELP)
+        return command
+
+    def add_showing(name: str, purpose: str) -> argparse.ArgumentParser:
+        command = add(name, purpose)
+        command.add_argument(
+            "--show_args", "--show-args", action="store_true", help="show task_args' values too"
+        )
         return command
 
     def add_comparing(name: str, purpose: str) -> argparse.ArgumentParser:
-        command = add(name, purpose)
+        command = add_showing(name, purpose)
         command.add_argument("runs", metavar="DIR", nargs="+", help="runs, or folders of them")
         command.add_argument("--y", help="a key of metrics.jsonl; by default the return")
         command.add_argument("--raw", action="store_true", help="do not normalise Atari scores")
@@ -212,7 +240,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command.add_argument(
         "--format", default="savedmodel", help="savedmodel (default), litert or onnx"
     )
-    command = add("report", "Write an HTML page about a run, with what went wrong in it.")
+    command = add_showing("report", "Write an HTML page about a run, with what went wrong in it.")
     command.add_argument("run", metavar="RUN", help="a run directory, finished or not")
     command.add_argument("--out", metavar="FILE", help="by default RUN/report.html")
     command.add_argument("--checkpoint", default="latest", help="latest (default) or best")
@@ -221,9 +249,12 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         action=argparse.BooleanOptionalAction,
         help="play and film an episode; by default only in a built-in simulator",
     )
-    command.add_argument("--trust", action="store_true", help="run whatever code it names")
+    command.add_argument("--trust", action="store_true", help=_TRUST_HELP)
     command = add_comparing("compare", "Compare settings over seeds, with bootstrap intervals.")
     command.add_argument("--at", metavar="FRAMES", help="by default the most that all runs have")
+    command.add_argument(
+        "--better", choices=["higher", "lower"], help="which way a metric of your own improves"
+    )
     command.add_argument("--json", action="store_true")
     command = add_comparing("plot", "Draw learning curves, with an interval across seeds.")
     command.add_argument("--out", metavar="FILE", default="curves.png")

@@ -15,11 +15,11 @@ from tfwm.core.config.loading import departures, load_config
 from tfwm.core.config.schema import Config
 from tfwm.core.registry import method_of
 from tfwm.envs.overview import replay_footprint, summarize
+from tfwm.run import signals
 from tfwm.run.checkpoints import read_agent
 from tfwm.run.directory import find_worker, require_usable
-from tfwm.run.provenance import require_same_data
 from tfwm.run.resuming import Request, StoredRun, default_run
-from tfwm.run.sources import Sources, open_configured
+from tfwm.run.sources import Sources, open_training
 from tfwm.run.trust import require_trusted_files
 
 log = logging.getLogger("tfwm")
@@ -38,54 +38,44 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
     require_usable(path)
     if stored:
         config = stored.resume(request, trust=trust)
-    worker = find_worker(config)
-    with open_configured(config) as sources:
-        has_images = sources.tasks[0].spaces.has_images
-        if stored:
-            require_same_data(path, stored.checkpoint.provenance, sources.fingerprints)
-        elif has_images:
+    is_chief = find_worker(config).is_chief
+    with open_training(config, stored) as sources:
+        if sources.tasks[0].spaces.has_images and not stored:
             config = check_behaviors(load_config(presets, overrides, pixels=True))
         config = dataclasses.replace(config, logdir=str(path))
         check_tasks(config, sources.tasks)
         if config.init_from and not stored:
             read_agent(config.init_from)
         _introduce(config, sources)
-        own = departures(presets, overrides)
-        warn_of_unused(config, own, has_images=has_images, fixed_sources=True)
-        sources.prepare_training(config)
+        warn_of_unused(config, departures(presets, overrides), fixed_sources=True)
 
         load_tensorflow()
-        from tfwm.agents.context import require_context
         from tfwm.nn.hardware import describe
         from tfwm.run.trainer import Trainer
 
-        collects, evaluates = bool(sources.collection), bool(sources.evaluation)
-        require_context(config, sources.tasks[0].spaces, collects=collects, evaluates=evaluates)
         trainer = Trainer(config, sources.tasks, stored.checkpoint if stored else None)
-        progress = trainer.progress
-        updates = config.updates if sources.datasets else 0
-        frames = config.steps if sources.collection else 0
         listeners = []
-        if config.callbacks and worker.is_chief:
+        if config.callbacks and is_chief:
             from tfwm.api.agent import around
             from tfwm.api.callbacks import KerasCallbacks
 
-            left = max(0, updates + frames - progress.step)
-            listeners.append(KerasCallbacks(around(trainer), (), left, verbose=0))
-        run = sources.enter_context(trainer.open_run(path, request))
+            listeners.append(KerasCallbacks(around(trainer), (), verbose=0))
         log.info("Running on %s", describe(trainer.assembly.execution))
-        log.info(
-            "%s %s",
-            f"Resuming at step {progress.step:,} in" if progress.step else "Writing to",
-            path,
+        trainer.train(
+            sources,
+            config.updates,
+            config.steps,
+            more=False,
+            path=path,
+            request=request,
+            listeners=listeners,
+            show_bar=is_chief,
         )
-        signal = trainer.train(
-            sources, updates, frames, run=run, listeners=listeners, show_bar=worker.is_chief
-        )
-    if signal:
-        log.info("Saved at step %s. The same command resumes.", f"{progress.step:,}")
-        return 128 + signal
-    log.info("Finished at step %s. %s", f"{progress.step:,}", _next_step(config, path, sources))
+    step = f"{trainer.progress.step:,}"
+    if signals.received():
+        log.info("Saved at step %s. The same command resumes.", step)
+    else:
+        log.info("Finished at step %s. %s", step, _next_step(config, path, sources))
     return 0
 
 

@@ -1,8 +1,8 @@
 """Keeps a replay on disk, so that a run resumes with the data that it had."""
 
 import collections
-import dataclasses
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from tfwm.core.rows import Rows, concatenate_rows, index_rows
@@ -15,63 +15,72 @@ log = logging.getLogger("tfwm")
 
 
 class ReplayStore:
-    """A folder of chunks that mirrors a replay.
+    """A folder of chunks with the steps of a replay.
 
-    A position is the number of steps ever added, over all resumptions of a run.
+    Args:
+        prunes: Whether the chunks that it writes are deleted once the replay has evicted them.
+            Those that it finds are never deleted.
+
+    Attributes:
+        position: The number of steps ever stored, over all resumptions of a run.
+        recovered: The decisions that `restore` found beyond the position it was given.
     """
 
-    def __init__(self, directory: Path, replay: Replay) -> None:
-        self.directory = directory
-        self.replay = replay
-        self._position = 0
-        self._flushed = 0  # What `replay.added` was at `_position`.
-        # Each chunk, with the replay's number for the first step after it.
+    def __init__(self, directory: Path, replay: Replay, *, prunes: bool = True) -> None:
+        self.directory, self.replay, self.prunes = directory, replay, prunes
+        self.position = self.recovered = 0
+        self._flushed = 0  # What `replay.added` was at `position`.
+        # Each chunk to prune, with the replay's number for the first step after it.
         self._chunks: collections.deque[tuple[Chunk, int]] = collections.deque()
 
-    def flush(self) -> int:
-        """Writes the new steps, deletes wholly evicted chunks, and returns the position."""
+    @property
+    def must_flush(self) -> bool:
+        """Whether one more step would evict one that is to be kept and is not on the disk."""
         replay = self.replay
-        offset = self._position - self._flushed
-        steps = max(CHUNK_BYTES // (replay.spaces.row_bytes * replay.streams), 1)
-        for start in range(max(self._flushed, replay.oldest), replay.added, steps):
-            stop = min(start + steps, replay.added)
+        return (
+            not self.prunes and (replay.added - self._flushed) * replay.streams >= replay.capacity
+        )
+
+    def flush(self) -> int:
+        """Writes the new steps, prunes, and returns the position."""
+        replay = self.replay
+        offset = self.position - self._flushed
+        for start, stop in _spans(replay, self._flushed):
             chunk = Chunk(self.directory, offset + start, offset + stop)
             chunk.write(replay.spaces, replay.read(start, stop))
-            self._chunks.append((chunk, stop))
-            self._position, self._flushed = chunk.stop, stop
+            if self.prunes:
+                self._chunks.append((chunk, stop))
+            self.position, self._flushed = chunk.stop, stop
         while self._chunks and self._chunks[0][1] <= replay.oldest:
             self._chunks.popleft()[0].path.unlink(missing_ok=True)
-        return self._position
+        return self.position
 
     def restore(self, position: int) -> int:
-        """Refills the empty replay up to `position`, forgets what came later, and counts rows."""
+        """Fills the empty replay from a folder that should reach `position`. Counts the rows."""
         for partial in self.directory.glob(".steps-*.partial"):
             partial.unlink()
+        replay, chunks = self.replay, list_chunks(self.directory)
+        later = sum(chunk.stop - chunk.start for chunk in chunks)
         spare: list[Rows] = []
         reached, gaps = 0, []
-        for chunk in list_chunks(self.directory):
-            if chunk.start >= position:
-                chunk.path.unlink()
+        for chunk in chunks:
+            later -= chunk.stop - chunk.start
+            is_evicted = later >= replay.capacity + replay.streams and chunk.stop <= position
+            if is_evicted or (rows := self._read(chunk)) is None:
                 continue
-            if (rows := self._read(chunk)) is None:
-                continue
-            if chunk.stop > position:
-                chunk, rows = self._shorten(chunk, rows, position)
+            self.recovered += int((~rows["is_first"][max(position - chunk.start, 0) :]).sum())
             if chunk.start != reached:
-                gaps.append((reached, chunk.start))
+                gaps.append((reached, chunk.start, replay.added))
                 rows["is_first"][0] = True
-            if rows["is_first"].shape[1] != self.replay.streams:
-                rows, spare = _redeal(rows, spare, self.replay.streams)
-            self.replay.extend(rows)
-            # Spare rows go in with the next chunk, so this one must outlast them.
-            waiting = sum(len(part["is_first"]) for part in spare)
-            self._chunks.append((chunk, self.replay.added + waiting))
+            if rows["is_first"].shape[1] != replay.streams:
+                rows, spare = _redeal(rows, spare, replay.streams)
+            replay.extend(rows)
             reached = chunk.stop
         if reached < position:
-            gaps.append((reached, position))
+            gaps.append((reached, position, replay.added))
         self._report(gaps)
-        self._position, self._flushed = position, self.replay.added
-        return len(self.replay)
+        self.position, self._flushed = max(position, reached), replay.added
+        return len(replay)
 
     def _read(self, chunk: Chunk) -> Rows | None:
         try:
@@ -84,17 +93,10 @@ class ReplayStore:
         spaces.require_same(self.replay.spaces, str(chunk.path), "the task")
         return rows
 
-    def _shorten(self, chunk: Chunk, rows: Rows, stop: int) -> tuple[Chunk, Rows]:
-        shorter = dataclasses.replace(chunk, stop=stop)
-        rows = index_rows(rows, slice(stop - chunk.start))
-        chunk.path.unlink()  # First, so that a crash cannot leave the same rows in two files.
-        shorter.write(self.replay.spaces, rows)
-        return shorter, rows
-
-    def _report(self, gaps: list[tuple[int, int]]) -> None:
+    def _report(self, gaps: list[tuple[int, int, int]]) -> None:
+        """Each gap has its first and last position, and the steps that the replay had before it."""
         full = len(self.replay) == self.replay.capacity
-        # Before a full replay's first chunk lies only what was evicted.
-        missing = [f"{start} to {stop}" for start, stop in gaps if start or not full]
+        missing = [f"{a} to {b}" for a, b, added in gaps if not full or added > self.replay.oldest]
         if missing:
             log.warning(
                 "Steps %s of the replay are missing from %s. Resuming with the %d rows there.",
@@ -102,6 +104,21 @@ class ReplayStore:
                 self.directory,
                 len(self.replay),
             )
+
+
+def copy_rows(source: Replay, target: Replay) -> None:
+    """Adds what `source` holds to a replay with another number of streams."""
+    spare: list[Rows] = []
+    for span in _spans(source, 0):
+        rows, spare = _redeal(source.read(*span), spare, target.streams)
+        target.extend(rows)
+
+
+def _spans(replay: Replay, first: int) -> Iterator[tuple[int, int]]:
+    """The held steps from `first` on, cut to the size of chunks."""
+    steps = max(CHUNK_BYTES // (replay.spaces.row_bytes * replay.streams), 1)
+    for start in range(max(first, replay.oldest), replay.added, steps):
+        yield start, min(start + steps, replay.added)
 
 
 def _redeal(rows: Rows, spare: list[Rows], streams: int) -> tuple[Rows, list[Rows]]:

@@ -13,13 +13,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.imports import user_modules
 from tfwm.core.literals import decode
 from tfwm.core.rows import Rows
 from tfwm.envs import channel
 from tfwm.envs.contract import close_env
 from tfwm.envs.environment import Environment
 from tfwm.envs.factory import make_task
-from tfwm.envs.lifetime import end_with
+from tfwm.envs.lifetime import begin_closing, end_with, tolerant_output
 from tfwm.envs.options import EnvOptions
 
 
@@ -47,7 +48,7 @@ class Server:
                 task = make_task(request["task"], options)
                 self._cleanup.callback(close_env, task)
                 self._env = Environment(task, options)
-                return {"spaces": self._env.spaces.to_json()}, {}
+                return {"spaces": self._env.spaces.to_json(), "modules": user_modules}, {}
             case "reset":
                 return {"frames": 0}, self._env.reset(request["seed"])
             case "step":
@@ -65,14 +66,25 @@ def main(descriptor: int, parent: int, by_main_thread: int) -> None:
     # The parent decides when to stop. A simulator's own children can still be terminated.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)  # Ends a call that hangs.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)  # A simulator's own children must not hide our death.
     end_with(parent, started_by_main_thread=bool(by_main_thread))
-    with contextlib.ExitStack() as cleanup, Connection(descriptor) as connection:
-        server = Server(cleanup)
-        with contextlib.suppress(EOFError, OSError):  # Hanging up is how the parent says stop.
+    cleanup = contextlib.ExitStack()
+    server = Server(cleanup)
+    try:
+        # Hanging up is how the parent says stop.
+        with (
+            contextlib.suppress(EOFError, OSError, KeyboardInterrupt),
+            Connection(descriptor) as connection,
+        ):
             while True:
                 channel.send(connection, *server.answer(*channel.receive(connection)))
+    finally:
+        begin_closing()
+        with tolerant_output():
+            cleanup.close()
 
 
 if __name__ == "__main__":

@@ -106,10 +106,10 @@ class RunDirectory:
         self,
         config: Config,
         presets: Sequence[str],
-        chosen: Iterable[str] | None,
+        chosen: Iterable[str],
         progress: Progress,
     ) -> None:
-        """Stores the config, and forgets whatever was written after `progress`."""
+        """Stores the config, and forgets what was logged after `progress`."""
         if not self.worker.is_chief:
             return
         write_settings(self.path, config, presets, chosen)
@@ -129,10 +129,8 @@ class RunDirectory:
         for path in self.path.glob("checkpoints/.*.partial"):
             path.unlink()
 
-    def keep_replays(self, replays: Sequence[Replay], position: int) -> None:
-        """Mirrors `replays` on disk from now on, first filling them up to `position` if empty."""
-        if [store.replay for store in self.stores] == list(replays):
-            return
+    def keep_replays(self, replays: Sequence[Replay], position: int, *, prunes: bool) -> None:
+        """Stores the steps of `replays` from now on. Empty ones are first filled from the disk."""
         self.stores = []
         aside = self.path / time.strftime("episodes-%Y%m%d-%H%M%S")
         for index, replay in enumerate(replays):
@@ -140,9 +138,12 @@ class RunDirectory:
             folder /= f"worker-{self.worker.index}" if self.worker.index else ""
             if not list_checkpoints(self.path):
                 _move_chunks(folder, aside / folder.relative_to(self.path / "episodes"))
-            self.stores.append(ReplayStore(folder, replay))
-            if not len(replay):
-                self.stores[-1].restore(position)
+            store = ReplayStore(folder, replay, prunes=prunes)
+            if len(replay):  # Collected elsewhere, so it goes after whatever is here.
+                store.position = max((chunk.stop for chunk in list_chunks(folder)), default=0)
+            else:
+                store.restore(position)
+            self.stores.append(store)
 
     def flush_replays(self, position: int) -> int:
         """Returns the position that they all reach. With none open, it stays `position`."""

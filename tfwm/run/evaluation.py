@@ -16,7 +16,8 @@ from tfwm.run.delay import Delay
 from tfwm.run.metrics import Means
 from tfwm.run.signals import environment_call
 
-ENDLESS_LIMIT = 10_000  # Decisions after which an episode with no known time limit is cut off.
+LONGEST_EPISODE = 200_000  # Decisions that are played of an episode with no known time limit.
+ENDLESS_LENGTH = 10_000  # Decisions over which a task is scored whose episodes never end.
 _STREAM_GAP = 0x9E3779B9  # The golden share of all keys, so that no two episodes' keys meet.
 
 log = logging.getLogger("tfwm")
@@ -32,6 +33,7 @@ def evaluate(
     """Scores `episodes` episodes, of which episode i is reset with `seed` + i.
 
     That seed also gives the episode its own stream of the policy's noise. Seed 0's is `predict`'s.
+    A task counts as endless if its first episode has not ended after `LONGEST_EPISODE`.
 
     Args:
         watch: Called after each step with the episode that the group's first member is in.
@@ -39,7 +41,8 @@ def evaluate(
     if episodes < 1 or seed < 0:
         raise UsageError("Evaluation needs 1 or more episodes and a seed of 0 or more.")
     coerce("episodes", episodes, Episodes)
-    size, limit = len(group), group.spaces.episode_length or ENDLESS_LIMIT
+    size, declared = len(group), group.spaces.episode_length
+    limit = declared or (ENDLESS_LENGTH if group.is_endless else LONGEST_EPISODE)
     # Members past the last episode run spare ones, which are not counted.
     returns, infos = np.zeros(episodes + 1), Means()
     started = finished = 0
@@ -58,12 +61,20 @@ def evaluate(
         with environment_call():
             rows, _ = group.step(action, seeds)
             watch(int(episode[0]))
-        if (overridden := find_overridden(group.spaces, action, rows)).any():
+        if (overridden := find_overridden(policy.codec.spaces, action, rows)).any():
             state = as_executed(policy, state, rows["action"], overridden)
         np.add.at(returns, episode, rows["reward"])
         length = np.where(ended, 0, length + 1)
         ended = rows["is_last"] | (length >= limit)
-        if (ended & ~rows["is_last"]).any():
+        if group.is_endless is None and not declared:
+            if length[0] == ENDLESS_LENGTH:
+                log.warning("An episode is still going on. If it never ends, set time_limit.")
+            if ended.any():
+                group.is_endless = not rows["is_last"].any()
+            if group.is_endless:
+                log.warning("The task is endless, and is scored over %d decisions.", ENDLESS_LENGTH)
+                return evaluate(policy, group, episodes, seed, watch)
+        if (ended & ~rows["is_last"]).any() and not group.is_endless:
             log.warning("An episode was cut off after %d decisions. Set time_limit.", limit)
         for member in np.flatnonzero(ended & (episode < episodes)):
             infos.add(group.info(int(member)))

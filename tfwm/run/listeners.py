@@ -22,7 +22,8 @@ class Listener:
         """Whether it needs `begin_update` and `end_update`, for which each update is awaited."""
         return False
 
-    def begin_training(self) -> None: ...
+    def begin_training(self, first_epoch: int, epochs: int) -> None:
+        """`epochs` evaluation periods are to come, numbered from `first_epoch`."""
 
     def end_training(self) -> None: ...
 

@@ -1,26 +1,28 @@
 """Loops for a plant that cannot wait: learning between its episodes, or beside it in real time."""
 
 import abc
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import gc
 import logging
-import queue
 import threading
+from typing import Any
 
 import numpy as np
 
-from tfwm.core.errors import RunError, UsageError
+from tfwm.core.errors import RunError
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
-from tfwm.run.checkpoints import read_latest
+from tfwm.run import signals
+from tfwm.run.checkpoints import Checkpoint
 from tfwm.run.collector import Step, rehearse
 from tfwm.run.loop import Loop
 from tfwm.run.metrics import Record
-from tfwm.run.signals import environment_call
 
 _TOO_OFTEN = 0.05  # The share of late steps that is warned of.
+_HEAD_START = 0.5  # Seconds for which `close` has the machine to itself.
 _IDLE_SECONDS = 0.05  # How often a learner with nothing to do looks whether it should stop.
 
 log = logging.getLogger("tfwm")
@@ -30,29 +32,11 @@ class LiveLoop(Loop, abc.ABC):
     """Compiles everything before the first step, and closes the plant first if it stops early."""
 
     _warned = False
+    _last_good: Checkpoint | None = None  # Whole weights that need no wait for the learner.
 
     @abc.abstractmethod
     def _drive(self, frames: int) -> None:
         """Steps the plant and learns, until there are `frames` in all."""
-
-    def rescue(self) -> None:
-        """A plant's steps are dear. If the weights are spoilt, they join the last good ones."""
-        super().rescue()
-        run, progress = self.run, self.progress
-        if not (run and progress.frames) or run.saved == (progress.step, progress.updates):
-            return
-        with contextlib.suppress(RunError, UsageError):  # The first failure is the one to report.
-            position = run.flush_replays(progress.replay_position)
-            if last := read_latest(run.path):
-                last.progress = dataclasses.replace(
-                    progress, updates=last.progress.updates, replay_position=position
-                )
-                run.save(last, best=False)
-            log.warning("Every step of the plant is saved in %s.", run.path / "episodes")
-
-    @property
-    def _has_something_to_lose(self) -> bool:
-        return bool(self.progress.step)
 
     @property
     def _overlaps(self) -> bool:
@@ -65,9 +49,37 @@ class LiveLoop(Loop, abc.ABC):
             self._prepare(frames)
             self._drive(frames)
         except BaseException:
-            with environment_call():
-                self.sources.close_plants(lent_too=True)
+            try:
+                self._close(lent_too=True)
+            finally:
+                self._save_without_learner()
             raise
+
+    def _close(self, *, lent_too: bool) -> None:
+        """The steps do not wait for a slow `close`, which a kill may cut short."""
+        saver = threading.Timer(_HEAD_START, self._save_without_learner)
+        saver.start()
+        try:
+            self.sources.close_plants(lent_too=lent_too)
+        finally:
+            saver.cancel()
+            saver.join()
+
+    def _save_without_learner(self) -> None:
+        """Saves every step with the last good weights, as the learner may be busy or spoilt."""
+        run, progress = self.run, self.progress
+        # A failure comes up again, and is reported, when the weights are saved.
+        with signals.saving(), self._lock, contextlib.suppress(RunError):
+            self._save_steps()
+            if run and self._last_good and progress.frames > self._last_good.progress.frames:
+                counters = dataclasses.replace(progress, updates=self._last_good.progress.updates)
+                self._last_good = dataclasses.replace(self._last_good, progress=counters)
+                run.save(self._last_good, best=False)
+                run.saved = (counters.step, counters.updates)
+
+    def _checkpoint(self) -> Checkpoint:
+        self._last_good = super()._checkpoint()
+        return self._last_good
 
     def _prepare(self, frames: int) -> None:
         """Runs every graph once, on zeros, and then takes back what that update changed."""
@@ -79,6 +91,7 @@ class LiveLoop(Loop, abc.ABC):
         data: list[list[Dataset | Replay]] = [
             [*sources.datasets[task : task + 1], blank] for task, blank in enumerate(blanks)
         ]
+        self._checkpoint()
         weights = assembly.get_weights()
         try:
             assembly.update(assembly.draw(data, np.random.default_rng(0)))
@@ -120,8 +133,7 @@ class EpisodicLoop(LiveLoop):
             self._store(steps)
             final = self.progress.frames >= frames
             if final and self.sources.evaluation is not self.sources.collection:
-                with environment_call():  # Or it would keep its last action through the updates.
-                    self.sources.close_plants(lent_too=False)
+                self._close(lent_too=False)  # Or it would keep its last action through the updates.
             if final or any(step.episodes for step in steps):
                 self._catch_up()
                 self._report(final=final)
@@ -133,28 +145,30 @@ class RealTimeLoop(LiveLoop):
     """The calling thread only steps the plant. Another does all the rest, at its own pace.
 
     The two share a queue of steps and a snapshot of the weights. The replay, the counters, the
-    files and the listeners belong to the learner's thread until it has ended.
+    files and the listeners belong to the learner's thread, except that a stop saves the steps.
     """
 
-    _thread: concurrent.futures.ThreadPoolExecutor | None = None
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._arrivals: collections.deque[list[Step]] = collections.deque()
+        self._arrived, self._halted = threading.Event(), threading.Event()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "tfwm-learner")
+        self._learner: concurrent.futures.Future[None] | None = None
 
     @property
     def _overlaps(self) -> bool:
         return True
 
     def _drive(self, frames: int) -> None:
-        self._arrivals: queue.SimpleQueue[list[Step]] = queue.SimpleQueue()
-        self._halted, self._counted = threading.Event(), self.progress.updates
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "tfwm-learner")
-        taken = self.progress.frames
-        learner = self._thread.submit(self._learn, frames)
+        taken, self._counted = self.progress.frames, self.progress.updates
+        self._learner = learner = self._thread.submit(self._learn, frames)
         while taken < frames and not learner.done():
             self._poll()
             steps = self._step(taken)
-            self._arrivals.put(steps)
+            self._arrivals.append(steps)
+            self._arrived.set()
             taken += sum(step.frames for step in steps)
-        with environment_call():
-            self.sources.close_plants(lent_too=False)
+        self._close(lent_too=False)
         learner.result()
         if (owed := self._owed()) > 0.1 * self.progress.updates + 1:
             log.info(
@@ -176,14 +190,13 @@ class RealTimeLoop(LiveLoop):
                 if first:
                     self.reporter.film_model(self._data()[0][-1])
             else:
-                with contextlib.suppress(queue.Empty):
-                    self._receive(self._arrivals.get(timeout=_IDLE_SECONDS))
-            self._receive_all()
+                self._arrived.wait(_IDLE_SECONDS)
+                self._arrived.clear()
+            with self._lock:
+                for _ in range(len(self._arrivals)):
+                    self._receive(self._arrivals.popleft())
+            self._poll()
             self._report(final=progress.frames >= frames)
-
-    def _receive_all(self) -> None:
-        for _ in range(self._arrivals.qsize()):
-            self._receive(self._arrivals.get())
 
     def _receive(self, steps: list[Step]) -> None:
         self._store(steps)
@@ -191,12 +204,24 @@ class RealTimeLoop(LiveLoop):
             self.reporter.add({"update_ratio": (self.progress.updates - self._counted) / decisions})
             self._counted = self.progress.updates
 
+    def rescue(self) -> None:
+        self._save_without_learner()
+        super().rescue()
+
+    def _save_without_learner(self) -> None:
+        with signals.saving(), self._lock:
+            while self._arrivals:
+                with contextlib.suppress(RunError):
+                    self._record(self._arrivals.popleft())
+            super()._save_without_learner()
+
     def _wants_stop(self) -> bool:
-        return bool(self._thread and self._halted.is_set()) or super()._wants_stop()
+        return self._halted.is_set() or super()._wants_stop()
 
     def _wind_down(self) -> None:
-        if self._thread:
-            self._halted.set()
-            self._thread.shutdown()
-            self._receive_all()
+        self._halted.set()
+        self._thread.shutdown(wait=False)
+        if self._learner:
+            self._learner.exception()  # Unlike a join, this wait can be interrupted and repeated.
+        self._thread.shutdown()
         super()._wind_down()

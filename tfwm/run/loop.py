@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import threading
 import time
 from collections.abc import Sequence
 
@@ -15,13 +16,14 @@ from tfwm.core.errors import RunError
 from tfwm.core.tasks import warm_up
 from tfwm.data.dataset import Dataset
 from tfwm.data.replay import Replay
+from tfwm.run import signals
+from tfwm.run.checkpoints import Checkpoint
 from tfwm.run.collector import Collector, Step
 from tfwm.run.directory import RunDirectory, find_worker
 from tfwm.run.listeners import Listener
-from tfwm.run.metrics import Record
+from tfwm.run.metrics import Record, read_metrics
 from tfwm.run.reporter import Reporter
-from tfwm.run.signals import Stop
-from tfwm.run.sources import Sources
+from tfwm.run.sources import Sources, is_live
 from tfwm.run.state import TrainingState
 from tfwm.run.updates import UpdateQueue
 
@@ -32,8 +34,12 @@ _SAMPLING, _COLLECTING = 0, 1  # Random streams.
 log = logging.getLogger("tfwm")
 
 
+class Stop(BaseException):
+    """Leaves the loop at a point where everything is consistent and can be saved."""
+
+
 class Loop:
-    """One stretch of training: decides when to collect, update, report and save `state`."""
+    """One call's training: decides when to collect, update, report and save `state`."""
 
     def __init__(
         self,
@@ -67,33 +73,45 @@ class Loop:
         self._in_period = self._is_offline = self._is_traced = False
         self._failing = 0.0  # The latest updates in a row that were skipped.
         self._horizon = 0.0
+        self._lock = threading.RLock()  # Over the replays, the counters and the run's files.
+        # Weights may have been copied or loaded, which leaves the run's own counters at zero.
+        self._came_trained = bool(config.init_from) or any(
+            int(optimizer.iterations) for optimizer in assembly.optimizers
+        )
+        lines = read_metrics(run.path) if run and config.cost_limit != "none" else []
+        self._least_cost = min(map(_cost, lines), default=math.inf)
 
     def train(self, offline_updates: int, frames: int) -> None:
-        """Runs until the counters reach these totals or a listener stops it, and saves."""
+        """Runs until the counters reach these totals or it is asked to stop, and saves."""
         progress = self.progress
         if progress.frames < frames < self.prefill:
             log.warning("Nothing is learned before frame %d, the end of the prefill.", self.prefill)
         try:
-            while progress.offline_updates < offline_updates:
-                self._update(offline=True, background=True)
-                self._report(final=progress.offline_updates == offline_updates)
-            self._train_online(frames)
-            if progress.evaluated < progress.step:
-                self._report(final=True)  # The last evaluation was interrupted.
-        except Stop:
-            pass
+            with contextlib.suppress(Stop):
+                while progress.offline_updates < offline_updates:
+                    self._update(offline=True, background=True)
+                    self._report(final=progress.offline_updates == offline_updates)
+                self._train_online(frames)
+                if progress.evaluated < progress.step:
+                    self._report(final=True)  # The last evaluation was interrupted.
+            self._save_steps()
+            self._wind_down()
+            self._save()
+            self._end_training()
         except BaseException:
             self.rescue()
             raise
-        self._wind_down()
-        self._save()
 
     def rescue(self) -> None:
-        """Saves after a failure, if there is something learned and whole to save."""
+        """Saves the steps after a failure, and then the weights if they are whole."""
+        try:
+            self._save_steps()
+        except RunError as error:
+            log.warning("The latest steps are not on the disk. %s", error)
         with contextlib.suppress(RunError):  # The first failure is the one to report.
             self._wind_down()
             # Several workers can only save together.
-            if not (self.run and self._has_something_to_lose) or self.worker.count > 1:
+            if not (self.run and self._is_worth_resuming) or self.worker.count > 1:
                 return
             weights = self.assembly.get_weights().values()
             if self._failing < MOST_FAILURES and all(np.isfinite(x).all() for x in weights):
@@ -101,8 +119,20 @@ class Loop:
                 log.warning("Saved at step %s.", f"{self.progress.step:,}")
 
     @property
-    def _has_something_to_lose(self) -> bool:
-        return bool(self.progress.updates)
+    def _is_worth_resuming(self) -> bool:
+        """A simulator's run that fails before it learns may start again with other settings."""
+        is_wanted = is_live(self.config) or signals.received()
+        return bool(self.progress.step if is_wanted else self.progress.updates)
+
+    def _end_training(self) -> None:
+        """A callback may bring back earlier weights now, which the run must then hold too."""
+        before = self.assembly.get_weights() if self.run else {}
+        for listener in self.listeners:
+            listener.end_training()
+        after = self.assembly.get_weights() if self.run else {}
+        if self._total([any(before[name].tobytes() != after[name].tobytes() for name in after)])[0]:
+            self._saved = ()
+            self._save()
 
     @property
     def _overlaps(self) -> bool:
@@ -130,7 +160,7 @@ class Loop:
     def _step(self, frames: int) -> list[Step]:
         """Steps each task's environments once, with the policy that is due after `frames`."""
         config = self.config
-        is_random = frames < self.prefill and not self.progress.updates
+        is_random = frames < self.prefill and not (self.progress.updates or self._came_trained)
         explores = config.expl_behavior != "greedy" and frames < (config.expl_until or math.inf)
         mode: Mode = "explore" if explores else "sample"
         return [
@@ -139,18 +169,25 @@ class Loop:
         ]
 
     def _store(self, steps: Sequence[Step]) -> None:
-        progress, learning = self.progress, self._can_learn()
+        self._record(steps)
         for task, step in enumerate(steps):
-            self.replays[task].add(step.rows)
             self.reporter.add(step.figures)
             for episode in step.episodes:
                 self.reporter.add_episode(task, *episode)
+
+    def _record(self, steps: Sequence[Step]) -> None:
+        progress, learning = self.progress, self._can_learn()
+        for replay, step in zip(self.replays, steps, strict=True):
+            replay.add(step.rows)
         used = [sum(step.frames for step in steps), sum(step.decisions for step in steps)]
         frames, decisions = self._total(used)
         progress.rounds += 1
         progress.frames += frames
         progress.decisions += decisions
-        progress.earning += decisions * learning
+        if learning:
+            progress.earning += decisions
+        if self.run and any(store.must_flush for store in self.run.stores):
+            self._save_steps()
 
     def _can_learn(self) -> bool:
         """After the prefill; and after as much again, if the replay was lost."""
@@ -273,17 +310,28 @@ class Loop:
         if all(data):
             self.reporter.film_model(data[0][-1])
         progress.evaluated, self._in_period = progress.step, False
+        progress.epochs += 1
         self._log(scores)
-        score = scores.get("eval_return", -math.inf)
-        best = score > (-math.inf if progress.best_return is None else progress.best_return)
-        if self._total([best])[0]:
-            progress.best_return = score if best else progress.best_return
+        if self._total([self._note_if_best(scores)])[0]:
             self._save(best=True)
         if all(data) and not self.assembly.metric_names:  # Still in the prefill.
             self.assembly.trace_update(self.assembly.sample(data, self._rng()))
         record = self.reporter.close_period(scores)
         for listener in self.listeners:
             listener.end_period(record)
+
+    def _note_if_best(self, scores: Record) -> bool:
+        """The best has the highest return within `cost_limit`, or the least cost while none is."""
+        if "eval_return" not in scores:
+            return False
+        progress, limit, cost = self.progress, self.config.cost_limit, _cost(scores)
+        if limit != "none" and cost > limit:
+            is_cheapest, self._least_cost = cost < self._least_cost, min(cost, self._least_cost)
+            return is_cheapest and progress.best_return is None
+        if progress.best_return is not None and scores["eval_return"] <= progress.best_return:
+            return False
+        progress.best_return = scores["eval_return"]
+        return True
 
     def _log(self, scores: Record) -> Record:
         self._settle()
@@ -310,21 +358,37 @@ class Loop:
             raise Stop
 
     def _wants_stop(self) -> bool:
-        return any(listener.wants_stop() for listener in self.listeners)
+        return bool(signals.received()) or any(listener.wants_stop() for listener in self.listeners)
+
+    def _save_steps(self) -> None:
+        """Quick, and waits for no update. A resume takes in steps that no checkpoint counts."""
+        if self.run:
+            with signals.saving(), self._lock:
+                position = self.run.flush_replays(self.progress.replay_position)
+                self.progress.replay_position = position
 
     def _save(self, *, best: bool = False) -> None:
         progress = self.progress
-        state = (progress.step, progress.updates, progress.evaluated)
-        if self.run is None or state == self._saved:
-            return
-        progress.seconds = time.perf_counter() - self._started
-        # The replay goes first, so that a checkpoint never points past what is on the disk.
-        progress.replay_position = self.run.flush_replays(progress.replay_position)
-        self._total([0])
-        if self.worker.is_chief:
-            self.run.save(self.state.checkpoint(), best=best)
-        self.run.saved = (progress.step, progress.updates)
-        self._saved, self._saved_at = state, time.perf_counter()
+        with signals.saving(), self._lock:
+            state = (progress.step, progress.updates, progress.epochs)
+            if self.run is None or state == self._saved:
+                return
+            progress.seconds = time.perf_counter() - self._started
+            self._save_steps()  # First, so that a checkpoint never points past what is on the disk.
+            self._total([0])
+            if self.worker.is_chief:
+                self.run.save(self._checkpoint(), best=best)
+            self.run.saved = (progress.step, progress.updates)
+            self._saved, self._saved_at = state, time.perf_counter()
+
+    def _checkpoint(self) -> Checkpoint:
+        return self.state.checkpoint()
 
     def _rng(self, *labels: int) -> np.random.Generator:
         return np.random.default_rng([self.config.seed, self.worker.index, *labels])
+
+
+def _cost(record: Record) -> float:
+    """Of an evaluation's episodes, in the task where they cost the most."""
+    costs = (x for key, x in record.items() if key.split("/")[:2] == ["eval_info", "cost"])
+    return max(costs, default=math.inf)

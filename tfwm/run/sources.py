@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
-from collections.abc import Sequence
+import signal
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 from gymnasium.vector import VectorEnv
@@ -32,16 +34,24 @@ from tfwm.envs.contract import close_env
 from tfwm.envs.group import EnvGroup, open_group
 from tfwm.envs.group.clocked import ClockedGroup
 from tfwm.envs.options import EnvOptions
-from tfwm.run.provenance import Code, Provenance, fingerprint
+from tfwm.run import signals
+from tfwm.run.provenance import Code, Provenance, fingerprint, require_same_data
+from tfwm.run.resuming import StoredRun
 
 _WORKER_BYTES = 2**24  # Less than Python with NumPy takes.
+
+Env = TypeVar("Env")
 
 log = logging.getLogger("tfwm")
 
 
 @dataclasses.dataclass
 class Sources(contextlib.ExitStack):
-    """Each list has one entry per task, or none. Leaving the context closes the environments."""
+    """Owns the environments' lives: however the context is left, signals included, they are closed.
+
+    Each list has one entry per task, or none. An instance that the caller lent is closed only if
+    it is a live plant that stops early, or if a signal is about to end the process.
+    """
 
     tasks: tuple[Task, ...] = ()
     collection: list[EnvGroup] = dataclasses.field(default_factory=list)
@@ -54,7 +64,27 @@ class Sources(contextlib.ExitStack):
 
     def __post_init__(self) -> None:
         super().__init__()
-        self._lent: list[Any] = []
+        self._is_live = False
+        # What closes the environments that were opened here, and those that the caller lent.
+        self._opened: list[Callable[[], None]] = []
+        self._lent_plants: list[Callable[[], None]] = []
+        self._lent_others: list[Callable[[], None]] = []
+        self.enter_context(signals.stoppable())
+        self.enter_context(signals.last_resort(self._close_all))
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            self._close_all()
+        finally:
+            super().__exit__(*exception)
+
+    def own(self, make: Callable[[], Env], close: Callable[[Env], None]) -> Env:
+        """Opens an environment or a group, which is closed with the rest."""
+        with signals.environment_call():
+            env = make()
+            self._opened.append(functools.partial(close, env))
+        self.enter_context(signals.stoppable())  # A driver may have set handlers of its own.
+        return env
 
     def open(
         self, config: Config, envs: Sequence[Any], count: int = 1, hz: float = 0
@@ -63,8 +93,12 @@ class Sources(contextlib.ExitStack):
         options = EnvOptions.from_config(config)
         workers = count * len(envs)
         require_memory(workers * _WORKER_BYTES, f"{workers:,} environments", "Lower envs.")
-        groups = (open_group(env, options, count) for env in envs)
-        return [self.enter_context(ClockedGroup(group, hz) if hz else group) for group in groups]
+
+        def make(env: Any) -> EnvGroup:
+            group = open_group(env, options, count)
+            return ClockedGroup(group, hz) if hz else group
+
+        return [self.own(functools.partial(make, env), lambda x: x.close()) for env in envs]
 
     def open_environments(
         self, config: Config, collect: Sequence[Any], evaluate: Sequence[Any]
@@ -76,8 +110,10 @@ class Sources(contextlib.ExitStack):
                 "control_hz and train_at episode_end need a single worker, since several must "
                 "update in step. Set strategy to auto."
             )
+        self._is_live = is_live(config)
+        self._lent_plants = _lent(collect or evaluate)
+        self._lent_others = _lent(evaluate if collect else ())
         self.collection = self.open(config, collect, config.envs, hz)
-        self._lent = [env for env in collect if isinstance(env, gymnasium.Env | VectorEnv)]
         plants = sum(map(len, self.collection))
         if episodic and hz and plants > 1:
             raise UsageError(
@@ -92,13 +128,35 @@ class Sources(contextlib.ExitStack):
         else:  # Beside a plant, it is a simulator and need not take its time.
             self.evaluation = self.open(config, evaluate, hz=0 if collect else hz)
 
+    @contextlib.contextmanager
+    def driving(self) -> Iterator[None]:
+        """Wraps whatever steps the environments, so that a failure makes a live plant safe."""
+        try:
+            yield
+        except BaseException:
+            if self._is_live:
+                self.close_plants(lent_too=True)
+            raise
+
     def close_plants(self, *, lent_too: bool) -> None:
-        """Closes what is collected from, now. With `lent_too`, also what the caller had opened."""
-        with contextlib.ExitStack() as closing:  # One that fails does not keep the others open.
-            for group in self.collection:
-                closing.enter_context(group)
-            for env in self._lent if lent_too else ():
-                closing.callback(close_env, env)
+        """Closes what is driven, now. With `lent_too`, also what the caller had opened."""
+        try:
+            _close([group.close for group in self.collection or self.evaluation])
+        finally:
+            _close(self._lent_plants if lent_too else [])
+
+    def _close_all(self) -> None:
+        is_fatal = signals.received() not in (None, signal.SIGINT)
+        try:
+            self.close_plants(lent_too=is_fatal or bool(self._is_live and signals.received()))
+        finally:
+            self._opened += self._lent_others if is_fatal else []
+            _close(self._opened)
+
+    def change_spaces(self, index: int, **changes: Any) -> None:
+        name, spaces = self.tasks[index]
+        changed = Task(name, dataclasses.replace(spaces, **changes))
+        self.tasks = (*self.tasks[:index], changed, *self.tasks[index + 1 :])
 
     def provenance(self, code: Code) -> Provenance:
         files = self.files if all(self.files) else []
@@ -109,6 +167,26 @@ class Sources(contextlib.ExitStack):
         side = config.observation.image_size
         self.datasets = [cache_frames(dataset, side) for dataset in self.datasets]
         self.held_out = [cache_frames(dataset, side) for dataset in self.held_out]
+
+
+def is_live(config: Config) -> bool:
+    """Whether the environment is a plant that cannot wait, and whose steps cannot be had again."""
+    return bool(config.control_hz) or config.train_at == "episode_end"
+
+
+def is_instance(source: Any) -> bool:
+    return isinstance(source, gymnasium.Env | VectorEnv)
+
+
+def _close(closers: list[Callable[[], None]]) -> None:
+    """Calls and removes each. One that fails or is abandoned does not keep the others open."""
+    with contextlib.ExitStack() as stack:
+        while closers:
+            stack.callback(signals.close, closers.pop())
+
+
+def _lent(envs: Sequence[Any]) -> list[Callable[[], None]]:
+    return [functools.partial(close_env, env) for env in envs if is_instance(env)]
 
 
 def open_sources(
@@ -134,10 +212,19 @@ def open_sources(
         on_error.push(sources)
         sources.open_environments(config, collect, evaluate)
         envs = zip(collect or evaluate, sources.collection or sources.evaluation, strict=True)
-        sources.tasks = tuple(tasks or [Task(name_of(env), group.spaces) for env, group in envs])
+        sources.tasks = tuple(tasks) or tuple(
+            # Looking for masks takes a reset, which a plant is spared.
+            Task(name_of(env), group.spaces if is_live(config) else group.find_masks())
+            for env, group in envs
+        )
         for groups in (sources.collection, sources.evaluation):
             _require_fit(sources.tasks, groups)
+        # An agent takes the action bounds of what it learns from.
+        for index, group in enumerate(sources.collection):
+            sources.change_spaces(index, action=group.spaces.action, bounds_from_data=False)
         sources.datasets = _read_datasets(sources, config, data) if data else []
+        for index, dataset in enumerate(sources.datasets):
+            sources.change_spaces(index, action=dataset.spaces.action)
         sources.held_out = _read_datasets(sources, config, held_out) if held_out else []
         if data and not (held_out or evaluate):
             pairs = [_hold_out(dataset, config) for dataset in sources.datasets]
@@ -150,21 +237,47 @@ def open_sources(
     return sources
 
 
-def open_configured(config: Config) -> Sources:
-    """The sources that `task` and `dataset` name."""
-    if not config.task and not config.dataset:
+def open_training(
+    config: Config,
+    stored: StoredRun | None,
+    tasks: Sequence[Task] = (),
+    *,
+    given: tuple[list[Any], list[Any]] | None = None,
+    validation: tuple[list[Any], list[Any]] | None = None,
+    has_learned_offline: bool = False,
+) -> Sources:
+    """Opens what `tfwm train` or `fit` learns from, to go on with `stored` if there is one.
+
+    Args:
+        given: Environments and datasets, in place of those that `task` and `dataset` name.
+        validation: Likewise. By default, fresh copies of the environments.
+    """
+    collects = config.online or not config.dataset
+    envs, data = given or (list(config.task if collects else ()), list(config.dataset))
+    if not envs and not data:
         raise UsageError(
             "There is nothing to learn from. Give a task, as in --task gym_Pendulum-v1 or "
-            "--configs dmc_vision, or give --dataset PATH."
+            "--configs dmc_vision, or give --dataset PATH. In Python, pass either to fit."
         )
-    collects = config.online or not config.dataset
-    if collects and not config.task:
+    if config.online and not (envs or tasks):
         raise UsageError("online is true, which needs a task to collect from. Add --task.")
-    require_learnable(config, collects=collects, has_data=bool(config.dataset))
+    require_learnable(config, collects=bool(envs), has_data=bool(data) or has_learned_offline)
     # A task with a dataset also defines the spaces, so it is opened even if never evaluated.
-    evaluate = config.task if config.eval_eps or not collects else ()
-    collect = config.task if collects else ()
-    return open_sources(config, collect=collect, evaluate=evaluate, data=config.dataset)
+    is_opened = config.eval_eps or not (envs or tasks)
+    copies = [env for env in envs or config.task if is_opened and not is_instance(env)]
+    evaluate, held_out = validation or (copies, [])
+    if any(is_instance(env) and env is other for env in envs for other in evaluate):
+        raise UsageError("validation_data is the training environment. Make a second one.")
+    tasks = tasks or (stored.checkpoint.tasks if stored else ())
+    sources = open_sources(
+        config, collect=envs, evaluate=evaluate, data=data, held_out=held_out, tasks=tasks
+    )
+    with contextlib.ExitStack() as on_error:
+        on_error.push(sources)
+        if stored:
+            require_same_data(stored.path, stored.checkpoint.provenance, sources.fingerprints)
+        on_error.pop_all()
+    return sources
 
 
 def require_learnable(config: Config, *, collects: bool, has_data: bool) -> None:
@@ -193,9 +306,8 @@ def _hold_out(dataset: Dataset, config: Config) -> tuple[Dataset, Dataset | None
 
 def _note_rewards(sources: Sources, config: Config) -> None:
     rewarded = not can_decode(config) or all(data.has_rewards for data in sources.datasets)
-    sources.tasks = tuple(
-        Task(name, dataclasses.replace(spaces, rewarded=rewarded)) for name, spaces in sources.tasks
-    )
+    for index in range(len(sources.tasks)):
+        sources.change_spaces(index, rewarded=rewarded)
 
 
 def _require_fit(tasks: Sequence[Task], groups: Sequence[EnvGroup]) -> None:
@@ -232,7 +344,9 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
         named = [(name, select(d, EnvOptions.from_config(config))) for name, d in named]
         if not method_of(config).several_tasks:
             named = [(named[0][0], merge([dataset for _, dataset in named]))]
-        sources.tasks = tuple(Task(name, dataset.spaces) for name, dataset in named)
+        sources.tasks = tuple(
+            Task(name, dataclasses.replace(d.spaces, bounds_from_data=True)) for name, d in named
+        )
     tasks = sources.tasks
     if len(tasks) not in (1, len(named)):
         raise UsageError(

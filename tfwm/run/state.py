@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tfwm.agents.assembly import Assembly
-from tfwm.agents.transfer import transfer
+from tfwm.agents.transfer import cover_action_bounds, transfer
 from tfwm.core.config.keys import flatten, override, to_settings
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
@@ -22,7 +22,6 @@ from tfwm.run.provenance import Provenance, describe_code
 from tfwm.run.settings import learning_changes
 
 KEPT_STARTS = 32
-
 
 log = logging.getLogger("tfwm")
 
@@ -47,10 +46,9 @@ class TrainingState:
     @classmethod
     def load(cls, checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Self:
         """For use away from its run: it writes nowhere, and needs no other worker."""
-        strategy = "single" if checkpoint.config.strategy == "single" else "auto"
         config = override(
             checkpoint.config,
-            {"logdir": "", "callbacks": [], "strategy": strategy} | flatten(changes),
+            {"logdir": "", "callbacks": [], "strategy": "single"} | flatten(changes),
         )
         state = cls(config, checkpoint.tasks, checkpoint)
         state._take_rates(flatten(changes))
@@ -77,11 +75,24 @@ class TrainingState:
         self.assembly = Assembly(config, self.assembly.tasks)
         self.assembly.set_weights(weights, "the agent")
 
+    def decay_rates_over(self, updates: int) -> None:
+        """Makes that the budget, if this is a method whose learning rates decay over it."""
+        for optimizer in self.assembly.optimizers:
+            if optimizer.decay_steps:
+                optimizer.decay_steps = updates
+                self.assembly.config = override(self.assembly.config, {"updates": updates})
+
     def take_tasks(self, tasks: Sequence[Task]) -> None:
-        """Goes on with the same tasks, which may have gained or lost their rewards."""
-        if tasks[0].spaces.rewarded == self.assembly.tasks[0].spaces.rewarded:
+        """Goes on with the same tasks, whose action bounds or rewards may have changed."""
+        cover_action_bounds(self.assembly, tasks, self.progress.updates)
+        before, now = (
+            [(spaces.rewarded, spaces.action) for _, spaces in each]
+            for each in (self.assembly.tasks, tasks)
+        )
+        if now == before:
             return
-        if self.progress.updates and not tasks[0].spaces.rewarded:
+        had_rewards = self.assembly.tasks[0].spaces.rewarded
+        if self.progress.updates and had_rewards and not tasks[0].spaces.rewarded:
             raise UsageError(
                 "The data has no rewards, and this agent's policy would go stale without them. Set "
                 "reward to path.py:name, or start a new agent on the data with init_from."

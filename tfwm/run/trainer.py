@@ -3,26 +3,31 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
 
-from tfwm.core import program_cache
+from tfwm.agents.context import require_context
 from tfwm.core.config.keys import to_settings
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.tasks import warm_up
 from tfwm.data.hindsight import Hindsight, has_goals
 from tfwm.data.replay import Replay
-from tfwm.run.directory import RunDirectory, find_worker, require_usable
+from tfwm.data.store import copy_rows
+from tfwm.nn import program_cache
+from tfwm.run import signals
+from tfwm.run.checkpoints import list_checkpoints
+from tfwm.run.directory import RunDirectory, Worker, find_worker, require_usable
 from tfwm.run.listeners import Listener, ProgressBar
 from tfwm.run.live import EpisodicLoop, RealTimeLoop
 from tfwm.run.loop import Loop
 from tfwm.run.provenance import describe_code
 from tfwm.run.resuming import Request, StoredRun
 from tfwm.run.settings import learning_changes, listing, require_same_learning
-from tfwm.run.signals import StopSignals
-from tfwm.run.sources import Sources
+from tfwm.run.sources import Sources, is_live
 from tfwm.run.state import TrainingState
 from tfwm.run.trust import remember
 
@@ -34,66 +39,79 @@ class Trainer(TrainingState):
 
     _run: RunDirectory | None = None
 
+    def train(
+        self,
+        sources: Sources,
+        updates: int,
+        frames: int,
+        *,
+        more: bool,
+        path: Path | None,
+        request: Request | None,
+        listeners: Sequence[Listener] = (),
+        show_bar: bool = True,
+    ) -> None:
+        """Makes `updates` on the datasets and then collects `frames`, or stops on a signal.
+
+        Args:
+            more: Whether those add to what has been done. If not, they are totals.
+            path: A run directory. A run that is there is resumed, if this agent can be its own.
+        """
+        config = self.assembly.config
+        collects, evaluates = bool(sources.collection), bool(sources.evaluation)
+        require_context(config, sources.tasks[0].spaces, collects=collects, evaluates=evaluates)
+        self.take_tasks(sources.tasks)
+        sources.prepare_training(config)
+        with contextlib.ExitStack() as stack:
+            run = stack.enter_context(self._open_run(path, request, sources)) if path else None
+            is_resumed = bool(path and list_checkpoints(path))
+            self._prepare_replays(sources, run)
+            if sources.datasets and not self.provenance.data:
+                self.provenance = sources.provenance(self.provenance.code)
+            self.provenance.code |= describe_code(config)
+            remember(config)
+            if not config.task:
+                groups = sources.collection or sources.evaluation
+                self.provenance.note_environments([group.first for group in groups])
+            progress, every = self.progress, config.eval_every
+            updates, frames = updates if sources.datasets else 0, frames if collects else 0
+            if more:
+                updates, frames = progress.offline_updates + updates, progress.frames + frames
+            if run and collects:
+                _announce_pruning(config, run, frames)
+            epochs = max(math.ceil((updates + frames) / every) - progress.step // every, 0)
+            stack.callback(program_cache.publish)
+            if show_bar:
+                bar = ProgressBar(
+                    progress.step, updates + frames, "frames" if collects else "updates"
+                )
+                listeners = [*listeners, stack.enter_context(contextlib.closing(bar))]
+            loop = _choose_loop(config, sources)(self, sources, run, listeners)
+            stack.enter_context(_explaining_failures(loop.worker))
+            with signals.deferred(), signals.last_resort(loop.rescue), sources.driving():
+                for listener in listeners:
+                    listener.begin_training(progress.epochs if is_resumed else 0, epochs)
+                loop.train(updates, frames)
+
     @contextlib.contextmanager
-    def open_run(self, path: Path, request: Request | None) -> Iterator[RunDirectory]:
-        """Locks a run directory. A run that is there is resumed, if this agent can be its own."""
+    def _open_run(
+        self, path: Path, request: Request | None, sources: Sources
+    ) -> Iterator[RunDirectory]:
         config = dataclasses.replace(self.assembly.config, logdir=str(path))
         self.assembly.require_trainable()
         require_usable(path)
         if self._run is None or self._run.path != path:
             self._run = RunDirectory(path, find_worker(config))
         with self._run as run:
-            presets, chosen = (request.presets, list(request.chosen)) if request else ((), None)
+            presets, chosen = (request.presets, list(request.chosen)) if request else ((), [])
             if stored := StoredRun.read(path):
                 self._join(stored, config, run)
+                self.take_tasks(sources.tasks)
                 presets, chosen = stored.stored.presets, stored.chosen
-            self.provenance.code |= describe_code(config)
-            remember(config, path)
             run.begin(config, presets, chosen, self.progress)
+            step = self.progress.step
+            log.info("%s %s", f"Resuming at step {step:,} in" if step else "Writing to", path)
             yield run
-
-    def train(
-        self,
-        sources: Sources,
-        offline_updates: int,
-        frames: int,
-        *,
-        run: RunDirectory | None,
-        listeners: Sequence[Listener] = (),
-        show_bar: bool = True,
-    ) -> int | None:
-        """Trains up to these totals. Returns the signal that stopped it early, if one did."""
-        self._prepare_replays(sources, run)
-        if sources.datasets and not self.provenance.data:
-            self.provenance = sources.provenance(self.provenance.code)
-        with contextlib.ExitStack() as stack:
-            stack.callback(program_cache.publish)
-            signals = stack.enter_context(StopSignals(lambda: loop.rescue()))
-            listeners = [signals, *listeners]
-            if show_bar:
-                unit = "frames" if sources.collection else "updates"
-                bar = ProgressBar(self.progress.step, offline_updates + frames, unit)
-                listeners.append(stack.enter_context(contextlib.closing(bar)))
-            loop = _choose_loop(self.assembly.config, sources)(self, sources, run, listeners)
-            try:
-                for listener in listeners:
-                    listener.begin_training()
-                loop.train(offline_updates, frames)
-                for listener in listeners:
-                    listener.end_training()
-            except (MemoryError, tf.errors.ResourceExhaustedError) as error:
-                raise RunError(
-                    f"Memory ran out ({type(error).__name__}). Lower "
-                    "replay_capacity or, in a new logdir, batch_size or the networks' sizes."
-                ) from error
-            except tf.errors.OpError as error:
-                if loop.worker.count == 1:
-                    raise
-                raise RunError(
-                    f"Lost contact with another worker ({type(error).__name__}). "
-                    "Start every worker again, and the job resumes from its last checkpoint."
-                ) from error
-        return signals.received
 
     def _join(self, stored: StoredRun, config: Config, run: RunDirectory) -> None:
         """Takes over the run's state, unless this agent already has it."""
@@ -116,20 +134,85 @@ class Trainer(TrainingState):
         if not sources.collection:
             return
         config, streams = self.assembly.config, len(sources.collection[0])
-        if not self.replays or self.replays[0].streams != streams:
-            if self.replays or (self.progress.frames and not run):
+        progress, prunes = self.progress, not is_live(config)
+        if self.replays and self.replays[0].streams != streams:
+            if run:  # The disk passes the rows on to the new replays.
+                self._keep_replays(run, prunes=prunes)
+                progress.replay_position = run.flush_replays(progress.replay_position)
+            old, self.replays = self.replays, self._make_replays(streams)
+            for source, target in zip(old, () if run else self.replays, strict=False):
+                copy_rows(source, target)
+        if not self.replays:
+            if progress.frames and not run:
                 log.warning("The replay starts empty, so learning waits until it has a prefill.")
-            shares = len(sources.collection) * find_worker(config).count
-            capacity = max(config.replay_capacity // shares, streams)
-            self.replays = [Replay(task.spaces, capacity, streams) for task in self.assembly.tasks]
+            self.replays = self._make_replays(streams)
         for replay, group in zip(self.replays, sources.collection, strict=True):
             wanted = config.hindsight and has_goals(replay.spaces) and not config.reward
             reward = group.goal_reward() if wanted else None
-            replay.hindsight = reward and Hindsight.if_possible(
-                reward, config.hindsight, replay.spaces
-            )
+            replay.hindsight = Hindsight.if_possible(reward, config.hindsight, replay.spaces)
         if run:
-            run.keep_replays(self.replays, self.progress.replay_position)
+            self._keep_replays(run, prunes=prunes)
+
+    def _make_replays(self, streams: int) -> list[Replay]:
+        config, tasks = self.assembly.config, self.assembly.tasks
+        capacity = config.replay_capacity // (len(tasks) * find_worker(config).count)
+        return [Replay(task.spaces, max(capacity, streams), streams) for task in tasks]
+
+    def _keep_replays(self, run: RunDirectory, *, prunes: bool) -> None:
+        """Has `run` store the replays, and counts the steps that it has beyond its checkpoint."""
+        if [store.replay for store in run.stores] == self.replays:
+            return
+        config, progress, worker = self.assembly.config, self.progress, run.worker
+        was_empty = not len(self.replays[0])
+        run.keep_replays(self.replays, progress.replay_position, prunes=prunes)
+        if not was_empty:
+            return
+        # After a crash, the tasks and the workers may have got different steps onto the disk.
+        positions = [0] * worker.count
+        positions[worker.index] = max(store.position for store in run.stores)
+        recovered = sum(store.recovered for store in run.stores)
+        decisions, *positions = self.assembly.execution.total_over_workers()(
+            [recovered, *positions]
+        )
+        for store in run.stores:
+            store.position = max(positions)
+        progress.rounds += max(positions) - progress.replay_position
+        progress.replay_position = max(positions)
+        progress.decisions += decisions
+        progress.frames += decisions * config.action_repeat
+        past_prefill = max(progress.frames - warm_up(config, self.assembly.tasks)[0], 0)
+        progress.earning += min(decisions, past_prefill // config.action_repeat)
+        if decisions:
+            log.info("Taking in the %s steps that came after the checkpoint.", f"{decisions:,}")
+
+
+def _announce_pruning(config: Config, run: RunDirectory, frames: int) -> None:
+    most_rows = 2 * frames // config.action_repeat  # An episode has a row more than decisions.
+    if not is_live(config) and most_rows > config.replay_capacity:
+        log.warning(
+            "Once the replay is full, with %s rows, its oldest steps are also deleted from %s. "
+            "Raise replay_capacity to keep them.",
+            f"{config.replay_capacity:,}",
+            run.path / "episodes",
+        )
+
+
+@contextlib.contextmanager
+def _explaining_failures(worker: Worker) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, tf.errors.ResourceExhaustedError) as error:
+        raise RunError(
+            f"Memory ran out ({type(error).__name__}). Lower "
+            "replay_capacity or, in a new logdir, batch_size or the networks' sizes."
+        ) from error
+    except tf.errors.OpError as error:
+        if worker.count == 1:
+            raise
+        raise RunError(
+            f"Lost contact with another worker ({type(error).__name__}). "
+            "Start every worker again, and the job resumes from its last checkpoint."
+        ) from error
 
 
 def _choose_loop(config: Config, sources: Sources) -> type[Loop]:

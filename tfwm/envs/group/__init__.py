@@ -33,7 +33,7 @@ def open_group(source: EnvSource, options: EnvOptions, count: int = 1) -> EnvGro
     class gives `count` copies in this process. An environment or a vector environment is used as
     it is, whatever `count` says, and is never closed.
     """
-    prepare_mujoco()
+    prepare_mujoco(expected=options.wants_images and callable(source))
     if isinstance(source, str):
         if count > 1 and can_start_workers():
             return ProcessGroup(source, options, count)

@@ -5,17 +5,27 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import gymnasium
+import numpy as np
 
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
 from tfwm.envs.contract import close_env
+from tfwm.envs.goals import find_goal_reward
 from tfwm.envs.info import Info
+from tfwm.envs.masks import find_masks
 
 
 class EnvGroup(abc.ABC):
-    """N copies of a task that advance together, one row each per call."""
+    """N copies of a task that advance together, one row each per call.
+
+    Attributes:
+        first: Member 0, if it is in this process.
+        is_endless: Whether episodes never end. None until an evaluation has found out.
+    """
 
     spaces: Spaces
+    first: gymnasium.Env | None = None
+    is_endless: bool | None = None
     _spare_env: gymnasium.Env | None = None
 
     @abc.abstractmethod
@@ -45,6 +55,12 @@ class EnvGroup(abc.ABC):
     def close(self) -> None:
         """Releases what the group created. Environments that it was lent stay open."""
 
+    def find_masks(self) -> Spaces:
+        """Its spaces, which are masked only if it has masks. Finding out may take a reset."""
+        actions = np.zeros([len(self), self.spaces.action_size], np.float32)
+        seeds = dict.fromkeys(range(len(self)), 0)
+        return find_masks(self.spaces, lambda: self.step(actions, seeds)[0])
+
     def goal_reward(self) -> Any:
         """The environments' `compute_reward` as a function in this process, or None."""
         return None
@@ -64,12 +80,6 @@ class EnvGroup(abc.ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def find_goal_reward(env: gymnasium.Env) -> Any:
-    return (
-        env.get_wrapper_attr("compute_reward") if env.has_wrapper_attr("compute_reward") else None
-    )
 
 
 def common_spaces(members: Sequence[Spaces]) -> Spaces:

@@ -26,6 +26,7 @@ class ClockedGroup(EnvGroup):
 
     def __init__(self, group: EnvGroup, hz: float) -> None:
         self.spaces, self._group, self._period = group.spaces, group, 1 / hz
+        self.first = group.first
         self.lateness: float | None = None
         self._due: float | None = None
         self._cleanup = contextlib.ExitStack()

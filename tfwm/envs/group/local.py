@@ -10,13 +10,16 @@ from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.envs.contract import close_env
 from tfwm.envs.environment import Environment
-from tfwm.envs.group.base import EnvGroup, common_spaces, find_goal_reward
+from tfwm.envs.goals import find_goal_reward
+from tfwm.envs.group.base import EnvGroup, common_spaces
 from tfwm.envs.info import Info
 from tfwm.envs.options import EnvOptions
 
 
 class LocalGroup(EnvGroup):
     """Steps `envs`, which stay the caller's to close unless they came from `create`."""
+
+    first: gymnasium.Env
 
     def __init__(self, envs: Sequence[gymnasium.Env], options: EnvOptions) -> None:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
@@ -25,7 +28,7 @@ class LocalGroup(EnvGroup):
                 "mix. Have the function create a new one on each call, or set envs to 1."
             )
         self._members = [Environment(env, options) for env in envs]
-        self._first, self._cleanup = envs[0], contextlib.ExitStack()
+        self.first, self._cleanup = envs[0], contextlib.ExitStack()
         self.spaces = common_spaces([member.spaces for member in self._members])
 
     @classmethod
@@ -56,7 +59,7 @@ class LocalGroup(EnvGroup):
         return self._members[0].render()
 
     def goal_reward(self) -> Any:
-        return find_goal_reward(self._first)
+        return find_goal_reward(self.first)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import logging
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tfwm.core.errors import RunError, UsageError
+from tfwm.core.imports import user_modules
 from tfwm.core.literals import encode
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.core.spaces import Spaces
@@ -20,10 +23,12 @@ from tfwm.envs.arguments import is_literal
 from tfwm.envs.factory import make_task
 from tfwm.envs.group.base import EnvGroup, common_spaces
 from tfwm.envs.info import Info
-from tfwm.envs.lifetime import descendants, kill_all, kill_group
+from tfwm.envs.lifetime import CLOSE_SECONDS, descendants, kill_all, kill_group
 from tfwm.envs.options import EnvOptions
 
-GRACE_SECONDS = 3.0  # How long workers get to close their environments before they are killed.
+_REPLY_SECONDS = 1.5  # For a call to end by itself, and then again once it is interrupted.
+
+log = logging.getLogger("tfwm")
 
 
 def can_start_workers() -> bool:
@@ -43,6 +48,7 @@ class ProcessGroup(EnvGroup):
                 self._workers.append(Worker(f"Environment {index} of {task}"))
                 self._workers[-1].ask(request, {})
             replies = [worker.reply()[0] for worker in self._workers]
+            user_modules.update(replies[0]["modules"])
             self.spaces = common_spaces([Spaces.from_json(reply["spaces"]) for reply in replies])
         except BaseException:
             self.close()
@@ -73,14 +79,19 @@ class ProcessGroup(EnvGroup):
         return self._spare(self._make)
 
     def close(self) -> None:
-        deadline = time.monotonic() + GRACE_SECONDS
+        workers, self._workers = self._workers, []
         with contextlib.ExitStack() as afterwards:  # Also if the wait is interrupted.
             afterwards.callback(self._close_spare)
-            for worker in self._workers:
+            for worker in workers:
                 afterwards.callback(worker.kill)
-                worker.hang_up()
-            for worker in self._workers:
-                worker.wait(deadline - time.monotonic())
+                afterwards.callback(worker.hang_up)
+            stuck = _hang_up(_hang_up(workers, 0), _REPLY_SECONDS)
+            for worker in stuck:
+                worker.interrupt()
+            stuck = _hang_up(stuck, _REPLY_SECONDS)
+            deadline = time.monotonic() + CLOSE_SECONDS
+            for worker in workers:
+                worker.wait(0 if worker in stuck else deadline - time.monotonic())
 
 
 class Worker:
@@ -123,12 +134,21 @@ class Worker:
             raise kind(f"{self._name}: {fields['error']}")
         return fields, arrays
 
+    def is_free(self, seconds: float) -> bool:
+        """Whether it is outside its environment's calls, now or within `seconds`."""
+        return not self._owes_reply or self._connection.poll(max(seconds, 0))
+
+    def interrupt(self) -> None:
+        self._process.send_signal(signal.SIGUSR1)
+
     def hang_up(self) -> None:
         self._connection.close()
 
     def wait(self, seconds: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        try:
             self._process.wait(max(seconds, 0))
+        except subprocess.TimeoutExpired:
+            log.warning("%s did not close and is killed, so the plant MAY NOT BE SAFE.", self._name)
 
     def kill(self) -> int:
         """Ends the process and all that its simulator started, and returns its exit status."""
@@ -140,13 +160,24 @@ class Worker:
         return self._process.wait()
 
     def _death(self) -> RunError:
-        self.wait(GRACE_SECONDS)
+        self.wait(CLOSE_SECONDS)
         status = self.kill()
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return RunError(
             f"{self._name}: its process {how}. The simulator may have crashed or run out of "
             "memory; set envs to 1 to run it in the main process."
         )
+
+
+def _hang_up(workers: list[Worker], seconds: float) -> list[Worker]:
+    """Has those close their environments that are free within `seconds`. Returns the others."""
+    deadline, busy = time.monotonic() + seconds, []
+    for worker in workers:
+        if worker.is_free(deadline - time.monotonic()):
+            worker.hang_up()
+        else:
+            busy.append(worker)
+    return busy
 
 
 def _as_json(options: EnvOptions) -> dict[str, Any]:
