@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium.spaces import Box, Dict, Discrete
 
 import tfwm
 from tests.helpers import (
@@ -15,6 +16,7 @@ from tests.helpers import (
     train_words,
 )
 from tests.toy_envs import (
+    Base,
     InPlace,
     MixedObservations,
     OldStep,
@@ -198,6 +200,56 @@ def test_learners_train_on_unusual_actions(method, kind):
 def test_a_broken_contract_fails_at_once(env, message):
     with pytest.raises(tfwm.UsageError, match=message):
         tiny_agent(env).fit(env, steps=2, verbose=0)
+
+
+@pytest.fixture(scope="module")
+def grid_agent():
+    fields = Dict(grid=Box(0, 1, (16, 16), np.uint8), mode=Discrete(3, start=1))
+    return tiny_agent(Base(fields, Discrete(3)))
+
+
+READING = {"grid": np.eye(16, dtype=np.uint8), "mode": 1}
+
+
+def test_bytes_are_scaled_from_their_declared_range(grid_agent):
+    codec = grid_agent._assembly.codecs[0].observations
+    encoded = codec.encode(
+        {"obs_grid": tf.constant([READING["grid"]]), "obs_mode": tf.constant([1])}
+    )
+    np.testing.assert_array_equal(encoded["image"][0, ..., 0], np.eye(16) - 0.5)
+    np.testing.assert_array_equal(codec.decode(encoded)["obs_grid"][0], np.eye(16))
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments", "message"),
+    [
+        ({"mode": 0}, {}, "mode holds 0.*from 1 to 3"),
+        ({"mode": 4}, {}, "mode holds 4"),
+        ({"mode": 1.5}, {}, "mode holds 1.5"),
+        ({"mode": np.int64(2**32 + 1)}, {}, "mode"),
+        ({"grid": 255 * READING["grid"]}, {}, "grid holds 255.*from 0 to 1"),
+        ({"grid": READING["grid"] / 2}, {}, "grid holds 0.5"),
+        ({}, {"previous_action": 3}, "previous_action holds 3"),
+    ],
+)
+def test_predict_refuses_values_outside_their_space(grid_agent, fields, arguments, message):
+    with pytest.raises(tfwm.UsageError, match=message):
+        grid_agent.predict(READING | fields, **arguments)
+
+
+def test_a_state_that_is_not_finite_is_refused_unless_the_episode_starts(grid_agent):
+    action, state = grid_agent.predict(READING)
+    with pytest.raises(tfwm.UsageError, match="state holds NaN"):
+        grid_agent.predict(READING, state * np.nan)
+    with pytest.raises(tfwm.UsageError, match="state holds NaN"):
+        grid_agent.imagine(state=state * np.nan, future_actions=[0])
+    np.testing.assert_equal(grid_agent.predict(READING, state * np.nan, True), (action, state))
+
+
+def test_a_task_without_masks_has_no_mask_head_but_predict_honours_one(grid_agent):
+    assert not [name for name in grid_agent._assembly.get_weights() if "mask" in name]
+    for choice, mask in enumerate(np.eye(3, dtype=bool)):
+        assert grid_agent.predict(READING, action_masks=mask)[0] == choice
 
 
 def test_an_observation_overwritten_in_place_leaves_history_intact():

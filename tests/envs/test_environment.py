@@ -86,7 +86,7 @@ def transformed(env, function):
         (toys.SixValues(), UsageError, r"received 6 values.*info\['cost'\]"),
         (toys.OldStep(), UsageError, "5 values.*received 4 values"),
         (TimeLimit(toys.OldStep(), 5), UsageError, "5 values.*received 4 values"),
-        (toys.OldReset(), UsageError, r"\(observation, info\), but received one ndarray"),
+        (toys.OldReset(), UsageError, r"\(observation, info\).*, but received one ndarray"),
         (toys.Faulty("choice"), UsageError, "'mode'.*0 to 2, but received 7 at step 40"),
         (toys.Faulty("observation"), RunError, "non-finite observation 'sensor' at step 40"),
         (toys.Faulty("reward"), RunError, r"non-finite reward \(inf\) at step 40"),

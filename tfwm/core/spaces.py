@@ -176,14 +176,10 @@ class Spaces:
         }
 
     @property
-    def signal_columns(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """Those that environments and replays have besides, and datasets do not."""
-        layouts = {"action_mask": ((sum(self.choices),), "bool"), "cost": ((), "float32")}
-        return {name: layouts[name] for name in self.signals}
-
-    @property
     def recorded_columns(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        return self.columns | self.signal_columns
+        """With the signals, which environments and replays have and datasets do not."""
+        layouts = {"action_mask": ((sum(self.choices),), "bool"), "cost": ((), "float32")}
+        return self.columns | {name: layouts[name] for name in self.signals}
 
     def blank_rows(self, *leading: int) -> Rows:
         """Zeros [*leading, ...] in every recorded column."""
@@ -201,8 +197,8 @@ class Spaces:
         """`rows`, with zeros for each signal that it lacks. A mask of zeros is unknown."""
         key, leaf = next(iter(self.observations.items()))
         leading = rows[key].shape[: rows[key].ndim - len(leaf.shape)]
-        layouts = self.signal_columns.items()
-        return {name: np.zeros(leading + shape, dtype) for name, (shape, dtype) in layouts} | rows
+        layouts = self.recorded_columns
+        return {x: np.zeros(leading + layouts[x][0], layouts[x][1]) for x in self.signals} | rows
 
     @property
     def row_bytes(self) -> int:
@@ -239,13 +235,13 @@ class Spaces:
             values.append(inside.reshape(action.shape[:-1] + leaf.shape))
         return _nest(self.action, values)
 
-    def require_same(self, other: "Spaces", own_name: str, other_name: str) -> None:
+    def require_same(self, other: "Spaces", name: str, other_name: str) -> None:
         """Refuses spaces whose arrays differ from these in name, kind or shape."""
         for part in ("observation", "action"):
-            own, theirs = (_outline(getattr(spaces, part)) for spaces in (self, other))
-            if own != theirs:
+            ours, theirs = (_outline(getattr(spaces, part)) for spaces in (self, other))
+            if ours != theirs:
                 raise UsageError(
-                    f"The {part} of {own_name} is ({own}), but that of {other_name} is "
+                    f"The {part} of {name} is ({ours}), but that of {other_name} is "
                     f"({theirs}). Use a task, dataset and agent that belong together."
                 )
 
@@ -262,7 +258,8 @@ class Spaces:
 
 
 def _restore(cls: Any, stored: dict[str, Any]) -> Any:
-    return cls(**{key: tuple(x) if isinstance(x, list) else x for key, x in stored.items()})
+    values = (stored[field.name] for field in dataclasses.fields(cls))
+    return cls(*(tuple(value) if isinstance(value, list) else value for value in values))
 
 
 def bounds(leaves: Sequence[Leaf]) -> tuple[Array, Array]:

@@ -1,11 +1,10 @@
 """Plays an environment at random and lists every way in which it breaks Gymnasium's contract.
 
-Training stops at the first breach. The audit carries on past each, so that one run shows them all.
+Training stops at the first breach. The audit carries on wherever it can, to show them all.
 """
 
 import contextlib
 import copy
-import inspect
 import itertools
 import time
 from collections.abc import Iterator, Mapping
@@ -19,7 +18,7 @@ from tfwm.core.errors import RunError, UsageError
 from tfwm.core.masks import masks_in
 from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.envs.contract import checked_step, exit_as_failure
+from tfwm.envs.contract import checked_reset, checked_step, exit_as_failure
 from tfwm.envs.gym_spaces import (
     NUMERIC,
     action_leaves,
@@ -67,18 +66,23 @@ class _Audit:
     def run(self) -> list[Finding]:
         self._check_spaces()
         try:
-            with exit_as_failure(), explaining_opengl():
+            with self._noting("raised"), exit_as_failure(), explaining_opengl():
                 self._check_seeding()
                 self._play()
                 self._check_endings()
-        except (UsageError, RunError) as error:
-            self._note("raised", str(error), fatal=True)
         except Exception as error:  # The user's code may raise anything.
             self._note("raised", f"The environment raised {error!r} {self._when()}.", fatal=True)
         return list(self._findings.values())
 
     def _note(self, topic: str, message: str, *, fatal: bool = False) -> None:
         self._findings.setdefault(topic, Finding(message, fatal))
+
+    @contextlib.contextmanager
+    def _noting(self, topic: str) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, RunError) as error:
+            self._note(topic, str(error), fatal=True)
 
     def _when(self) -> str:
         return f"at step {self._steps}" if self._steps else "on reset"
@@ -88,17 +92,13 @@ class _Audit:
             if isinstance(space, NUMERIC) and not is_excluded(path, self._options):
                 leaf = Leaf(path, "vector", space.shape or (), str(space.dtype))
                 self._fields.append((leaf, space))
-        try:
+        with self._noting("observation space"):
             observation_leaves(self._env.observation_space, self._options)
-        except UsageError as error:
-            self._note("observation space", str(error), fatal=True)
-        try:
+        with self._noting("action space"):
             leaves = action_leaves(self._actions)
             spaces = Spaces(leaves, leaves, mask_order=mask_order(self._actions))
             if self._options.action_masks and spaces.choices:
                 self._mask = ActionMask(spaces)
-        except UsageError as error:
-            self._note("action space", str(error), fatal=True)
 
     def _check_seeding(self) -> None:
         first, second = self._opening(), self._opening()
@@ -152,19 +152,10 @@ class _Audit:
 
     def _reset(self, seed: int) -> Any:
         self._steps = 0
-        if _accepts(self._env.reset, "seed"):
-            result: Any = self._env.reset(seed=seed)
-        else:
-            self._note("seed", "reset() must take the keywords seed and options.", fatal=True)
-            result = self._env.reset()
-        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
-            self._read_masks(*result)
-            result = result[0]
-        else:
-            message = f"reset() must return (observation, info), not {type(result).__name__}."
-            self._note("reset", message, fatal=True)
-        self._check_observation(result)
-        return result
+        observation, info = checked_reset(self._env, seed)
+        self._read_masks(observation, info)
+        self._check_observation(observation)
+        return observation
 
     def _step(self) -> tuple[Any, Any, bool]:
         self._steps += 1
@@ -174,13 +165,12 @@ class _Audit:
         else:
             self._read_masks(observation, info)
         if self._options.costs and read_cost(info) is None:
-            self._note(
-                "cost",
-                f"cost_limit needs info['cost'], which is missing {self._when()}.",
-                fatal=True,
-            )
+            message = f"cost_limit needs info['cost'], which is missing {self._when()}."
+            self._note("cost", message, fatal=True)
         self._check_observation(observation)
-        self._check_reward(reward)
+        with self._noting("reward type"):
+            if not is_storable(read_reward(reward, "step() as its reward")):
+                self._note("reward", f"The reward is {reward} {self._when()}.", fatal=True)
         if not all(isinstance(flag, bool | np.bool_) for flag in flags):
             self._note("flags", f"terminated and truncated should be bools, but are {flags}.")
         if not isinstance(info, Mapping):
@@ -197,13 +187,6 @@ class _Audit:
             return action
         spaces = self._mask.spaces
         return spaces.nest_action(self._mask.legal(spaces.flatten_action(action), [self._steps]))
-
-    def _check_reward(self, reward: Any) -> None:
-        try:
-            if not is_storable(read_reward(reward, "step() as its reward")):
-                self._note("reward", f"The reward is {reward} {self._when()}.", fatal=True)
-        except UsageError as error:
-            self._note("reward type", str(error), fatal=True)
 
     def _check_observation(self, observation: Any) -> None:
         for leaf, space in self._fields:
@@ -249,8 +232,3 @@ def _alike(first: Array, second: Array) -> bool:
     if first.dtype.kind not in "biuf" or second.dtype.kind not in "biuf":
         return True  # That is a finding of its own.
     return first.shape == second.shape and np.allclose(first, second, atol=1e-5, equal_nan=True)
-
-
-def _accepts(function: Any, keyword: str) -> bool:
-    parameters = inspect.signature(function).parameters.values()
-    return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in parameters)

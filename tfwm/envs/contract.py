@@ -9,7 +9,7 @@ import gymnasium
 
 from tfwm.core.errors import RunError, UsageError
 
-_RESET = "Expected reset(seed=..., options=...) to return (observation, info)"
+_RESET = "reset() must return (observation, info), and take the keywords seed and options"
 _STEP = "step() must return 5 values (observation, reward, terminated, truncated, info)"
 _EXTRA_VALUE = "If one of them is a cost, as in Safety-Gymnasium, put it in info['cost']."
 _REMEDY = "Update the environment from Gym's old interface to Gymnasium's."

@@ -11,7 +11,7 @@ from tfwm.core.errors import UsageError
 from tfwm.core.masks import masks_in
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Spaces
-from tfwm.envs.contract import checked_reset, checked_step, close_env, exit_as_failure, require_env
+from tfwm.envs.contract import checked_reset, checked_step, exit_as_failure, require_env
 from tfwm.envs.frames import as_rgb, observed_frame, resize
 from tfwm.envs.gym_spaces import add_frame, describe_spaces, needs_frame
 from tfwm.envs.info import Info, read_info
@@ -83,9 +83,6 @@ class Environment:
                 self._can_render = False
                 warnings.warn(f"The environment cannot render: {error}", stacklevel=2)
         return observed_frame(self.spaces, self._row) if self._frame is None else self._frame
-
-    def close(self) -> None:
-        close_env(self._env)
 
     def _read_masks(self, observation: Any, info: Any, *, ended: bool = False) -> None:
         if mask := self._recorder.mask:
