@@ -27,8 +27,10 @@ from tests.toy_envs import (
     WrongShape,
     unusual_action_spaces,
 )
-from tfwm.agents.action_codec import ActionCodec
+from tfwm.envs.group import open_group
+from tfwm.envs.options import EnvOptions
 from tfwm.ops.nests import each
+from tfwm.run.collector import Collector
 
 SLOW = pytest.mark.slow
 
@@ -167,10 +169,12 @@ def test_a_dataset_of_frame_stacks_is_read_as_its_environment_is(layouts):
 @pytest.mark.parametrize("kind", quick_first(2, unusual_action_spaces()))
 def test_every_action_is_legal_and_the_whole_range_is_reachable(kind):
     env = UnusualAction(kind)
-    agent = tiny_agent(env, behavior="random", prefill=500, pretrain=0, train_every=1e6)
-    agent.fit(env, steps=1000, verbose=0)  # The environment refuses illegal actions.
-    spaces = agent._assembly.tasks[0].spaces
-    codec, taken = ActionCodec(spaces), np.array([spaces.flatten_action(a) for a in env.actions])
+    assembly = tiny_agent(env, behavior="random")._assembly
+    collector = Collector(open_group(env, EnvOptions()), np.random.default_rng(0))
+    while len(env.actions) < 1000:  # The environment refuses illegal actions.
+        collector.step(None if len(env.actions) < 500 else assembly.policy("sample"))
+    spaces, codec = assembly.tasks[0].spaces, assembly.codecs[0].actions
+    taken = np.array([spaces.flatten_action(action) for action in env.actions])
     slack = 0.08 * (codec.high - codec.low)
     for part in (taken[:500], taken[500:]):  # The prefill, then the policy.
         assert (part.min(0) <= codec.low + slack).all() and (

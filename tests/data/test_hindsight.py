@@ -9,6 +9,7 @@ from benchmarks.problems import SparseStage, Stage
 from tests.helpers import ROOT, random_replay, tiny_agent
 from tests.toy_envs import Base
 from tfwm.data.hindsight import ACHIEVED, DESIRED, Hindsight
+from tfwm.data.replay import Replay
 from tfwm.envs.goals import find_goal_reward
 from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
@@ -116,6 +117,23 @@ def test_a_relabelled_success_ends_the_episode_where_a_real_one_does(env):
     np.testing.assert_array_equal(steps["reward"], at_goal - 1.0)
 
 
+def test_repeated_actions_are_not_taken_for_another_reward(caplog):
+    env = Stage()
+    group, ended = open_group(env, EnvOptions(action_repeat=4)), True
+    replay = Replay(group.spaces, 300, 1)
+    for seed in range(300):
+        action = np.zeros([1, 2]) if ended else env.reference()[None]
+        rows, _ = group.step(np.float32(action), {0: seed} if ended else {})
+        replay.add(rows)
+        ended = rows["is_last"][0]
+    rng = np.random.default_rng(0)
+    hindsight = Hindsight.if_possible(find_goal_reward(env), 1, group.spaces)
+    rows = hindsight(replay.sample(16, 48, rng), 16, rng)
+    expected = 4 * env.compute_reward(rows[ACHIEVED], rows[DESIRED], {}) * ~rows["is_first"]
+    np.testing.assert_allclose(rows["reward"], expected, atol=1e-5)
+    assert not caplog.text
+
+
 def test_a_bonus_that_compute_reward_lacks_stops_relabelling():
     assert not relabelled(Reach(2, ends=True, pay=lambda r, a: r or 100))[2]
 
@@ -145,7 +163,9 @@ def test_workers_have_the_reward_too():
 
 @pytest.mark.parametrize(("share", "succeeds"), [(0.5, True), (0, False)])
 def test_a_run_relabels_its_batches_but_not_its_replay(share, succeeds):
-    agent = tiny_agent(SparseStage, hindsight=share, prefill=100)
+    agent = tiny_agent(
+        SparseStage, hindsight=share, prefill=100, method=f"{ROOT}/tests/run/probe.py:Probe"
+    )
     agent.fit(SparseStage, steps=60, verbose=0)
     (replay,) = agent._trainer.replays
     for rows, expected in (

@@ -115,7 +115,10 @@ class Hindsight:
 
         # A crash may have a penalty of its own, and a last decision may have fewer frames.
         steps &= ~rows["is_last"] | ((real > self._goes_on) & (self.frames == 1))
-        paid, effort = self.frames * real[steps], np.abs(rows["action"][steps], dtype=float)
+        steps[:, 0] = False
+        # The frames of a decision lie between its row and the one before.
+        paid = (self.frames * real + (self.frames - 1) / 2 * (np.roll(real, 1, 1) - real))[steps]
+        effort = np.abs(rows["action"][steps], dtype=float)
         costs = [effort, effort**2, np.linalg.norm(effort, axis=-1)]
         terms = np.column_stack([np.ones_like(paid), paid, *costs, rows["reward"][steps] - paid])
         self._moments += terms.T @ terms
@@ -125,11 +128,12 @@ class Hindsight:
         moments = self._moments
         if not moments[0, 0]:
             return False
-        error = np.linalg.lstsq(moments[:-1, :-1], moments[:-1, -1], rcond=1e-12)[0][:2]
         self._size = max(self._size, float(np.mean(np.square(self.frames * new))))
-        size = max(self._size, moments[1, 1] / moments[0, 0])
-        if error @ moments[:2, :2] @ error / moments[0, 0] <= _TOLERANCE**2 * size + 1e-12:
-            return True
+        limit = _TOLERANCE**2 * max(self._size * moments[0, 0], moments[1, 1])
+        for terms in (2, -1):  # Without effort, and then with it.
+            error = np.linalg.lstsq(moments[:terms, :terms], moments[:terms, -1], 1e-12)[0][:2]
+            if error @ moments[:2, :2] @ error <= limit:
+                return True
         if not self._has_warned:
             self._has_warned = True
             log.warning(
