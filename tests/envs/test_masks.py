@@ -123,10 +123,10 @@ def test_batches_of_masks_come_by_row_or_by_field():
 def test_a_graph_can_read_the_observations_mask_alike(action, mask):
     observation = Dict(x=unit_box(1), action_mask=mask, seed=0)
     spaces = spaces_of(action, observation)
-    keys, index, banned = observed_mask(spaces)
+    layout = observed_mask(spaces)
     for seen in (observation.sample() for _ in range(10)):
         columns = spaces.flatten_observation(seen)
-        flags = np.concatenate([columns[key] for key in keys])[index] != banned
+        flags = np.concatenate([columns[key] for key in layout.keys])[layout.index] != layout.banned
         plain = spaces_of(MultiDiscrete(spaces.choices))
         expected = flatten_masks(spaces, [seen["action_mask"]])
         np.testing.assert_array_equal(flatten_masks(plain, [flags]), expected)

@@ -3,8 +3,9 @@
 Ours is bool [K]: a flag for each value of each choice, with the action's leaves sorted by path.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from tfwm.core.rows import Array
 from tfwm.core.spaces import MASK_KEYS, Leaf, Spaces, nest
 
 
-class ObservedMask(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ObservedMask:
     """With the columns `keys` flattened and joined as `x`, the mask is `x[index] != banned`."""
 
     keys: list[str]
