@@ -5,15 +5,31 @@ import numpy as np
 import pytest
 
 from tests.data.test_readers import d3rlpy_0, d3rlpy_2, d4rl, minari, robomimic
-from tfwm.api.weight_files import read_weights, write_weights
+from tfwm.api.weight_files import load_weights, save_weights
+from tfwm.core.config.loading import load_config
 from tfwm.core.errors import UsageError
 from tfwm.data.load import load_dataset
 
 WEIGHTS = {"actor/kernel": np.arange(12, dtype="f4").reshape(3, 4), "count": np.array(7)}
 
 
+class StubAssembly:
+    config, tasks, weights = load_config([], {}), (), WEIGHTS
+
+    def stored_weights(self):
+        return self.weights
+
+    def set_weights(self, weights, source):
+        self.weights = weights
+
+
+def read_weights(path):
+    load_weights(assembly := StubAssembly(), path)
+    return assembly.weights
+
+
 def weights(folder):
-    write_weights(folder / "agent.weights.h5", WEIGHTS)
+    save_weights(StubAssembly(), folder / "agent.weights.h5")
     return folder / "agent.weights.h5"
 
 
@@ -85,7 +101,7 @@ def test_damaged_weights_are_never_read_as_other_weights(tmp_path):
     for place in range(0, len(whole), 3):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
         try:
-            np.testing.assert_equal(read_weights(path)[0], WEIGHTS)
+            np.testing.assert_equal(read_weights(path), WEIGHTS)
         except UsageError:
             refused += 1
     assert refused >= WEIGHTS["actor/kernel"].nbytes / 3
@@ -94,4 +110,4 @@ def test_damaged_weights_are_never_read_as_other_weights(tmp_path):
 def test_weights_without_a_checksum_are_read(tmp_path):
     with h5py.File(path := weights(tmp_path), "r+") as file:
         del file.attrs["checksum"]
-    np.testing.assert_equal(read_weights(path)[0], WEIGHTS)
+    np.testing.assert_equal(read_weights(path), WEIGHTS)
