@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import keras
@@ -100,6 +101,19 @@ def agent():
     return build("actor")[0]
 
 
+@pytest.fixture(scope="module")
+def exported(agent, tmp_path_factory):
+    agent.export(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """For tests of where files go, which need not compare them with the agent."""
+    for module in ("saved_model", "litert"):
+        monkeypatch.setattr(f"tfwm.export.{module}.verify", lambda *_, **__: None)
+
+
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
@@ -120,10 +134,13 @@ def record(agent, env):
 
 
 @pytest.mark.parametrize("names", [QUICK, pytest.param(list(CASES)[2:], marks=pytest.mark.slow)])
-def test_tensorflow_alone_reproduces_predict(names, tmp_path):
+def test_tensorflow_alone_reproduces_predict(names, exported, tmp_path):
     for name in names:
         agent, env = build(name)
-        agent.export(tmp_path / name / "model")
+        if name == "actor":
+            shutil.copytree(exported, tmp_path / name / "model")
+        else:
+            agent.export(tmp_path / name / "model")
         assert b"_XlaMustCompile" not in (tmp_path / name / "model/saved_model.pb").read_bytes()
         np.savez(tmp_path / name / "steps.npz", **record(agent, env))
     errors = json.loads(python(Path(__file__).with_name("serve_exports.py"), *tmp_path.iterdir()))
@@ -301,8 +318,13 @@ def test_xla_that_a_users_part_asks_for_is_not_demanded(tmp_path):
     assert "Tanh" in str(graph) and "_XlaMustCompile" not in str(graph)
 
 
-def test_exporting_again_replaces_only_its_own_files(agent, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("unchecked")
+def test_exporting_again_replaces_only_its_own_files(agent, exported, tmp_path, monkeypatch):
+    def save(policy, folder):
+        shutil.copytree(exported, folder, ignore=shutil.ignore_patterns("assets.extra"))
+
     with_behavior(Scaled).export(tmp_path)
+    monkeypatch.setattr("tfwm.export.saved_model.save_signatures", save)
     mine = {"notes.txt": b"1", "assets.extra/warmup": b"2", "variables/a": b"3", "b/c": b"4"}
     for name, content in mine.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -348,6 +370,7 @@ def test_a_bad_destination_is_refused_and_left_alone(mine, out, format, message,
     assert list(tmp_path.iterdir()) == [tmp_path / mine] and contents(tmp_path) == {mine: b"mine"}
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_exports_that_can_live_among_glob_characters_do(agent, tmp_path, monkeypatch, caplog):
     agent.save(run := tmp_path / "lr[0.1]")
     for _ in range(2):  # It may replace its own files.
@@ -386,9 +409,8 @@ def test_the_check_is_against_the_live_agent(precision, format, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def serve(agent, tmp_path_factory):
-    agent.export(folder := tmp_path_factory.mktemp("model"))
-    model = tf.saved_model.load(folder)
+def serve(exported):
+    model = tf.saved_model.load(exported)
     return lambda name, inputs: {k: v.numpy() for k, v in model.signatures[name](**inputs).items()}
 
 

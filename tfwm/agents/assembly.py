@@ -14,18 +14,19 @@ from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks, requir
 from tfwm.agents.policy import Policy
 from tfwm.agents.rehearsal import rehearse
 from tfwm.agents.sampler import PRIORITY, STORED, Notebook, Sampler, Selection, TaskSources
+from tfwm.agents.sizes import check_sizes
 from tfwm.agents.snapshot import Snapshot
 from tfwm.contracts import Batch, Learner, Metrics, Mode, Update, Window
 from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.migrations import complete_weights
-from tfwm.core.program_cache import caching_programs
 from tfwm.core.registry import find_learner, method_of
 from tfwm.core.rows import Array, Rows
 from tfwm.core.tasks import Task
 from tfwm.nn.execution import Execution, training
 from tfwm.nn.hardware import choose_execution
 from tfwm.nn.optimizer import Optimizer
+from tfwm.nn.program_cache import caching_programs
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
@@ -78,6 +79,7 @@ class Assembly:
 
     def require_trainable(self) -> None:
         """Refuses a batch that does not suit this machine. An agent that only acts needs none."""
+        check_sizes(self.config, training=True)
         rows = sum(self.sample.shares) * self.learner.window.length
         row_bytes = min(task.spaces.row_bytes for task in self.tasks)
         # At the least, the backward pass keeps the outputs of each hidden layer of one network.

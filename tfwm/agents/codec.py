@@ -85,7 +85,8 @@ class Codec(tf.Module):
         if self.penalty:
             extras["penalty"] = self.penalty(rows["cost"])
             reward -= extras["penalty"]
-        return Batch(observation, self.encode_action(rows["action"]), reward, *flags, extras)
+        action = self.encode_action(self.actions.clip(rows["action"]))
+        return Batch(observation, action, reward, *flags, extras)
 
     def action_mask(self, columns: Columns) -> tf.Tensor:
         """[N, K]: the column of that name, or where it is unknown the observation's own mask."""

@@ -14,7 +14,6 @@ from tfwm.core.files import atomic_write
 from tfwm.core.migrations import FORMAT_VERSION, advice_on_misfit, upgrade_weights
 from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
-from tfwm.core.spaces import bounds
 from tfwm.data.diagnosis import refuse_other_format
 from tfwm.data.fields import reading
 from tfwm.data.hdf5 import open_self_contained
@@ -59,8 +58,7 @@ def _meaning(assembly: Assembly) -> dict[str, object]:
     sections = ("", "observation", *(method.sections or ()))
     meaning = {key: settings[key] for key in _MEANING if key.rpartition(".")[0] in sections}
     meaning["method"] = settings["method"].rpartition(":")[2]  # Its file may have moved.
-    limits = [[edge.tolist() for edge in bounds(task.spaces.action)] for task in assembly.tasks]
-    return meaning | {"the action bounds": limits}
+    return meaning
 
 
 def _read(path: Path) -> tuple[dict[str, Array], dict[str, object]]:

@@ -21,7 +21,7 @@ from tfwm.nn.execution import Execution
 
 SIGNATURES = ("serving_default", "with_previous_action")
 MASK_SIGNATURES = ("with_action_mask", "with_action_mask_and_previous_action")
-METADATA_VERSION = 2
+SIGNATURE_VERSION = 2
 
 
 def signatures(policy: Policy) -> list[str]:
@@ -89,7 +89,7 @@ def served(assembly: Assembly, task: int, *, for_tensorflow: bool = False) -> Se
     copy.set_weights(assembly.get_weights(), "the agent")
     policy = copy.policy("evaluate", task)
     metadata = {
-        "format_version": METADATA_VERSION,
+        "format_version": SIGNATURE_VERSION,
         "tfwm_version": __version__,
         "method": config.method,
         "behavior": config.behavior,

@@ -70,7 +70,7 @@ class OptimizerConfig:
     clip: Scale
     adaptive_clip: Scale
     shrink: Fraction
-    warmup: Natural
+    warmup: Annotated[int, Range("from 0 to 1e9", 0, 1e9)]
     beta1: Beta
     beta2: Beta
 
@@ -151,7 +151,7 @@ class ActorCriticConfig:
     critic_head: ScalarHead
     slow_critic: Literal["none", "target", "regularizer"]
     slow_rate: Fraction
-    slow_every: Count
+    slow_every: Annotated[int, Range("from 1 to 1e9", 1, 1e9)]
     replay_value_scale: Scale
     actor_lr: Scale
     critic_lr: Scale
@@ -243,8 +243,8 @@ class TDMPC2Config:
 
 @dataclass(frozen=True)
 class OfflineConfig:
-    history: Length
-    chunk: Length
+    history: Depth
+    chunk: Annotated[int, Range("from 1 to 1,000", 1, 1e3)]
     execute: Length
     latency: Steps
     relative: bool
