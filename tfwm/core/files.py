@@ -8,8 +8,6 @@ from typing import BinaryIO
 
 from tfwm.core.errors import RunError
 
-FORMAT_VERSION = 2
-
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
