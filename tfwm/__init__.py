@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from tfwm.nn.scope import Scope as Scope
     from tfwm.ops.noise import Noise as Noise
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 # TensorFlow reads this at import. It leaves oneDNN off on some CPUs where it doubles the speed.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
