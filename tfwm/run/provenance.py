@@ -7,6 +7,7 @@ import inspect
 import json
 import logging
 import re
+import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -148,10 +149,21 @@ def with_recorded_paths(config: Config, stored: Provenance, exempt: Collection[s
 
 
 def _describe(env: gymnasium.Env) -> str:
-    """Its name, and a digest of its class's source and of what `gymnasium.make` passed to it."""
-    kind, spec, source = type(env.unwrapped), env.unwrapped.spec, ""
-    with contextlib.suppress(OSError, TypeError):  # A class from a notebook or an extension.
-        source = inspect.getsource(kind)
+    """Its name, and a digest of its code, its wrappers' and the arguments of `gymnasium.make`."""
+    layers, spec = [env], env.unwrapped.spec
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
     arguments = {k: v for k, v in (spec.kwargs if spec else {}).items() if k != "render_mode"}
-    text = re.sub(r" at 0x\w+", "", json.dumps([source, encode(arguments)], sort_keys=True))
-    return f"{spec.id if spec else kind.__name__} ({hashlib.sha256(text.encode()).hexdigest()[:6]})"
+    text = json.dumps([[_source(type(x)) for x in layers], encode(arguments)], sort_keys=True)
+    mark = hashlib.sha256(re.sub(r" at 0x\w+", "", text).encode()).hexdigest()  # No addresses.
+    return f"{spec.id if spec else type(layers[-1]).__name__} ({mark[:6]})"
+
+
+def _source(kind: type) -> str:
+    """Its whole module's, except that the rest of a script holds seeds and budgets."""
+    with contextlib.suppress(OSError, TypeError, KeyError):  # A class from a notebook or an extension.
+        if kind.__module__ == "__main__":
+            return inspect.getsource(kind)
+        if not kind.__module__.startswith("gymnasium."):
+            return inspect.getsource(sys.modules[kind.__module__])
+    return kind.__qualname__
