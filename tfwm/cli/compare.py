@@ -15,8 +15,8 @@ from tfwm.run.findings import figure
 
 def show_comparison(args: argparse.Namespace) -> int:
     at = None if args.at is None else coerce("--at", args.at, Natural)
-    options = {name: getattr(args, name, None) for name in ("better", "show_args")}
-    comparison = compare(find_runs(args.runs), args.y, at, raw=args.raw, **options)
+    options = {"raw": args.raw, "better": args.better, "show_args": args.show_args}
+    comparison = compare(find_runs(args.runs), args.y, at, **options)
     print(json.dumps(dataclasses.asdict(comparison)) if args.json else _text(comparison))
     return 0
 

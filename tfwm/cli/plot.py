@@ -31,9 +31,7 @@ def plot(args: argparse.Namespace) -> int:
     y, (key, unit) = choose_metric(runs, args.y, points=2), _AXES[x]
     runs = _with_curves(without_repeats(runs, y), key, y)
     normalize = not args.raw and y in RETURNS and all(run.atari_scores for run in runs)
-    groups = group_runs(
-        runs, over_tasks=args.over_tasks, show_args=getattr(args, "show_args", False)
-    )
+    groups = group_runs(runs, over_tasks=args.over_tasks, show_args=args.show_args)
     if args.over_tasks:
         _check_tasks(groups, runs, y in RETURNS and not share_a_scale(runs, raw=args.raw))
 

@@ -29,7 +29,7 @@ def report(args: argparse.Namespace) -> int:
     if examination.checkpoint:
         load_tensorflow()
         examination.probe_agent(examination.checkpoint)
-    page = render(examination, show_args=getattr(args, "show_args", False))
+    page = render(examination, show_args=args.show_args)
     with atomic_write(out) as file:
         file.write(page.encode(errors="replace"))
     for note in examination.notes:

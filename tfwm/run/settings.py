@@ -35,11 +35,10 @@ class StoredSettings(NamedTuple):
 
 
 def write_settings(
-    directory: Path, config: Config, presets: Sequence[str], chosen: Iterable[str] | None = None
+    directory: Path, config: Config, presets: Sequence[str], chosen: Iterable[str] = ()
 ) -> None:
-    content: Settings = {"format_version": FORMAT_VERSION, "configs": built_in(presets)}
-    if chosen is not None:
-        content["chosen"] = sorted(key for key in chosen if key not in MAY_CHANGE)
+    learned = sorted(key for key in chosen if key not in MAY_CHANGE)
+    content = {"format_version": FORMAT_VERSION, "configs": built_in(presets), "chosen": learned}
     with atomic_write(directory / "config.yaml") as file:
         file.write(dump(content | nest(storable(config))).encode())
 

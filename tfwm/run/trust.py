@@ -49,7 +49,7 @@ def require_trusted_files(config: Config, presets: Sequence[str], typed: Collect
             raise UsageError(untrusted)
 
 
-def remember(config: Config, *_: object) -> None:
+def remember(config: Config) -> None:
     """Notes the code that the user trains with."""
     for key, reference in named_code(config):
         modules = {name: digest(*files) for name, files in imports.imported_by(reference).items()}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from tfwm.experiments.sweep.trial import Trial
+from tfwm.run.signals import stop_signals
 
 _RUN_BYTES = 3 * 2**30  # What a run on pixels takes, with a small replay.
 
@@ -109,7 +110,7 @@ def _gpus() -> list[str]:
 def _noting_signals() -> Iterator[list[int]]:
     received: list[int] = []
     with contextlib.ExitStack() as undo:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             previous = signal.signal(number, lambda number, _: received.append(number))
             undo.callback(signal.signal, number, previous)
         yield received
