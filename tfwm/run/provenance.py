@@ -161,7 +161,7 @@ def _describe(env: gymnasium.Env) -> str:
 
 def _source(kind: type) -> str:
     """Its whole module's, except that the rest of a script holds seeds and budgets."""
-    with contextlib.suppress(OSError, TypeError, KeyError):  # A class from a notebook or an extension.
+    with contextlib.suppress(OSError, TypeError, KeyError):  # From a notebook or an extension.
         if kind.__module__ == "__main__":
             return inspect.getsource(kind)
         if not kind.__module__.startswith("gymnasium."):
