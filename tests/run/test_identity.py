@@ -8,6 +8,7 @@ import pytest
 
 import tfwm
 from tests.helpers import ROOT, TOY, cli, tiny_agent, toy_dataset, train_words
+from tests.run.probe import PLAIN, PROBE
 from tests.toy_envs import Toy
 from tfwm.experiments.groups import group_runs
 from tfwm.experiments.runs import find_runs
@@ -16,7 +17,6 @@ from tfwm.run.provenance import Provenance, edited_files
 from tfwm.run.resuming import Request, default_run
 
 SHORT = ("--configs", "debug", "--task", TOY, "--steps", 10, "--eval_eps", 0)
-STUB = ("--method", f"{ROOT}/tests/run/probe.py:Probe")  # For where no network matters.
 PAYING = "from tests.toy_envs import Toy\nclass Env(Toy):\n    def act(self, _): return {}\n"
 
 
@@ -27,17 +27,17 @@ def elsewhere(tmp_path, monkeypatch):
 
 def test_other_settings_get_another_default_directory(tmp_path, capsys):
     for words in (("--rssm.deter", 32), (), ("--rssm.deter", 32), ()):
-        assert cli("train", *SHORT, *STUB, *words) == 0
+        assert cli("train", *SHORT, *PROBE, *words) == 0
     runs = list(tmp_path.glob("logdir/*"))
     assert sorted(read_agent(run).config.rssm.deter for run in runs) == [16, 32]
     assert capsys.readouterr().err.count("Resuming") == 2
 
 
 def test_a_named_directory_resumes_and_says_what_it_keeps(capsys):
-    assert cli("train", *SHORT, *STUB, "--logdir", "run", "--rssm.deter", 32) == 0
-    assert cli("train", *SHORT, *STUB, "--logdir", "run") == 0
+    assert cli("train", *SHORT, *PROBE, "--logdir", "run", "--rssm.deter", 32) == 0
+    assert cli("train", *SHORT, *PROBE, "--logdir", "run") == 0
     assert "Keeping the run's rssm.deter 32" in capsys.readouterr().err
-    agent = tfwm.Agent(TOY, "debug", eval_eps=0, method=STUB[1])
+    agent = tfwm.Agent(TOY, "debug", eval_eps=0, method=PROBE[1], **PLAIN)
     agent.fit(steps=1, logdir="run", verbose=0)
     assert agent.config.rssm.deter == 32 and read_agent("run").progress.step == 11
 
@@ -84,7 +84,7 @@ def test_eval_from_another_folder_uses_the_runs_own_file(tmp_path, monkeypatch, 
         (tmp_path / name).mkdir()
         (tmp_path / name / "env.py").write_text(PAYING.format(pay))
     monkeypatch.chdir("home")
-    assert cli(*train_words("run", "--steps", 10, "--eval_eps", 0, *STUB, task="env.py:Env")) == 0
+    assert cli(*train_words("run", "--steps", 10, "--eval_eps", 0, *PROBE, task="env.py:Env")) == 0
     monkeypatch.chdir("../away")
     assert cli("eval", "../home/run", "--episodes", 1) == 0
     assert "mean return 20.00" in capsys.readouterr().out
@@ -93,7 +93,7 @@ def test_eval_from_another_folder_uses_the_runs_own_file(tmp_path, monkeypatch, 
 def test_code_that_was_edited_never_resumes_in_silence(tmp_path, capsys):
     def train(pay, *words, command="train"):
         (tmp_path / "env.py").write_text(PAYING.format(pay))
-        status = cli(command, *SHORT[:2], "--task", "env.py:Env", *SHORT[4:], *STUB, *words)
+        status = cli(command, *SHORT[:2], "--task", "env.py:Env", *SHORT[4:], *PROBE, *words)
         return status, capsys.readouterr().err
 
     assert train(1)[0] == 0
@@ -109,10 +109,12 @@ def test_code_that_was_edited_never_resumes_in_silence(tmp_path, capsys):
     for pay, run in enumerate(runs, start=1):
         (tmp_path / "env.py").write_text(PAYING.format(pay))
         config = read_agent(run.path).config
-        request = Request.read(["debug"], {"task": "env.py:Env", "method": STUB[1]})
+        request = Request.read(["debug"], {"task": "env.py:Env", "method": PROBE[1]} | PLAIN)
         assert default_run(config, ["debug"], request)[0] == run.path
     with pytest.raises(tfwm.UsageError, match="another version"):
-        tfwm.Agent("env.py:Env", "debug", method=STUB[1]).fit(steps=1, logdir=first, verbose=0)
+        tfwm.Agent("env.py:Env", "debug", method=PROBE[1], **PLAIN).fit(
+            steps=1, logdir=first, verbose=0
+        )
     status, said = train(2, "--logdir", first, "--trust", "--steps", 11)
     assert status == 0 and "goes on with the new one" in said
     assert not edited_files(read_agent(first).provenance, config)
