@@ -55,8 +55,9 @@ def test_random_actions_are_made_legal_and_stored_as_executed(vector, repeat):
         source.close()
 
 
-def test_check_keeps_to_the_mask():
+def test_check_keeps_to_the_mask(capsys):
     assert cli("check", "--task", f"{ROOT}/benchmarks/problems.py:Jobs") == 0
+    assert "Action masks" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

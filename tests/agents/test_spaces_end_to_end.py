@@ -251,6 +251,7 @@ def test_a_state_that_is_not_finite_is_refused_unless_the_episode_starts(grid_ag
 
 
 def test_a_task_without_masks_has_no_mask_head_but_predict_honours_one(grid_agent):
+    assert not [name for name in grid_agent._assembly.get_weights() if "mask" in name]
     for choice, mask in enumerate(np.eye(3, dtype=bool)):
         assert grid_agent.predict(READING, action_masks=mask)[0] == choice
 

@@ -7,6 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from benchmarks.problems import SparseStage, Stage
 from tests.helpers import ROOT, random_replay, tiny_agent
+from tests.run.probe import PROBE
 from tests.toy_envs import Base
 from tfwm.data.hindsight import ACHIEVED, DESIRED, Hindsight
 from tfwm.data.replay import Replay
@@ -163,9 +164,7 @@ def test_workers_have_the_reward_too():
 
 @pytest.mark.parametrize(("share", "succeeds"), [(0.5, True), (0, False)])
 def test_a_run_relabels_its_batches_but_not_its_replay(share, succeeds):
-    agent = tiny_agent(
-        SparseStage, hindsight=share, prefill=100, method=f"{ROOT}/tests/run/probe.py:Probe"
-    )
+    agent = tiny_agent(SparseStage, hindsight=share, prefill=100, method=PROBE[1])
     agent.fit(SparseStage, steps=60, verbose=0)
     (replay,) = agent._trainer.replays
     for rows, expected in (

@@ -64,7 +64,7 @@ def test_check_describes_a_working_task(capsys):
     assert "Observation image: image [16, 16, 3] uint8 -> CNN, resized from 16x16 to 32" in report
     assert "Observation vector: vector [3] float32 -> MLP" in report
     assert "Action gear: discrete [] int64, 0 to 2" in report
-    assert "frames a second" in report
+    assert "frames a second" in report and "mask" not in report
     assert "Replay: 50.0 MiB for 65,536 rows" in report
     assert "No problems found." in report
 
