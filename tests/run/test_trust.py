@@ -12,6 +12,7 @@ import pytest
 
 import tfwm
 from tests.helpers import ROOT, cli, python, train_words
+from tests.run.probe import PROBE
 from tfwm.core.config.loading import load_config
 from tfwm.core.imports import import_callable, user_modules
 from tfwm.envs.factory import make_task
@@ -124,11 +125,8 @@ def test_code_that_is_named_now_or_that_is_not_there_needs_no_flag(forge):
 
 def test_a_run_that_its_user_trained_beside_its_code_needs_no_flag():
     write({"mine/env.py": PLAIN})
-    stub = ("--method", f"{ROOT}/tests/run/probe.py:Probe")
-    assert (
-        cli(*train_words("mine", "--steps", 5, "--eval_eps", 0, *stub, task="mine/env.py:make"))
-        == 0
-    )
+    words = train_words("mine", "--steps", 5, "--eval_eps", 0, *PROBE, task="mine/env.py:make")
+    assert cli(*words) == 0
     assert tfwm.load("mine").config.task == ("mine/env.py:make",)
 
 

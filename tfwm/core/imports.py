@@ -144,7 +144,7 @@ def module_files(module: str, folder: Path) -> list[Path]:
         specs.append(PathFinder.find_spec(name, list(places or ())))
         if specs[-1] and not specs[-1].origin:  # A namespace would look itself up again.
             specs[-1].submodule_search_locations = [str(Path(p, name)) for p in places or ()]
-    origins = (Path(spec.origin).absolute() for spec in specs if spec and spec.has_location)
+    origins = (Path(x.origin).absolute() for x in specs if x and x.origin and x.has_location)
     return [origin for origin in origins if origin.is_file()]
 
 

@@ -95,7 +95,8 @@ def _conflicts(run: Run, other: Run) -> list[str]:
 
 def _differences(group: Group, groups: Sequence[Group]) -> Settings:
     """What a preset or a task brings with it goes unsaid, since their names say it."""
-    run, ours, named = group.runs[0], group.settings, {}
+    run, ours = group.runs[0], group.settings
+    named: Settings = {}
     for other in groups:
         theirs, same_presets = other.settings, sorted(other.runs[0].presets) == sorted(run.presets)
         if not same_presets:

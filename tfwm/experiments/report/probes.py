@@ -1,4 +1,4 @@
-"""Tries an agent's model and actor on recorded steps, through its public methods."""
+"""Tries an agent's model and actor on recorded steps."""
 
 import dataclasses
 from typing import TYPE_CHECKING
@@ -124,6 +124,8 @@ def forecast(agent: "Agent", spaces: Spaces, windows: Rows) -> Forecast:
 
 def try_actions(agent: "Agent", spaces: Spaces, windows: Rows, task: str | None) -> Actions:
     low, high = bounds(spaces.action)
+    allowed = np.ones((len(windows["reward"]), sum(spaces.choices)), bool)  # Data keeps no masks.
+    masks = allowed if agent._assembly.codecs[0].needs_mask else None
 
     def follow(*, deterministic: bool) -> Array:
         state, actions = None, []
@@ -135,6 +137,7 @@ def try_actions(agent: "Agent", spaces: Spaces, windows: Rows, task: str | None)
                 deterministic=deterministic,
                 previous_action=spaces.nest_action(row["action"]) if time else None,
                 task=task,
+                action_masks=masks,
             )
             actions.append(spaces.flatten_action(action))
         return (np.concatenate(actions) - low) / np.where(high > low, high - low, 1)
