@@ -18,14 +18,14 @@ import numpy as np
 from tfwm.data.load import load_dataset
 
 BLOCK_ROWS = 1000
-# A label, then the rows, the columns, the separator, the decimal mark and the kind of time.
+# A label, then the rows, the columns, the separator, a number's format and the kind of time.
 CASES = [
-    ("seconds", 200_000, 6, ",", ".", "seconds"),
-    ("seconds", 2_000_000, 6, ",", ".", "seconds"),
-    ("ISO dates", 2_000_000, 6, ",", ".", "iso"),
-    ("columns between spaces", 2_000_000, 6, " ", ".", "seconds"),
-    ("decimal commas, day-first dates", 2_000_000, 6, ";", ",", "day first"),
-    ("4 of 500 columns", 18_000, 500, ",", ".", "seconds"),
+    ("seconds", 200_000, 6, ",", "0.4f", "seconds"),
+    ("seconds", 2_000_000, 6, ",", "0.4f", "seconds"),
+    ("ISO dates", 2_000_000, 6, ",", "0.4f", "iso"),
+    ("NumPy's 19 digits, between spaces", 2_000_000, 6, " ", "0.18e", "seconds"),
+    ("decimal commas, day-first dates", 2_000_000, 6, ";", "0,4f", "day first"),
+    ("4 of 500 columns", 18_000, 500, ",", "0.4f", "seconds"),
 ]
 
 
@@ -37,9 +37,10 @@ def stamps(start: int, kind: str) -> list[str]:
     return dates if kind == "iso" else [f"{x[8:10]}.{x[5:7]}.{x[:4]} {x[11:]}" for x in dates]
 
 
-def write(path: Path, rows: int, columns: int, separator: str, decimal: str, kind: str) -> None:
+def write(path: Path, rows: int, columns: int, separator: str, style: str, kind: str) -> None:
     block = np.random.default_rng(0).normal(size=(BLOCK_ROWS, columns - 1))
-    lines = [separator.join(f"{x:.4f}".replace(".", decimal) for x in row) for row in block]
+    spec, mark = style.replace(",", "."), style[1]
+    lines = [separator.join(format(x, spec).replace(".", mark) for x in row) for row in block]
     with path.open("w") as file:
         print("time", *(f"x{i}" for i in range(columns - 1)), sep=separator, file=file)
         for start in range(0, rows, BLOCK_ROWS):

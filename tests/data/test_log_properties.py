@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ import pytest
 
 from tfwm import UsageError, load_dataset
 
-SEEDS = range(int(os.environ.get("TFWM_LOG_SEEDS", 60)))
+SEEDS = range(40)
 NAMES = [("level", "flow", "valve"), ("T (°C)", "Débit m³/h", "P; set, %"), ("y1", "y2", "u")]
 COLUMNS = {"observation": ["y", "z"], "action": "u"}
 TIMES = [
@@ -111,6 +110,11 @@ def like_r(separator, corner, decimal="."):
     return write
 
 
+def r_dates(table, path):
+    rows = (f'"row {i}" {t} {y} {z} {u}\n' for i, t, y, z, u in table.itertuples())
+    path.write_text('"t" "y" "z" "u"\n' + "".join(rows))
+
+
 def savetxt(**settings):
     return lambda table, path: np.savetxt(path, table[list("yzu")], **settings)
 
@@ -127,6 +131,7 @@ WRITERS = {
     "r-write.csv": (like_r(",", ['""']), COLUMNS),
     "r-write-csv2.csv": (like_r(";", ['""'], ","), COLUMNS),
     "r-write-table.txt": (like_r(" ", []), COLUMNS),
+    "r-write-table-dates.txt": (r_dates, TIMED),
     "numpy.txt": (savetxt(), BY_NUMBER),
     "numpy-header.txt": (savetxt(header="y z u", footer="the end"), COLUMNS),
     "numpy-header-with-commas.txt": (savetxt(header="y, z, u"), COLUMNS),

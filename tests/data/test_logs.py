@@ -169,6 +169,7 @@ def test_case_tells_columns_apart_where_it_has_to(tmp_path):
         *("%d/%m/%Y %H:%M", "%m/%d/%y %H:%M", "%m/%d/%Y %I:%M:%S %p", "%d %b %Y %H:%M", "%H:%M:%S"),
         *("%d-%b-%Y %H:%M:%S", "%d-%b-%y %H:%M", "%y/%m/%d %H:%M", "%H:%M", "%I:%M:%S %p"),
         *("%Y%m%d%H%M%S", "%a %b %d %H:%M:%S %Y", "%H:%M %d.%m.%Y", "%Y-%m-%d %I:%M %p"),
+        "%Y-%m-%d %H:%M:%S CEST",
     ],
 )
 def test_dates_show_the_gap_and_midnight_is_none(tmp_path, caplog, format):
@@ -354,6 +355,20 @@ def test_lost_rows_are_not_taken_for_rounding(tmp_path):
     assert load(tmp_path, timed(every_50th), time="t").episodes == 8
     rounded = np.delete((1.06 * np.arange(900)).astype(int), 408)
     assert 408 in [part[0] for part in episodes(load(tmp_path, timed(rounded), time="t"))]
+
+
+def test_machines_that_take_turns_are_not_one_fast_machine(tmp_path):
+    text = "t,y,u,id\n" + "".join(f"{i // 2},{i + 100 * (i % 2)},{i},{i % 2}\n" for i in range(20))
+    columns = {"observation": "y", "action": "u", "time": "t"}
+    with pytest.raises(UsageError, match=r"2 rows for each time.* as episode"):
+        load(tmp_path, text, **columns)
+    assert load(tmp_path, text, episode="id", **columns).episodes == 2
+
+
+def test_a_first_column_that_is_not_named_may_hold_anything(tmp_path):
+    for cells in (["1a", "b2", "3c", "4d", "5e", "f6"], ["max", "min"] * 3, [*"12345", "NaN"]):
+        assert load(tmp_path, timed(cells)).steps == 6
+    assert load(tmp_path, timed([*"12345", ""], list("012345")), time="note").steps == 6
 
 
 def test_a_dataset_has_one_rate(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pandas as pd
+import pyarrow
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
@@ -46,9 +47,13 @@ def from_tables(
     tables: Iterable[LogTable], columns: Columns, options: Options
 ) -> Iterator[Episodes]:
     periods: dict[float, object] = {}
-    for recording in (_parse(table, columns, options) for table in tables):
+    for table in tables:
+        recording = _parse(table, columns, options)
+        del table  # Its text takes several times the memory of the numbers.
+        pyarrow.default_memory_pool().release_unused()
         order, is_end, period = _arrange(recording, " ".join(columns.time))
         if period:
+            _require_one_machine(recording, order, columns)
             periods[period] = recording.source
             low, high = min(periods), max(periods)
             if high > SAME_RATE * low:
@@ -98,6 +103,22 @@ def _arrange(recording: Recording, time: str) -> tuple[Array, Array, float | Non
     steps = np.where(is_end, np.nan, np.diff(times[order]))
     is_gap, period = find_gaps(steps, recording.rows[order[1:]], f"'{time}' in {recording.source}")
     return order, is_end | is_gap, period
+
+
+def _require_one_machine(recording: Recording, order: Array, columns: Columns) -> None:
+    """Rows that share a stamp are several machines' if each is most like the one a stamp ago."""
+    assert recording.times is not None
+    turns = round(len(order) / (1 + np.count_nonzero(np.diff(recording.times[order]))))
+    if turns < 2 or len(order) < 4 * turns:
+        return
+    for name in (name for names in columns.observation.values() for name in names):
+        values = recording.values[name][order].astype(float)
+        near, far = (np.nansum(np.abs(values[lag:] - values[:-lag])) for lag in (1, turns))
+        if far < near / 2:
+            raise UsageError(
+                f"{recording.source} has {turns} rows for each time, and '{name}' zigzags. "
+                "Name the column that tells the machines apart as episode."
+            )
 
 
 def _join(recording: Recording, order: Array, is_end: Array, columns: Columns) -> Episodes:

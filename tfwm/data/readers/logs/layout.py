@@ -13,6 +13,9 @@ from tfwm.data.readers.logs.options import Options, argument
 SEPARATORS = "\t;|, "  # A space stands for any run of spaces and tabs.
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d+|\.)?|[.,]\d+)([eE][-+]?\d+)?")
 NUMBER_OR_DATE = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d")  # How they start.
+# With the line break before it. Comments count too; without its space, # may start a cell: #N/A.
+BLANK_LINE = re.compile(r"\n(?:# .*|[ \t,;|]+(?=\n|\Z))")
+DATE_AND_TIME = re.compile(r"(?<!\S)\d+[-/.]\w+[-/.]\d+ +\d+:\d\d\S*")
 
 
 class Row(NamedTuple):
@@ -24,21 +27,22 @@ class Row(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """`header` has a name, which may be empty, for each cell of the `first` row of data."""
+    """`header` has a name, which may be empty, for each cell of the `first` row of data.
+
+    With `joins_dates`, the space between a date and its time does not separate cells.
+    """
 
     separator: str
     header: list[str]
     first: Row
-
-
-def is_blank(line: str) -> bool:
-    """Comments count as blank. Without its space, `#` may start a cell such as #N/A."""
-    return line.startswith("# ") or not line.strip(" \t\n,;|")
+    joins_dates: bool = False
 
 
 def find_layout(lines: list[str], columns: Columns, options: Options, source: object) -> Layout:
     """From a file's first lines."""
     separator = options.separator or _separator(lines)
+    if not _rows(lines, separator):
+        raise UsageError(f"{source} has no table in its first {len(lines):,} line(s).")
     if columns.are_numbers or options.header is False:
         return _by_position(lines, separator, columns, options, source)
 
@@ -57,7 +61,7 @@ def find_layout(lines: list[str], columns: Columns, options: Options, source: ob
             f"{source}, row {data[0].number}: there is data above the header in row "
             f"{header.number}. Move the header, or give {argument('skip_rows', header.line)}."
         )
-    below = [row for row in readings[mark] if row > header and not is_blank(lines[row.line])]
+    below = [row for row in readings[mark] if row > header and _is_filled(lines[row.line])]
     if not below:
         return Layout(mark, header.cells, Row(len(lines) + 1, len(lines), header.cells))
     if len(below[0].cells) == 1 and separator != mark:  # As in savetxt(header="a,b").
@@ -73,9 +77,8 @@ def _by_position(
     every = _rows(lines, separator)
     rows = [row for row in every if not lines[row.line].startswith(("#", "%"))] or every
     if options.header:
-        return _fitted(
-            lines, separator, every[0], ([x for x in rows if x > every[0]] or rows)[0], source
-        )
+        first = next((row for row in rows if row > every[0]), every[0])
+        return _fitted(lines, separator, every[0], first, source)
     if options.header is None:
         rows = [row for row in rows if any(map(NUMBER_OR_DATE.match, row.cells))] or rows[-1:]
         first, second = (rows * 2)[:2]
@@ -84,34 +87,40 @@ def _by_position(
         if has_word and columns.count_in(first.cells) == len(columns.names):
             return _fitted(lines, separator, first, second, source)
         counts = [[str(start + i) for i in range(len(first.cells))] for start in (0, 1)]
-        if columns.are_numbers and (has_word or first.cells in counts):
+        is_title = len(first.cells) < len(second.cells)
+        if columns.are_numbers and (has_word or is_title or first.cells in counts):
             raise UsageError(
                 f"{source}, row {first.number} could be a header or data. Give "
                 f"{argument('header', True)} or header=False, and skip_rows for any titles."
             )
     first = rows[0]
-    above = [row.cells for row in every if row < first and options.header is None]
-    if columns.are_numbers:
-        above = []
+    is_listing = options.header is None and not columns.are_numbers
+    above = [row.cells for row in every if row < first and is_listing]
     return Layout(separator, max(above, key=len, default=[""] * len(first.cells)), first)
 
 
 def _fitted(lines: list[str], separator: str, header: Row, first: Row, source: object) -> Layout:
     """Lines the names up with the cells."""
-    names, width = list(header.cells), len(first.cells)
-    if len(names) > width and names[0] in ("#", "%"):
+    names, width, line = list(header.cells), len(first.cells), lines[first.line]
+    dates = len(DATE_AND_TIME.findall(line)) if separator == " " else 0
+    if names[0] in ("#", "%") and len(names) > width - dates:
         del names[0]
-    if first.cells[-1] and len(names) == width - 1 and re.match(r'"\d+"[^"]', lines[first.line]):
-        names.insert(0, "")  # R numbers the rows, and writes no name above the numbers.
+    if joins_dates := dates > 0 and len(names) < width:
+        width -= dates
+    row_name = r'"[^"]*" ' if separator == " " else r'"\d+"[^"]'
+    if first.cells[-1] and len(names) == width - 1 and re.match(row_name, line):
+        names.insert(0, "")  # R names the rows, and writes nothing above those names.
     named = max((place + 1 for place, name in enumerate(names) if name), default=0)
     if width < named:
-        raise uneven_row(source, first.number, width, named)
-    return Layout(separator, (names + [""] * width)[:width], first)
+        raise uneven_row(source, first.number, width, named, separator)
+    return Layout(separator, (names + [""] * width)[:width], first, joins_dates)
 
 
-def uneven_row(source: object, row: int, found: int, expected: int) -> UsageError:
+def uneven_row(source: object, row: int, found: int, expected: int, separator: str) -> UsageError:
     fix = "Give each row a cell for every column, even an empty one, or delete the row."
-    if found > expected:
+    if separator == " ":
+        fix = "Spaces separate the cells, so put names and cells that contain them in quotes."
+    elif found > expected:
         fix = (
             "Put cells that contain the separator in quotes. If the numbers have decimal commas, "
             "save the log with semicolons between the cells."
@@ -123,14 +132,18 @@ def uneven_row(source: object, row: int, found: int, expected: int) -> UsageErro
 
 
 def _separator(lines: Sequence[str]) -> str:
-    """The first one that most rows have. A comma between digits may be a decimal comma."""
-    filled = [line for line in lines if not is_blank(line)]
+    """The first one that most rows have outside of quotes. Commas may be decimal ones."""
+    filled = [re.sub(r'"[^"]*"', "0", line) for line in lines if _is_filled(line)]
     rows = filled[len(filled) // 2 :]
     if all(len(cells := row.split()) > 1 and all(map(NUMBER.fullmatch, cells)) for row in rows):
         marks = "\t"
     else:
         marks = SEPARATORS
     return next((x for x in marks if sum(x in row for row in rows) > len(rows) / 2), " ")
+
+
+def _is_filled(line: str) -> bool:
+    return line != "\n" and not BLANK_LINE.match("\n" + line)
 
 
 def _rows(lines: Sequence[str], separator: str) -> list[Row]:

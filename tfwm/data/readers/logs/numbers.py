@@ -19,8 +19,8 @@ MARKED = rf"{SIGN}(?:\d{{1,3}}(?:[.,]\d{{3}})+|\d*)[.,]\d+{EXPONENT}"
 THOUSANDS = rf"{SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}"
 SAMPLED = 1000
 # What loggers and historians write for a sensor that gave no reading.
-CODES = [sign * x for sign in (1, -1) for x in (999, 999.9, 999.99, 9999, 9999.9, 99999, 999999)]
-CODES += [-999.25, -32768, -32767, 32767, 65535]
+NINES = [10**digits - 10**-decimals for digits in range(3, 8) for decimals in range(4)]
+CODES = [*NINES, *(-x for x in NINES), -99, -99.9, -99.99, -999.25, -32768, -32767, 32767, 65535]
 OVERLOAD = 1e20  # Instruments and NetCDF write 9.9e37 and the like.
 FIX = (
     "Put a plain number there, or delete the row, as also rows of units or notes. If it marks a "
@@ -103,12 +103,10 @@ def _refuse_codes(table: LogTable, cells: pd.Series, values: Array) -> None:
     is_code = _is_among(values, CODES) | (np.abs(values) >= OVERLOAD)
     readings = values[~is_code]
     for code in np.unique(values[is_code])[: len(CODES)]:
-        is_alone = not (np.abs(readings - code) < abs(code) * 0.8).any()
+        is_alone = not (np.abs(readings - code) < abs(code) / 2).any()
         if is_alone and (code < 0 or (values == code).mean() < 0.25):
-            fix = (
-                f"Give {argument('missing', [float(code)])} to leave such rows out, or missing=[] "
-                "if it is a true value."
-            )
+            listed = argument("missing", [float(str(np.float32(code)))])
+            fix = f"Give {listed} to leave such rows out, or missing=[] if it is a true value."
             table.refuse(cells, values == code, "looks like the code for a lost reading", fix)
 
 

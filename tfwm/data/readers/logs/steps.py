@@ -33,8 +33,8 @@ def find_gaps(steps: Array, rows: Array, where: str) -> tuple[Array, float]:
         raise UsageError(f"{where} never advances. Name the column that holds the time.")
     ticks = steps / usual
     is_gap = (ticks > GAP) | (ticks < 0.499)
-    # Stamps that advance by their last digit, or by the minute, may be rounded ones.
-    if np.isclose(usual, [60, 1, 0.1, 0.01, 0.001, 1e-4, 1e-5], rtol=0.01, atol=0).any():
+    # Stamps that advance by their last digit, a minute or 1000 ms may be rounded ones.
+    if np.isclose(usual, [1000, 60, 1, 0.1, 0.01, 0.001, 1e-4, 1e-5], rtol=0.01, atol=0).any():
         is_gap &= (ticks != 0) & ~_carries(ticks)
     if is_gap.sum() > max(MOST_GAPS * len(steps), 3):
         raise UsageError(

@@ -15,7 +15,7 @@ from tfwm.data.readers.parquet import open_parquet
 
 TEXT = pd.StringDtype("pyarrow")
 DATAFRAME = "the DataFrame"
-TAIL_ROWS = 50
+TAIL_ROWS, FOOT_ROWS = 50, 10
 NUMBER_OR_DATE = r"[-+\x{2212}]?[.,]?[0-9]"  # How they start.
 TOTAL = r"(?:(?:.* )?(?:sub)?totals?|sum|mean|average):?"
 STATISTIC = rf"(?:{TOTAL}|avg|median|min|minimum|max|maximum|std|count):?"
@@ -60,26 +60,26 @@ def as_text(cells: pd.Series) -> pd.Series:
     return cells.astype(TEXT).fillna("")
 
 
-def refuse_summaries(table: LogTable, labels: pd.Series) -> None:
+def refuse_summaries(source: object, labels: pd.Series, columns: Columns) -> None:
     """Refuses rows such as totals, which show by their `labels`, the cells of the first column."""
-    is_word = labels.str.fullmatch(STATISTIC, case=False).to_numpy(bool, copy=True)
+    is_summary = labels.str.fullmatch(STATISTIC, case=False).to_numpy(bool, copy=True)
     last = labels.tail(TAIL_ROWS)
     is_step = last.str.match(rf"(?i)(?:{NUMBER_OR_DATE}|(?:nan?|null)$)").to_numpy(bool)
-    if is_step.mean() > 0.5:  # Then whatever closes the column is a label, in any language.
-        is_word[-len(last) :] |= np.logical_and.accumulate(~is_step[::-1])[::-1]
-    else:  # A word that recurs may be a mode of the plant.
-        is_word[is_word] = ~labels[is_word].duplicated(keep=False)
-    found = labels[is_word]
-    if found.empty and len(table.tail):
-        row = table.tail.iloc[-1]
-        row = as_text(row[(table.tail == row).sum() == 1]).str.strip()
-        found = row[row.str.fullmatch(TOTAL, case=False)].rename(lambda _: labels.index[-1])
-    if len(found):
-        what = f"'{found.iloc[0][:60]}'" if found.iloc[0] else "a row without its first cell"
-        raise UsageError(
-            f"{table.source}, row {found.index[0]}: {what} sums up the log or is a note, and is "
-            "not a step. Delete the row."
-        )
+    foot = int((~is_step).sum())
+    if foot >= len(last) / 2:  # In a column of words, one that recurs may be a mode of the plant.
+        is_summary[is_summary] = ~labels[is_summary].duplicated(keep=False)
+    elif not columns.time and foot <= FOOT_ROWS and is_step[: len(last) - foot].all():
+        is_summary[len(labels) - foot :] = True  # These are labels, in whatever language.
+    for row, label in labels[is_summary].items():
+        raise summary_row(source, row, label)
+
+
+def summary_row(source: object, row: int, label: str) -> UsageError:
+    what = f"'{label[:60]}'" if label else "a row without its first cell"
+    return UsageError(
+        f"{source}, row {row}: {what} sums up the log or is a note, and is not a step. "
+        "Delete the row."
+    )
 
 
 def from_frame(frame: Any, columns: Columns) -> LogTable:
@@ -95,7 +95,7 @@ def from_frame(frame: Any, columns: Columns) -> LogTable:
     table = LogTable(DATAFRAME, cells)
     for labels in (index.iloc[:, 0], whole.iloc[:, 0]):
         if pd.api.types.infer_dtype(labels) in ("string", "mixed", "mixed-integer"):
-            refuse_summaries(table, as_text(labels))
+            refuse_summaries(DATAFRAME, as_text(labels), columns)
     return table
 
 

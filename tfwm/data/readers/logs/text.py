@@ -3,6 +3,7 @@
 Arrow splits the rows, since it refuses one of another width. pandas would pad it.
 """
 
+import dataclasses
 import io
 import itertools
 import re
@@ -19,13 +20,20 @@ from pyarrow import compute, csv
 from tfwm.core.errors import UsageError, import_extra
 from tfwm.data.diagnosis import identify, is_text, refuse_other_format, require_content
 from tfwm.data.fields import reading
-from tfwm.data.readers.logs.layout import Layout, find_layout, is_blank, uneven_row
+from tfwm.data.readers.logs.layout import BLANK_LINE, DATE_AND_TIME, Layout, find_layout, uneven_row
 from tfwm.data.readers.logs.names import Columns
 from tfwm.data.readers.logs.options import Options, argument
-from tfwm.data.readers.logs.tables import TAIL_ROWS, TEXT, LogTable, refuse_summaries
+from tfwm.data.readers.logs.tables import (
+    TAIL_ROWS,
+    TEXT,
+    TOTAL,
+    LogTable,
+    refuse_summaries,
+    summary_row,
+)
 
 HEADER_LINES = 200  # How far down the header may be.
-BLOCK_CHARACTERS = 2**23
+BLOCK_CHARACTERS = 2**22
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -58,7 +66,7 @@ def read_workbook(path: Path, columns: Columns, options: Options) -> LogTable:
             )
         cells = pd.read_excel(book, names[0], **settings).map(_spelled)
     text = io.StringIO(cells.to_csv(sep="\t", header=False, index=False), newline=None)
-    options = Options(**vars(options) | {"separator": "\t"})
+    options = dataclasses.replace(options, separator="\t")
     return _read_table(text, f"{path} (sheet '{names[0]}')", columns, options)
 
 
@@ -87,14 +95,12 @@ def _read_table(file: TextIO, source: object, columns: Columns, options: Options
     """Every cell as text, without the spaces round it. Empty rows are left out."""
     skipped = ["\n" for _ in itertools.islice(file, options.skip_rows or 0)]
     lines = skipped + [line.lstrip("\ufeff") for line in itertools.islice(file, HEADER_LINES)]
-    if not any(line.strip(' \t\n,;|"') for line in lines):
-        raise UsageError(f"{source} has no table in its first {len(lines):,} line(s).")
     layout = find_layout(lines, columns, options, source)
     places = columns.locate(layout.header, source)
     # The first column labels the rows. A sheet's table need not start in column A.
     start = next(i for i, cell in enumerate(layout.first.cells) if cell or i in places.values())
     parts, tail, row, text = [], pd.DataFrame(), layout.first.number, ""
-    for text in _blocks(lines[layout.first.line :], file, layout.separator):
+    for text in _blocks("".join(lines[layout.first.line :]), file, layout):
         block = _split(text, layout, row, source)
         named = _strings(block.select([*places.values(), start]), row)
         row += len(block)
@@ -105,29 +111,34 @@ def _read_table(file: TextIO, source: object, columns: Columns, options: Options
     cells = pd.concat(parts) if parts else pd.DataFrame(columns=range(len(places) + 1))
     labels, cells = cells.pop(len(places)), cells.set_axis(list(places), axis=1)
     table = LogTable(source, cells, layout.separator, tail.tail(TAIL_ROWS))
-    refuse_summaries(table, labels)
+    if start not in [places[name] for name in columns.quantities]:
+        refuse_summaries(source, labels, columns)
+    last = table.tail.iloc[-1]  # A total's label may be in any column.
+    for word in last[(table.tail == last).sum() == 1]:
+        if re.fullmatch(TOTAL, word.strip(), re.IGNORECASE):
+            raise summary_row(source, cells.index[-1], word)
     for name, place in places.items():
         if place == len(layout.header) - 1 and not text.endswith("\n"):
             _refuse_cut_number(table, cells[name].tail(TAIL_ROWS))
     return table
 
 
-def _blocks(lines: list[str], file: TextIO, separator: str) -> Iterator[str]:
-    """The text of `lines` and the rest of the file, in pieces that end outside of quotes."""
-    pieces, quotes = [], 0
-    lines = lines + file.readlines(BLOCK_CHARACTERS)
-    while lines:
-        ending = "\n" if lines[-1].endswith("\n") else ""
+def _blocks(start: str, file: TextIO, layout: Layout) -> Iterator[str]:
+    """`start` and the rest of the file, in pieces that end outside of quotes."""
+    separator, pieces, quotes = layout.separator, [], 0
+    ahead = start + file.read(BLOCK_CHARACTERS) + file.readline()
+    while ahead:
+        text = BLANK_LINE.sub("\n", "\n" + ahead)[1:]
         if separator == " ":
-            text = "\n".join(["" if is_blank(x) else " ".join(x.split()) for x in lines]) + ending
-        else:
-            text = "".join(["\n" if is_blank(line) else line for line in lines])
+            text = "\n".join(map(" ".join, map(str.split, text.split("\n"))))
+        if layout.joins_dates:
+            text = DATE_AND_TIME.sub(r'"\g<0>"', text)
         if count := text.count('"'):  # Arrow knows a quote only at the very start of a cell.
             text = re.sub(rf'{re.escape(separator)} +"', lambda _: f'{separator}"', text)
         pieces.append(text)
         quotes += count
-        lines = file.readlines(BLOCK_CHARACTERS)
-        if quotes % 2 == 0 or not lines:
+        ahead = file.read(BLOCK_CHARACTERS) + file.readline()
+        if quotes % 2 == 0 or not ahead:
             yield "".join(pieces) or "\n"
             pieces = []
 
@@ -159,7 +170,9 @@ def _split(text: str, layout: Layout, first_row: int, source: object) -> pyarrow
         row = first_row + uneven[0].number - 1
         if "\n" in uneven[0].text.strip():
             raise _open_quote(source, row) from None
-        raise uneven_row(source, row, uneven[0].actual_columns, len(names)) from None
+        raise uneven_row(
+            source, row, uneven[0].actual_columns, len(names), layout.separator
+        ) from None
     if len(block) < text.count("\n") + (not text.endswith("\n")):
         for column in block.columns:
             separators = compute.count_substring(column, layout.separator).to_numpy()
@@ -170,7 +183,9 @@ def _split(text: str, layout: Layout, first_row: int, source: object) -> pyarrow
                 raise _open_quote(source, first_row + int(has_rows.argmax()))
     named = max((place + 1 for place, name in enumerate(layout.header) if name), default=len(names))
     if named < len(names) and (spills := _is_written(block[named])).any():
-        raise uneven_row(source, first_row + int(spills.argmax()), named + 1, named)
+        raise uneven_row(
+            source, first_row + int(spills.argmax()), named + 1, named, layout.separator
+        )
     return block
 
 

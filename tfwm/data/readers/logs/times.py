@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,10 @@ from tfwm.core.rows import Array
 from tfwm.data.readers.logs.numbers import to_numbers
 from tfwm.data.readers.logs.options import Options, argument
 from tfwm.data.readers.logs.steps import GAP, usual_step
-from tfwm.data.readers.logs.tables import LogTable, as_text
+from tfwm.data.readers.logs.tables import TEXT, LogTable, as_text
 
 HOUR, DAY = 3_600, 86_400
-PROBED = 50
+PROBED, SLAB_ROWS = 50, 2**17
 CLOCK = (
     r"(?i)^(?P<before>.*?)(?P<hours>\d+):(?P<minutes>[0-5]?\d)"
     r"(?::(?P<seconds>[0-6]?\d(?:\.\d+)?))?(?: ?(?P<half>[ap])\.?m\b\.?)?(?P<after>(?:[^\d:.].*)?)$"
@@ -46,10 +46,9 @@ def read_times(table: LogTable, names: Sequence[str], decimal: str, options: Opt
         text = as_text(cells)
         if text.head(PROBED).str.contains(r":\d\d,\d").any():
             text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
-        parse = max(
-            (_iso_dates, _durations, functools.partial(_dates_and_clocks, source=table.source)),
-            key=lambda parse: np.isfinite(parse(text.head(PROBED))).sum(),
-        )
+        spelled = functools.partial(_dates_and_clocks, source=table.source)
+        parsers: list[Callable[[pd.Series], Array]] = [_iso_dates, _durations, spelled]
+        parse = max(parsers, key=lambda parse: np.isfinite(parse(text.head(PROBED))).sum())
         # Failing is slow, so a column that does not start with times is read no further.
         is_time = np.isfinite(times := parse(text.head(PROBED))).mean() >= 0.5
         times = parse(text) if is_time else times
@@ -80,27 +79,31 @@ def _durations(text: pd.Series) -> Array:
 def _dates_and_clocks(text: pd.Series, source: object) -> Array:
     """pandas reads any spelling, but slowly, so each day is read once, without its time."""
     is_minutes = text.head(PROBED).str.fullmatch(r"\d+:\d\d\.\d+").all()  # Excel's mm:ss.0
-    parts = compute.extract_regex(pyarrow.array("0:" + text if is_minutes else text), CLOCK)
-
-    def part(name: str) -> pd.Series:
-        return pd.Series(text.dtype.__from_arrow__(compute.struct_field(parts, name)), text.index)
-
-    hours, minutes, seconds = (
-        to_numbers(part(name).fillna("").str.pad(1, fillchar="0"), ".")
-        for name in ("hours", "minutes", "seconds")
-    )
-    half = part("half").fillna("").str.lower()
-    hours = np.where(half == "", hours, hours % 12 + 12 * (half == "p").to_numpy(bool))
-    clock = hours * HOUR + minutes * 60 + seconds
-    places, days = pd.factorize((part("before") + "00:00" + part("after")).fillna(text))
+    whole = "0:" + text if is_minutes else text
+    pieces = [_take_clocks(whole.iloc[i : i + SLAB_ROWS]) for i in range(0, len(text), SLAB_ROWS)]
+    clock = np.concatenate([seconds for seconds, _ in pieces])
+    places, days = pd.factorize(pd.concat([rest for _, rest in pieces]))
     is_clock = np.asarray(days == "00:00", bool)
     if is_clock[places].mean() > 0.5:
         unwrapped = np.unwrap(clock, period=HOUR if is_minutes else DAY)
         return np.where(is_clock[places], unwrapped, np.nan)
     days = pd.Series(days).where(days.str.contains(r"\d.*\d") & ~is_clock, "")
-    orders = ({}, {"dayfirst": True}, {"yearfirst": True})
+    days = days.str.replace(r"00:00 [A-Z]{1,4}T\b", "00:00", regex=True)  # Zones such as CET.
+    orders: tuple[dict[str, bool], ...] = ({}, {"dayfirst": True}, {"yearfirst": True})
     readings = np.unique([_dates(days, "mixed", **order) for order in orders], axis=0)
     return _steadiest([day[places] + clock for day in readings], f"'{text.name}' in {source}")
+
+
+def _take_clocks(text: pd.Series) -> tuple[Array, pd.Series]:
+    """The seconds since midnight, and the text with 00:00 in their place."""
+    found = compute.extract_regex(pyarrow.array(text), CLOCK)
+    before, *digits, half, after = (
+        pd.Series(TEXT.__from_arrow__(part), text.index) for part in found.flatten()
+    )
+    hours, minutes, seconds = (to_numbers("0" + part.fillna(""), ".") for part in digits)
+    half = half.fillna("").str.lower()
+    hours = np.where(half == "", hours, hours % 12 + 12 * (half == "p").to_numpy(bool))
+    return hours * HOUR + minutes * 60 + seconds, (before + "00:00" + after).fillna(text)
 
 
 def _steadiest(readings: list[Array], where: str) -> Array:
