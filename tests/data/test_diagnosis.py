@@ -16,7 +16,7 @@ import scipy.io
 import zarr
 
 from tests.data import test_readers as formats
-from tfwm.api.weight_files import read_weights
+from tests.data.test_hdf5 import read_weights
 from tfwm.core.errors import UsageError
 from tfwm.data.load import load_dataset
 

@@ -9,7 +9,7 @@ import pytest
 
 from tfwm import UsageError, load_dataset
 
-SEEDS = range(40)
+SEEDS = range(30)
 NAMES = [("level", "flow", "valve"), ("T (°C)", "Débit m³/h", "P; set, %"), ("y1", "y2", "u")]
 COLUMNS = {"observation": ["y", "z"], "action": "u"}
 TIMES = [

@@ -64,7 +64,9 @@ def from_tables(
         yield _join(recording, order, is_end, columns)
     if periods:
         log.info(
-            "The log's rows are %.3g apart in '%s'.", np.mean([*periods]), " ".join(columns.time)
+            "The log's rows are %.3g apart in column '%s'.",
+            np.mean([*periods]),
+            " ".join(columns.time),
         )
 
 
