@@ -9,6 +9,7 @@ from gymnasium.utils.env_checker import check_env
 
 import tfwm
 from tests.helpers import ROOT, python, quick_first, same_weights, tiny_agent, toy_dataset
+from tests.run.probe import Probe, probe_agent
 from tests.toy_envs import Toy
 
 OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (5, 3)).astype(np.float32)
@@ -157,10 +158,10 @@ def test_compile_keeps_what_was_learned(agent, tmp_path):
 
 
 def test_fit_with_a_logdir_writes_a_run_that_a_new_agent_resumes(tmp_path):
-    first = tiny_agent(Toy)
+    first = probe_agent(Toy)
     first.fit(Toy, steps=70, verbose=0, logdir=tmp_path)
     first.fit(Toy, steps=30, verbose=0, logdir=tmp_path)
-    assert tiny_agent(Toy).fit(Toy, steps=50, verbose=0, logdir=tmp_path).history["step"] == [150]
+    assert probe_agent(Toy).fit(Toy, steps=50, verbose=0, logdir=tmp_path).history["step"] == [150]
     assert tfwm.load_dataset(tmp_path).steps == 150
     with pytest.raises(tfwm.UsageError, match="not this agent"):
         first.fit(Toy, steps=10, verbose=0, logdir=tmp_path)
@@ -168,8 +169,27 @@ def test_fit_with_a_logdir_writes_a_run_that_a_new_agent_resumes(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*(infinity|spec)")
 def test_the_model_is_a_valid_gymnasium_environment(agent, tmp_path):
-    agent.save(tmp_path / "agent")
+    agent.save(tmp_path / "agent", include_private=True)
     check_env(tfwm.load(tmp_path / "agent").as_env())
+
+
+def test_a_saved_agent_holds_no_observation_and_says_how_to_start(agent, tmp_path):
+    agent.save(tmp_path)
+    assert not [name for name in np.load(tmp_path / "agent.npz") if name.startswith("starts")]
+    dream = tfwm.load(tmp_path).as_env()
+    with pytest.raises(tfwm.UsageError, match=r"options=.*include_private"):
+        dream.reset()
+    first, _ = dream.reset(options={"observation": OBSERVATIONS[0]})
+    np.testing.assert_array_equal(first, OBSERVATIONS[0])
+    assert agent.as_env().reset()[0].shape == (3,)
+
+
+def test_a_saved_agent_holds_no_arguments_and_is_not_scored_without_them(tmp_path):
+    agent = probe_agent("gym_Pendulum-v1", task_args={"g": 1.2345})
+    agent.save(tmp_path)
+    assert "1.2345" not in str(np.load(tmp_path / "agent.npz")["header"])
+    with pytest.raises(tfwm.UsageError, match="include_private"):
+        tfwm.load(tmp_path).evaluate()
 
 
 @pytest.mark.parametrize(
@@ -197,7 +217,7 @@ def test_wrong_input_is_a_usage_error(agent, call, message):
 
 
 def test_a_scheduled_rate_reaches_the_compiled_update():
-    agent, seen = tiny_agent(Toy(), eval_every=100), []
+    agent, seen = probe_agent(Toy(), eval_every=100, train_every=10), []
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda epoch, _: [1e-3, 0.0, 1e-3][epoch]),
         keras.callbacks.LambdaCallback(
@@ -231,9 +251,28 @@ def test_settings_for_the_source_are_kept(tmp_path):
         lambda length: given.append(length) or Toy(), task_args={"length": np.int64(7)}
     )
     assert given == [7]
-    agent.save(tmp_path)
+    agent.save(tmp_path, include_private=True)
     assert tfwm.load(tmp_path).config.task_args == {"length": 7}
     assert tiny_agent(Toy(), "idql", dataset="demos.hdf5").config.dataset == ("demos.hdf5",)
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, [20, 50]), ({"updates": 40}, [40, 50])])
+def test_the_rates_decay_over_the_updates_that_fit_is_asked_for(settings, expected):
+    class Decaying(Probe):
+        def __init__(self, scope, config, shapes):
+            super().__init__(scope, config, shapes)
+            self.optimizer = tfwm.Optimizer(
+                scope / "decaying", [self.weight], 0.1, config.optimizer, decay_steps=config.updates
+            )
+
+    agent, rates = probe_agent(Toy(), method=Decaying, **settings), []
+    optimizer = agent._assembly.learner.optimizer
+    for updates in (20, 30):
+        agent.fit(toy_dataset(), updates=updates, verbose=0)
+        rates.append(float(optimizer._rate(np.float32(10))))
+    assert rates == pytest.approx([0.1 * (0.55 + 0.45 * np.cos(np.pi * 10 / n)) for n in expected])
+    assert agent.config.updates == 50
+    assert agent._assembly.compiled_update.experimental_get_tracing_count() == 1
 
 
 def test_fine_tuning_from_python_runs_at_the_full_rate():

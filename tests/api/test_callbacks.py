@@ -10,12 +10,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tfwm
 from tests.helpers import same_weights, tiny_agent
+from tests.run.probe import probe_agent
 from tests.toy_envs import Toy
+from tfwm.run.checkpoints import read_agent
 
 
 @pytest.fixture(scope="module")
 def agent():
-    return tiny_agent(Toy(), eval_every=50, eval_eps=1)
+    return probe_agent(Toy(), eval_every=50, eval_eps=1, train_every=10)
 
 
 @pytest.mark.parametrize(
@@ -82,17 +84,41 @@ def test_the_reporting_callbacks_report(tmp_path, monkeypatch, capsys):
     assert buckets[-1, 1] == pytest.approx(weight.max())
 
 
-def test_a_val_loss_of_your_own_is_watched(agent, caplog):
+def test_a_val_loss_of_your_own_is_watched(agent):
     rising = kc.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(val_loss=epoch))
     history = agent.fit(Toy(), steps=500, callbacks=[rising, kc.EarlyStopping()], verbose=0)
-    assert history.history["val_loss"] == [0, 1] and "not logged" not in caplog.text
+    assert history.history["val_loss"] == [0, 1]
 
 
-@pytest.mark.filterwarnings("ignore:Early stopping conditioned")
-def test_a_key_that_never_comes_is_named_with_the_alternative(agent, caplog):
+def test_a_key_that_never_comes_is_named_by_keras(agent):
     stop = kc.EarlyStopping("eval_return", mode="max")
-    agent.fit(Toy(), steps=50, callbacks=[stop], verbose=0)
-    assert "watches 'eval_return'" in caplog.text and "validation_data" in caplog.text
+    with pytest.warns(UserWarning, match="`eval_return` which is not available"):
+        agent.fit(Toy(), steps=50, callbacks=[stop], verbose=0)
+
+
+def test_a_resumed_run_goes_on_counting_epochs_and_overwrites_nothing(tmp_path):
+    epochs, first = [], []
+    for _ in range(3):  # Each ends in the middle of a period.
+        saver = kc.ModelCheckpoint(tmp_path / "{epoch}.weights.h5", save_weights_only=True)
+        callbacks = [saver, kc.CSVLogger(tmp_path / "log.csv")]
+        agent = probe_agent(Toy())
+        history = agent.fit(
+            Toy(), steps=15, logdir=tmp_path / "run", callbacks=callbacks, verbose=0
+        )
+        epochs.append((*history.epoch, history.params["epochs"]))
+        first.append((tmp_path / "1.weights.h5").read_bytes())
+    assert epochs == [(0, 1), (1, 2), (2, 3)] and len(set(first)) == 1
+    lines = (tmp_path / "log.csv").read_text().split()
+    assert [line.split(",")[0] for line in lines] == ["epoch", "0", "1", "2"]
+    assert agent.fit(Toy(), steps=1, verbose=0).epoch == [0]
+
+
+def test_the_run_holds_the_weights_that_early_stopping_restored(tmp_path):
+    agent = probe_agent(Toy(), eval_every=20)
+    stop = kc.EarlyStopping("step", mode="min", patience=1, restore_best_weights=True)
+    history = agent.fit(Toy(), steps=200, logdir=tmp_path, callbacks=[stop], verbose=0).history
+    assert history["updates"] == [12, 32]
+    assert read_agent(tmp_path).weights["count"] == 12
 
 
 def test_the_nan_of_a_period_without_updates_is_not_the_best(agent, tmp_path):

@@ -117,7 +117,7 @@ def test_the_open_loop_video_predicts_from_five_frames_and_the_actions(run):
 def test_a_failing_video_warns_once_and_training_goes_on(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("imageio.v3.imwrite", lambda *_, **__: 1 / 0)
     options = ("--task_args.observation", "image", "--observation.image_size", 16)
-    assert cli(*train_words(tmp_path, *options)) == 0
+    assert cli(*train_words(tmp_path, *options, "--prefill", 1000)) == 0
     assert capsys.readouterr().err.count("without videos") == 1
     assert metrics_of(tmp_path)[-1]["step"] == 200
 

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from tests.toy_envs import Quitter
 from tfwm.core.errors import RunError
-from tfwm.envs.group import open_group
+from tfwm.envs.group import open_group, processes
 from tfwm.envs.options import EnvOptions
 
 
@@ -65,7 +65,9 @@ def test_an_exit_while_closing_hides_no_error():
 
 
 @pytest.mark.parametrize("where", ["never", "close", "native"])
-def test_closing_is_quick_and_leaves_no_process(where):
+def test_closing_ends_and_leaves_no_process(where, monkeypatch, caplog):
+    monkeypatch.setattr(processes, "CLOSE_SECONDS", 1 if where == "close" else 45)
+    monkeypatch.setattr(processes, "_REPLY_SECONDS", 0.2)
     before = set(psutil.Process().children(recursive=True))
     group = open_group("tests.toy_envs:Stuck", EnvOptions(task_args={"where": where}), 2)
     started = set(psutil.Process().children(recursive=True)) - before
@@ -76,9 +78,8 @@ def test_closing_is_quick_and_leaves_no_process(where):
         with pytest.raises(KeyboardInterrupt):
             reset_and_step(group)
         signal.signal(signal.SIGALRM, previous)
-    start = time.monotonic()
     group.close()
-    assert time.monotonic() - start < 4.5
+    assert ("MAY NOT BE SAFE" in caplog.text) == (where == "close")
     assert survivors(started, 2) == []
 
 

@@ -8,7 +8,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers.vector import DictInfoToList
 
 from benchmarks.crafter_score import score, success_rates
-from tests.helpers import TOYS, cli, metrics_of, tiny_agent, train_words
+from tests.helpers import TOYS, cli, metrics_of, train_words
+from tests.run.probe import PROBE, probe_agent
 from tests.toy_envs import Clock, Reporting
 
 CLOCK = {"length": 2, "spread": 4}
@@ -19,7 +20,7 @@ EXPECTED = {"is_success": 0.6, "log_time": 3.2}
 
 @pytest.fixture(scope="module")
 def agent():
-    return tiny_agent(make, behavior="random")
+    return probe_agent(make)
 
 
 def test_only_marked_numbers_are_kept(agent):
@@ -43,7 +44,7 @@ def test_wrapped_vector_environments_report_too(agent, wrapper):
 
 
 def test_a_run_with_workers_logs_and_prints_it(tmp_path, capsys):
-    flags = ("--envs", 2, "--task_args", json.dumps(CLOCK), "--behavior", "random")
+    flags = ("--envs", 2, "--task_args", json.dumps(CLOCK), *PROBE)
     assert cli(*train_words(tmp_path / "run", *flags, task=f"{TOYS}:Reporting")) == 0
     lines = metrics_of(tmp_path / "run")
     assert all(x["train_info/log_time"] == pytest.approx(x["train_length"]) for x in lines)

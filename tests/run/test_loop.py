@@ -1,12 +1,15 @@
 """Seeds, step counts, exploration schedules and numerical failure."""
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
 
 import tfwm
 from tests.helpers import TOYS, named_weights, same_weights, tiny_agent, toy_dataset
+from tests.run.probe import Plant, probe_agent
 from tests.toy_envs import Clock, Faulty, Toy, UnusualAction
+from tfwm.run import evaluation
 from tfwm.run.checkpoints import read_agent
 
 
@@ -29,16 +32,17 @@ def test_a_seed_fixes_the_weights_whatever_the_evaluation_period(method):
         agent.fit(source, **budget, validation_data=Toy, verbose=0)
         return agent
 
-    first, second, other = trained(0, 13), trained(0, 1000), trained(1, 1000)
+    first, second = trained(0, 13), trained(0, 1000)
     assert same_weights(first.get_weights(), second.get_weights())
     assert first.evaluate(Toy, 3) == second.evaluate(Toy, 3) == first.evaluate(Toy, 3)
-    assert first.evaluate(Toy, 3) != other.evaluate(Toy, 3)
+    one, other = (tiny_agent(Toy, *method, seed=seed) for seed in (0, 1))
+    assert one.evaluate(Toy, 3) != other.evaluate(Toy, 3)
 
 
 def test_parallel_environments_keep_their_episodes_apart():
     task = f"{TOYS}:Clock"
     settings = {"task_args": {"length": 5, "spread": 7}, "envs": 4, "action_repeat": 2}
-    agent = tiny_agent(task, **settings, train_every=2.5)
+    agent = probe_agent(task, **settings, prefill=60, train_every=2.5)
     history = agent.fit(task, steps=400, verbose=0).history
     progress, replay = agent._trainer.progress, agent._trainer.replays[0]
     assert 400 <= history["frames"][-1] < 408 and history["decisions"][-1] < 260
@@ -56,7 +60,7 @@ def test_parallel_environments_keep_their_episodes_apart():
 
 
 def test_evaluation_episode_i_has_seed_plus_i():
-    agent = tiny_agent(Clock(spread=100))
+    agent = probe_agent(Clock(spread=100))
     assert agent.evaluate(Clock(spread=100), 3, seed=10)["returns"] == [15, 16, 17]
 
 
@@ -122,10 +126,10 @@ def test_overflowing_updates_are_skipped_and_at_last_stop_the_run(tmp_path):
 
 def test_a_non_finite_action_never_reaches_the_environment():
     env = UnusualAction("matrix")
-    agent = tiny_agent(env)
+    agent = probe_agent(env, prefill=60)
 
     def poison(*_, **__):
-        agent._assembly.scope.variables["task/actor/out/bias"].assign([np.nan] * 8)
+        agent._assembly.scope.variables["count"].assign(np.nan)
 
     with pytest.raises(tfwm.RunError, match="not finite"):
         agent.fit(
@@ -135,3 +139,69 @@ def test_a_non_finite_action_never_reaches_the_environment():
             callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=poison)],
         )
     assert len(env.actions) == 60 and np.isfinite(env.actions).all()
+
+
+@pytest.mark.parametrize("how", ["load_weights", "set_weights", "init_from"])
+def test_trained_weights_collect_the_prefill(how, tmp_path):
+    trained, plant = probe_agent(Plant()), Plant()
+    trained.fit(Plant(), steps=13, verbose=0)
+    trained.save(tmp_path / "agent")
+    trained.save_weights(tmp_path / "a.weights.h5")
+    agent = probe_agent(plant, init_from=tmp_path / "agent" if how == "init_from" else "")
+    if how == "load_weights":
+        agent.load_weights(tmp_path / "a.weights.h5")
+    if how == "set_weights":
+        agent.set_weights(trained.get_weights())
+    agent.fit(plant, steps=10, verbose=0)
+    assert plant.updates_seen == [5] * 10
+
+
+def test_episodes_that_end_are_played_out_and_endless_ones_cut_alike(monkeypatch):
+    monkeypatch.setattr(evaluation, "ENDLESS_LENGTH", 10)
+    monkeypatch.setattr(evaluation, "LONGEST_EPISODE", 50)
+    agent, endless = probe_agent(Plant(), time_limit=0), Plant(length=-1)
+    assert agent.evaluate(Plant(length=45), 2)["returns"] == [45, 45]
+    assert agent.evaluate(endless, 3)["returns"] == [10] * 3
+    assert len(endless.actions) == 50 + 30
+
+
+@pytest.mark.slow
+def test_a_year_of_quarter_hours_is_played_out():
+    agent = probe_agent(Plant(), time_limit=0)
+    assert agent.evaluate(Plant(length=35_040), 1)["returns"] == [35_040]
+
+
+@pytest.mark.parametrize(
+    ("returns", "costs", "best"),
+    [([9, 1, 8, 2, 0], [5, 1, 2, 0, 0], 3), ([9, 1, 8, 2, 0], [5, 2, 3, 4, 9], 1)],
+)
+def test_the_best_checkpoint_keeps_the_cost_limit_or_comes_nearest(returns, costs, best, tmp_path):
+    class Costly(Plant):
+        episodes = 0
+
+        def step(self, action):
+            self.episodes += 1
+            observation, *_ = super().step(action)
+            index = (self.episodes - 1) % 5
+            return observation, returns[index], False, True, {"cost": costs[index]}
+
+    judge, settings = Costly(), {"cost_limit": 1, "eval_every": 4, "eval_eps": 1, "prefill": 99}
+    for steps in (8, 12):  # The second resumes.
+        agent = probe_agent(Costly(), **settings)
+        agent.fit(Costly(), steps=steps, validation_data=judge, logdir=tmp_path, verbose=0)
+    assert read_agent(tmp_path, "best").progress.step == 4 * (best + 1)
+
+
+@pytest.mark.parametrize("with_logdir", [0, 1, 2])
+def test_a_second_fit_with_other_environments_keeps_the_replay(with_logdir, tmp_path):
+    agent, (first, logdir) = (
+        probe_agent(Plant()),
+        [None, None, tmp_path, tmp_path][with_logdir:][:2],
+    )
+    agent.fit(Plant(), steps=19, logdir=first, verbose=0)  # With the resets, 21 rows.
+    three = gymnasium.vector.SyncVectorEnv([Plant] * 3)
+    history = agent.fit(three, steps=3, logdir=logdir, verbose=0).history
+    assert len(agent._trainer.replays[0]) == 21 + 6
+    assert (history["frames"], history["updates"]) == ([22], [2 + 12])
+    if logdir:  # Rows that are cut into three streams before they are written start anew twice.
+        assert tfwm.load_dataset(tmp_path).steps == (22 if first else 20)

@@ -34,8 +34,10 @@ class Late(Toy):
             sys.exit(0)
         if self.fault in ("hang", "native"):
             os.write(1, b"hanging\\n")
-            while True:
-                (ctypes.CDLL(None) if self.fault == "native" else time).sleep(600)
+            mutex = ctypes.create_string_buffer(64)
+            while self.fault == "native":  # No signal ends the second wait.
+                ctypes.CDLL(None).pthread_mutex_lock(mutex)
+            time.sleep(600)
         return np.nan
 
     def close(self):

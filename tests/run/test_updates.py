@@ -131,9 +131,6 @@ def test_demonstrations_fill_their_share_of_a_batch(share, recorded):
     agent, drawn = probe_agent(Plant, dataset_share=share, batch_size=8, holdout=0), []
     sample = agent._assembly.sample
     agent._assembly.sample = lambda *x: drawn.append(sample(*x)) or drawn[-1]
-    agent._assembly.compiled_update = lambda batches: None
-    agent._assembly.read_metrics = lambda values: {"probe/failing": 0}
-    agent._assembly.metric_names = ["probe/failing"]
     agent.fit([demonstrations, Plant()], updates=0, steps=15, verbose=0)
     assert [int((rows["reward"].min(1) < 0).sum()) for (rows,) in drawn] == [recorded] * 7
 

@@ -92,7 +92,8 @@ def _run(words: list[str]) -> int:
         return sweep(words[1:])
     if unknown := _unknown(rest, takes_task_args=args.command == "eval"):
         flags = [*commands[args.command]._option_string_actions]
-        flags += ["--task_args"] * (args.command == "eval")
+        if args.command == "eval":
+            flags.append("--task_args")
         raise UsageError(f"Unknown argument '{unknown}'. {suggest(unknown.split('=')[0], flags)}")
     if args.command == "configs":
         from tfwm.cli.configs import show

@@ -55,6 +55,12 @@ class ReplayStore:
             self._chunks.popleft()[0].path.unlink(missing_ok=True)
         return self.position
 
+    def switch_to(self, copy: Replay) -> None:
+        """Goes on with a copy of the replay, whose rows so far need no second writing."""
+        self.flush()
+        self.replay, self._flushed = copy, copy.added
+        self._chunks.clear()
+
     def restore(self, position: int) -> int:
         """Fills the empty replay from a folder that should reach `position`. Counts the rows."""
         for partial in self.directory.glob(".steps-*.partial"):

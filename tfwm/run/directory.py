@@ -51,7 +51,7 @@ def find_worker(config: Config) -> Worker:
     try:
         job = json.loads(os.environ["TF_CONFIG"])
         chiefs, workers = (len(job["cluster"].get(role, [])) for role in ("chief", "worker"))
-        index = int(job["task"]["index"]) + chiefs * (job["task"]["type"] == "worker")
+        index = int(job["task"]["index"]) + (chiefs if job["task"]["type"] == "worker" else 0)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"strategy is multi_worker, but TF_CONFIG is missing or malformed ({error!r}). Set it "

@@ -232,7 +232,8 @@ class Loop:
         self._queue.put(draw)
         self._is_offline, self._is_traced = offline, True
         self.progress.updates += 1
-        self.progress.offline_updates += offline
+        if offline:
+            self.progress.offline_updates += 1
         self.state.note_starts(draw.batches[0])
         if at_once or len(self._queue) >= LOG_EVERY:
             self._settle()
@@ -260,7 +261,8 @@ class Loop:
         """Leaves nothing running. Updates that had not begun are owed again."""
         dropped = self._queue.close()
         self.progress.updates -= dropped
-        self.progress.offline_updates -= dropped * self._is_offline
+        if self._is_offline:
+            self.progress.offline_updates -= dropped
         self._settle()
 
     def _announce(self, discount: float | None) -> None:

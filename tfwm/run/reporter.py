@@ -80,11 +80,12 @@ class Reporter:
         """Every period has the same keys, NaN where nothing happened, as tables need."""
         if self._is_chief:
             self._alerts.check()
-        names = ["train_return", "train_length"] * bool(self.sources.collection)
         config = self.assembly.config
+        names = ["train_return", "train_length"] if self.sources.collection else []
         if self.sources.collection and config.control_hz:
             names += ["lateness_ms", "lateness_max_ms", "late_share"]
-            names += ["update_ratio"] * (config.train_at == "step")
+            if config.train_at == "step":
+                names.append("update_ratio")
         names += [name for name in self.assembly.metric_names if not name.endswith("/failing")]
         return self._counters() | scores | dict.fromkeys(names, math.nan) | self._period.take()
 

@@ -134,37 +134,32 @@ class Trainer(TrainingState):
         if not sources.collection:
             return
         config, streams = self.assembly.config, len(sources.collection[0])
-        progress, prunes = self.progress, not is_live(config)
-        if self.replays and self.replays[0].streams != streams:
-            if run:  # The disk passes the rows on to the new replays.
-                self._keep_replays(run, prunes=prunes)
-                progress.replay_position = run.flush_replays(progress.replay_position)
-            old, self.replays = self.replays, self._make_replays(streams)
-            for source, target in zip(old, () if run else self.replays, strict=False):
-                copy_rows(source, target)
-        if not self.replays:
-            if progress.frames and not run:
+        if not self.replays or self.replays[0].streams != streams:
+            if self.progress.frames and not (self.replays or run):
                 log.warning("The replay starts empty, so learning waits until it has a prefill.")
-            self.replays = self._make_replays(streams)
+            shares = len(sources.collection) * find_worker(config).count
+            capacity = max(config.replay_capacity // shares, streams)
+            replays = [Replay(task.spaces, capacity, streams) for task in self.assembly.tasks]
+            for old, new in zip(self.replays, replays, strict=False):
+                copy_rows(old, new)
+                for store in run.stores if run else ():
+                    if store.replay is old:
+                        store.switch_to(new)
+            self.replays = replays
         for replay, group in zip(self.replays, sources.collection, strict=True):
             wanted = config.hindsight and has_goals(replay.spaces) and not config.reward
             reward = group.goal_reward() if wanted else None
             replay.hindsight = Hindsight.if_possible(reward, config.hindsight, replay.spaces)
         if run:
-            self._keep_replays(run, prunes=prunes)
+            self._keep_replays(run)
 
-    def _make_replays(self, streams: int) -> list[Replay]:
-        config, tasks = self.assembly.config, self.assembly.tasks
-        capacity = config.replay_capacity // (len(tasks) * find_worker(config).count)
-        return [Replay(task.spaces, max(capacity, streams), streams) for task in tasks]
-
-    def _keep_replays(self, run: RunDirectory, *, prunes: bool) -> None:
+    def _keep_replays(self, run: RunDirectory) -> None:
         """Has `run` store the replays, and counts the steps that it has beyond its checkpoint."""
         if [store.replay for store in run.stores] == self.replays:
             return
         config, progress, worker = self.assembly.config, self.progress, run.worker
         was_empty = not len(self.replays[0])
-        run.keep_replays(self.replays, progress.replay_position, prunes=prunes)
+        run.keep_replays(self.replays, progress.replay_position, prunes=not is_live(config))
         if not was_empty:
             return
         # After a crash, the tasks and the workers may have got different steps onto the disk.

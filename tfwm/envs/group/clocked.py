@@ -45,7 +45,7 @@ class ClockedGroup(EnvGroup):
         time.sleep(max(self._due - time.perf_counter(), 0))
         self.lateness = max(time.perf_counter() - self._due, 0)
         # Small delays do not add up, and lost time is not made good by a rush of steps.
-        self._due += self._period + self.lateness * (self.lateness > self._period / 2)
+        self._due += self._period + (self.lateness if self.lateness > self._period / 2 else 0)
         return self._group.step(actions, seeds)
 
     def info(self, member: int) -> Info:
