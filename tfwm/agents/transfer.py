@@ -76,7 +76,7 @@ def cover_action_bounds(assembly: Assembly, tasks: Sequence[Task], updates: int)
     """
     steps = [optimizer.iterations.numpy() for optimizer in assembly.optimizers]
     has_learned = updates or any(steps) or assembly.config.init_from
-    for codec, (name, spaces) in zip(assembly.codecs, tasks, strict=True):
+    for codec, (_, spaces) in zip(assembly.codecs, tasks, strict=True):
         if not codec.actions.scale:
             continue
         low, high = (end[~spaces.is_choice] for end in bounds(spaces.action))
@@ -88,9 +88,9 @@ def cover_action_bounds(assembly: Assembly, tasks: Sequence[Task], updates: int)
                 raise UsageError(
                     f"The agent learned with an action from {old_low[index]:g} to "
                     f"{old_high[index]:g}, so it cannot reach the {low[index]:g} to "
-                    f"{high[index]:g} of {name}. Narrow that action space, or train the first "
-                    "agent in the true range: give --task beside --dataset, call "
-                    "tfwm.Agent(env).fit(data), or give the data an action_space."
+                    f"{high[index]:g} that it would now learn in. Narrow the task's action space, "
+                    "or train the first agent in the true range: give --task beside --dataset, "
+                    "call tfwm.Agent(env).fit(data), or give the data an action_space."
                 )
             low, high = np.minimum(low, old_low), np.maximum(high, old_high)
         for variable, value in zip(codec.actions.scale, (low, high), strict=True):
