@@ -107,7 +107,9 @@ def test_a_run_resumes(release, name, tmp_path, monkeypatch):
     elif isinstance(sample.task, str):
         assert cli("train", "--logdir", name, "--steps", STEPS + 12) == 0
     else:
-        record.load(run).fit(sample.task(), steps=12, logdir=name, verbose=0)
+        shutil.copy(STORED / "encoder.py", tmp_path)
+        code = {"network": {"encoder": record.ENCODER}} if name == "encoder" else {}
+        tfwm.load(run, **code).fit(sample.task(), steps=12, logdir=name, verbose=0)
 
     *kept, last = metrics_of(run)
     agent = record.load(run)

@@ -174,7 +174,9 @@ SAMPLES = {
         | {
             "train_every": 3,
             "tdmpc2": {"units": 6, "encoder_units": 6, "latent": 16, "critics": 3, "lr": 3e-3},
-            "mppi": {"samples": 32, "guided": 4, "elites": 4, "iterations": 2},
+            # Few plans, far apart and seldom clipped, so that rounding does not reorder them.
+            "mppi": {"samples": 6, "guided": 1, "elites": 2, "iterations": 1, "max_std": 0.5},
+            "pretrain": 400,
         },
     ),
     "idql": Sample(

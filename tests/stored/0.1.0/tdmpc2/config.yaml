@@ -11,7 +11,7 @@ action_repeat: 1
 time_limit: 30
 steps: 210
 prefill: 150
-pretrain: 100
+pretrain: 400
 train_every: 3.0
 replay_capacity: 1000000
 batch_size: 4
@@ -129,16 +129,16 @@ model_loss:
   target: kl
 mppi:
   horizon: 3
-  iterations: 2
-  samples: 32
-  guided: 4
-  elites: 4
+  iterations: 1
+  samples: 6
+  guided: 1
+  elites: 2
   particles: 1
   temperature: 0.5
   normalize_scores: false
   start_from_guide: false
   min_std: 0.05
-  max_std: 2.0
+  max_std: 0.5
 tdmpc2:
   encoder_units: 6
   encoder_layers: 2

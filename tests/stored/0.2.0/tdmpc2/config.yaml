@@ -7,6 +7,7 @@ chosen:
 - mppi.elites
 - mppi.guided
 - mppi.iterations
+- mppi.max_std
 - mppi.samples
 - network.units
 - prefill
@@ -29,7 +30,7 @@ action_repeat: 1
 time_limit: 30
 steps: 210
 prefill: 150
-pretrain: 100
+pretrain: 400
 train_every: 3.0
 train_at: step
 control_hz: 0.0
@@ -184,16 +185,16 @@ mppi:
   context: []
   guide: actor_critic
   horizon: 3
-  iterations: 2
-  samples: 32
-  guided: 4
-  elites: 4
+  iterations: 1
+  samples: 6
+  guided: 1
+  elites: 2
   particles: 1
   temperature: 0.5
   normalize_scores: false
   start_from_guide: false
   min_std: 0.05
-  max_std: 2.0
+  max_std: 0.5
   correlation: 0.0
 tdmpc2:
   encoder_units: 6
