@@ -148,6 +148,20 @@ def test_an_export_refuses_to_guess_the_width_of_a_context(function, saved, tmp_
     assert not list(tmp_path.iterdir())
 
 
+class Linear(tfwm.Encoder):
+    def __init__(self, scope, config, shapes):
+        super().__init__()
+
+    def __call__(self, views, *, training):
+        return views.vector
+
+
+@pytest.mark.slow
+def test_an_agent_with_a_users_part_can_wait_for_its_context():
+    agent = tiny_agent(Toy(), network={"encoder": Linear}, mppi={"objective": track, **SEARCH})
+    assert_allclose(agent.predict(ZERO, context=[0.5, -0.5])[0], [0.5, -0.5], atol=0.15)
+
+
 def test_many_plans_from_one_history_equal_each_alone(agent):
     rng = np.random.default_rng(0)
     seen, taken, plans = (rng.uniform(-1, 1, x) for x in ([2, 3, 3], [2, 2, 2], [2, 4, 5, 2]))

@@ -292,7 +292,7 @@ def test_an_export_is_float32_small_and_takes_the_executed_action(tmp_path):
     model = tf.saved_model.load(tmp_path / "model")
     assert b"BFLOAT16" not in str(model.signatures["serving_default"].graph.as_graph_def()).encode()
     kept = {"/".join(weight.name.split("/")[:2]) for weight in model.weights}
-    assert kept == {"inputs/0", "masks/0", "masks/out", "model/encoder", "model/rssm", "task/actor"}
+    assert kept == {"inputs/0", "model/encoder", "model/rssm", "task/actor"}
 
     agent.compile(precision="float32")
     observation = np.zeros((1, 3), np.float32)
