@@ -24,8 +24,9 @@ examples:
   tfwm train --configs idql --dataset demos.hdf5 --updates 20000
 """
 _LOG_HELP = (
-    "For a CSV or Parquet log, add --dataset_args.observation NAME... --dataset_args.action "
-    "NAME..., and likewise any reward, episode and time; or --configs FILE with dataset_args in it."
+    "For a log (CSV, Excel or Parquet), add --dataset_args.observation NAME... "
+    "--dataset_args.action NAME..., and likewise any reward, episode and time; or --configs FILE "
+    "with dataset_args in it."
 )
 _PLANNER_FLAGS: dict[str, Any] = {
     "mppi.objective": {

@@ -110,10 +110,12 @@ class _Guard:
         return CLOSE_SECONDS if section.kind == "closing" and self._must_end else math.inf
 
     def _interrupt(self, section: _Section) -> None:
+        # Ctrl-C alone never ends a process, such as a notebook's, that is only busy compiling.
+        is_fatal = section.kind == "stoppable" and set(self._heard) != {signal.SIGINT}
+        if section.was_interrupted and self._must_end and (is_fatal or section.kind in _ABANDONED):
+            self._end_process()
         if section.kind in _ABANDONED and not section.was_interrupted:
             log.warning(_ABANDONED[section.kind])
-        elif section.kind != "deferred" and section.was_interrupted and self._must_end:
-            self._end_process()
         section.since, section.is_overdue, section.was_interrupted = time.monotonic(), True, True
         self._own_signals += 1
         if hasattr(signal, "pthread_kill"):  # Only that wakes a thread from a system call.
