@@ -75,8 +75,8 @@ def kills(run: Path, count: int = 30) -> None:
         process.kill()
         process.wait()
         in_saves += any(run.glob("*/.*.partial"))
-        times, kept = np.fromfile(tally), read_agent(run).progress.step - saved
-        assert 0 <= kept <= len(times)
+        times, kept = np.fromfile(tally), tfwm.load_dataset(run).steps - saved
+        assert 0 <= kept <= len(times) and read_agent(run).progress.step <= saved + kept
         saved += kept
         most_lost = max(most_lost, np.ptp(times[kept:]) if kept < len(times) else 0)
     steps = saved + 1000
