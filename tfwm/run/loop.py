@@ -76,7 +76,7 @@ class Loop:
         self._lock = threading.RLock()  # Over the replays, the counters and the run's files.
         # Weights may have been copied or loaded, which leaves the run's own counters at zero.
         self._came_trained = bool(config.init_from) or any(
-            int(optimizer.iterations) for optimizer in assembly.optimizers
+            optimizer.iterations.numpy() for optimizer in assembly.optimizers
         )
         lines = read_metrics(run.path) if run and config.cost_limit != "none" else []
         self._least_cost = min(map(_cost, lines), default=math.inf)
