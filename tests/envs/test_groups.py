@@ -162,8 +162,8 @@ def test_a_wrapped_member_can_be_cut_off():
 
 def test_the_old_gym_package_is_named():
     old = type("TimeLimit", (), {"__module__": "gym.wrappers.time_limit"})
-    own = type("Own", (old,), {})
-    for source in (old(), own(), own):
+    derived = type("Derived", (old,), {})
+    for source in (old(), derived(), derived):
         with pytest.raises(UsageError, match=r"gym\.wrappers.*old gym package.*shimmy"):
             open_group(source, EnvOptions())
     with pytest.raises(UsageError, match=r"old gym package. Use gymnasium\.spaces"):

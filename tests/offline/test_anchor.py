@@ -51,8 +51,8 @@ def test_small_steps_to_either_side_are_cloned(method):
     targets = places + rng.choice(np.float32([-0.5, 0.5]), places.shape)
     space, ends = gym.spaces.Box(-10, 10, (1,)), np.ones(2000, bool)
     data = tfwm.Dataset.from_arrays(places, targets, timeouts=ends, action_space=space)
-    own = {method.removesuffix("_bc"): {"units": 32}, "offline": {"relative": True}}
-    agent = tfwm.Agent(data, method, updates=800, batch_size=64, holdout=0, **own)
+    settings = {method.removesuffix("_bc"): {"units": 32}, "offline": {"relative": True}}
+    agent = tfwm.Agent(data, method, updates=800, batch_size=64, holdout=0, **settings)
     agent.fit(data, verbose=0)
     steps = agent.predict(np.ones((200, 1), np.float32), deterministic=False)[0] - 1
     assert np.median(np.abs(np.abs(steps) - 0.5)) < 0.1

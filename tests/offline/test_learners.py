@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfwm.contracts import Batch, Shapes
+from tfwm.contracts import Batch, Shapes, Update
 from tfwm.core.config.loading import load_config
 from tfwm.core.errors import UsageError
 from tfwm.core.registry import find_learner
@@ -14,7 +14,7 @@ from tfwm.nn.layers import drop
 from tfwm.nn.scope import Scope
 from tfwm.offline import search
 from tfwm.offline.energy_optimizers import Autoregressive, Langevin, energy_optimizer
-from tfwm.offline.proposal import Mixture
+from tfwm.offline.ranking import Mixture
 from tfwm.offline.residual import SpectralDense
 from tfwm.ops.noise import Noise
 
@@ -65,6 +65,11 @@ def random_batch(learner, seed=0):
     action = tf.constant(rng.uniform(-1, 1, (ROWS, length, learner.shapes.action)), tf.float32)
     observation = observe(learner.shapes, ROWS, len(observed), seed=seed)
     return Batch(observation, action, action[..., 0], never, never, never)
+
+
+def metrics_of(learner, batch):
+    result = learner.update(batch, noise())
+    return result.metrics if isinstance(result, Update) else result
 
 
 def act(learner, observation, noise, mode="evaluate"):
@@ -143,7 +148,7 @@ def test_an_image_is_encoded_once(variant, monkeypatch):
 def test_half_precision_agrees_with_float32(variant, dtype):
     settings = {"diffusion": {"dropout": 0.1}, "ibc": {"spectral_norm": True}}
     full, half = (build(variant, VECTORS, Execution(d), **settings)[0] for d in (tf.float32, dtype))
-    expected, actual = (one.update(random_batch(full), noise()) for one in (full, half))
+    expected, actual = (metrics_of(one, random_batch(full)) for one in (full, half))
     for name in (name for name in expected if name.endswith("loss")):
         np.testing.assert_allclose(actual[name], expected[name], rtol=0.1)
     assert act(half, observe(VECTORS, ROWS), noise()).dtype == tf.float32
@@ -196,13 +201,13 @@ def test_dropout_keeps_the_mean():
     [("expectile", 0.9 * 2**2), ("quantile", 0.9 * 2), ("exponential", np.e - 1)],
 )
 def test_q_regresses_on_the_updated_value_which_follows_the_lower_target(loss, expected):
-    own = {"loss": loss, "expectile": 0.9, "sharpness": 0.5, "resample_weight": 0.6, "lr": 0.1}
-    learner, variables = build("idql", idql=own, offline={"reward_shift": -1})
+    section = {"loss": loss, "expectile": 0.9, "sharpness": 0.5, "resample_weight": 0.6, "lr": 0.1}
+    learner, variables = build("idql", idql=section, offline={"reward_shift": -1})
     for name, bias in {"value": [1], "q": [[[0]], [[2]]], "q/average": [[[5]], [[3]]]}.items():
         variables[f"{name}/out/kernel"].assign(0 * variables[f"{name}/out/kernel"])
         variables[f"{name}/out/bias"].assign(bias)
     batch = random_batch(learner)
-    metrics = learner.update(batch, noise())
+    metrics = metrics_of(learner, batch)
     np.testing.assert_allclose(metrics["value/loss"], expected, rtol=1e-5)
     reached = {"vector": batch.observation["vector"][:, 1]}
     target = batch.reward[:, 1] - 1 + 0.5 * learner.value(reached)
@@ -222,7 +227,7 @@ def test_rewards_reach_q_alone_in_one_update(method):
 def test_q_does_not_bootstrap_from_padding(method):
     learner, _ = build(method, offline={"chunk": 1, "execute": 1})
     batch = random_batch(learner)._replace(is_padding=tf.constant([[False, True]] * ROWS))
-    metrics = learner.update(batch, noise())
+    metrics = metrics_of(learner, batch)
     assert metrics["q/grad_norm"] == 0
     assert metrics["actor/grad_norm"] > 0
 
@@ -277,7 +282,7 @@ def test_q_chunking_backs_up_the_executed_rewards_and_the_mean_target_of_the_bes
     variables["q/out/bias"].assign([[[0]], [[2]]])
     batch = random_batch(learner)
     target = batch.reward[:, 1] - 1 + 0.5 * (batch.reward[:, 2] - 1) + 0.25 * (2 + 6) / 2
-    loss = learner.update(batch, noise())["q/loss"]
+    loss = metrics_of(learner, batch)["q/loss"]
     np.testing.assert_allclose(loss, np.mean([target**2, (target - 2) ** 2]), 1e-5)
 
 
@@ -339,8 +344,11 @@ def test_langevin_samples_settle_in_minima_no_steeper_than_the_penalty_allows():
 )
 def test_each_langevin_chain_has_its_own_noise(settings, training, acting, monkeypatch):
     monkeypatch.setattr(search, "uniform", lambda noise, *shape: 0 * noise.uniform(*shape))
-    own = {"langevin_steps": 2, "langevin_rate": 0.1, "polish_rate": 0.1, "langevin_noise": 0.5}
-    optimizer, rows = Langevin(load_config(["ibc"], {"ibc": own | settings}), SCALAR), noise(2000)
+    section = {"langevin_steps": 2, "langevin_rate": 0.1, "polish_rate": 0.1, "langevin_noise": 0.5}
+    optimizer, rows = (
+        Langevin(load_config(["ibc"], {"ibc": section | settings}), SCALAR),
+        noise(2000),
+    )
 
     def flat(chunks):
         return 0 * chunks[..., 0]

@@ -5,14 +5,14 @@ import pytest
 import tensorflow as tf
 from scipy import stats
 
-from tfwm.offline import denoising, flow, objectives, search
+from tfwm.offline import diffusion, flow, objectives, search
 from tfwm.offline.anchor import Frame
 from tfwm.offline.objectives import expectile_loss, expectile_weights, gradient_penalty, info_nce
-from tfwm.offline.proposal import Mixture
+from tfwm.offline.ranking import Mixture
 from tfwm.offline.trained import warm_decay
 from tfwm.ops.noise import Noise
 
-COSINE = denoising.signal_shares("cosine", 5)
+COSINE = diffusion.signal_shares("cosine", 5)
 
 
 def close(actual, expected, atol=1e-5):
@@ -36,14 +36,14 @@ def bowl(centres, steepness=1.0):
 def test_schedules():
     close(betas(COSINE), [0.101294, 0.279544, 0.473635, 0.724052, 0.999])
     close(COSINE, [1, 0.898706, 0.647478, 0.340810, 0.094046, 0.000094])
-    long = betas(denoising.signal_shares("cosine", 100))
+    long = betas(diffusion.signal_shares("cosine", 100))
     close(long[[0, 49, 98]], [0.000631, 0.030593, 0.749939])
-    vp = betas(denoising.signal_shares("vp", 5))
+    vp = betas(diffusion.signal_shares("vp", 5))
     close(vp, [0.195875, 0.458818, 0.635781, 0.754878, 0.835031])
 
 
 def test_ddpm_coefficients():
-    path = denoising.reverse_path(COSINE, 5, eta=1)
+    path = diffusion.reverse_path(COSINE, 5, eta=1)
     assert path.levels.tolist() == [5, 4, 3, 2, 1]
     close(path.clean[::-1], [1, 0.751749, 0.578157, 0.466573, 0.306391])
     close(path.noisy[::-1], [0, 0.243894, 0.387988, 0.382224, 0.028651])
@@ -51,7 +51,7 @@ def test_ddpm_coefficients():
 
 
 def test_ddim_starts_at_the_noisiest_level_and_adds_no_noise():
-    path = denoising.reverse_path(denoising.signal_shares("cosine", 100), 4, eta=0)
+    path = diffusion.reverse_path(diffusion.signal_shares("cosine", 100), 4, eta=0)
     assert path.levels.tolist() == [100, 75, 50, 25]
     assert not path.std.any()
 
@@ -63,15 +63,15 @@ def test_ddim_starts_at_the_noisiest_level_and_adds_no_noise():
 )
 def test_one_reverse_step(x, error, clean, ddpm, ddim):
     signal = tf.constant(COSINE, tf.float32)
-    close(denoising.restore(x, error, signal[3]), clean)
-    close(denoising.corrupt(clean, error, signal[3]), x)
+    close(diffusion.restore(x, error, signal[3]), clean)
+    close(diffusion.corrupt(clean, error, signal[3]), x)
 
     def from_level_three(eta):
-        path = denoising.Path(*(part[2:3] for part in denoising.reverse_path(COSINE, 5, eta)))
+        path = diffusion.Path(*(part[2:3] for part in diffusion.reverse_path(COSINE, 5, eta)))
         start = tf.fill([2, 20000, 1], x)
         clip = Frame(0.0, 1.0).clip
-        return denoising.denoise(
-            lambda x, level: clip(denoising.restore(x, error, signal[level])), start, path, noise(2)
+        return diffusion.denoise(
+            lambda x, level: clip(diffusion.restore(x, error, signal[level])), start, path, noise(2)
         ).numpy()
 
     close(from_level_three(eta=0), ddim)

@@ -54,7 +54,7 @@ def folder(tmp_path_factory):
 )
 def test_a_policy_follows_each_camera_and_the_task_through_a_frozen_encoder(method, folder):
     quick = {"lr": 0.01, "units": 32}
-    own = {
+    settings = {
         "ibc": {"proposal": quick},
         "flow_bc": {"flow": quick},
         "q_chunking": {"flow": quick},
@@ -67,7 +67,7 @@ def test_a_policy_follows_each_camera_and_the_task_through_a_frozen_encoder(meth
         batch_size=32,
         updates=250,
         holdout=0,
-        **own,
+        **settings,
     )
     agent.fit(verbose=0)
     assert [x for name, x in named_weights(agent).items() if name.endswith("encoder/gain")] == [4]

@@ -99,7 +99,7 @@ def imagine(
     rows, latent = rows if batch else index_rows(rows, None), None
     for time in range(seen):
         latent, _ = dreams.observe(latent, index_rows(rows, np.s_[:, time]), rng)
-    return _follow(dreams, latent, future, rng, like=index_rows(rows, np.s_[:, 0]))
+    return _roll_out(dreams, latent, future, rng, like=index_rows(rows, np.s_[:, 0]))
 
 
 def imagine_from(
@@ -117,7 +117,7 @@ def imagine_from(
     carry = policy.carry(tf.constant(np.atleast_2d(state)))
     if not isinstance(carry, Belief):
         raise UsageError("This method's state is its own. Give imagine observations and actions.")
-    return _follow(dreams, carry.model, future, np.random.default_rng(seed), like={})
+    return _roll_out(dreams, carry.model, future, np.random.default_rng(seed), like={})
 
 
 def _read_plans(dreams: Dreams, future_actions: Any, batch: list[int]) -> Array:
@@ -134,7 +134,7 @@ def _read_plans(dreams: Dreams, future_actions: Any, batch: list[int]) -> Array:
     return future
 
 
-def _follow(
+def _roll_out(
     dreams: Dreams, latent: State, future: Array, rng: np.random.Generator, like: Rows
 ) -> dict[str, Any]:
     """Imagines every plan of `future` from its own row of `latent`, with images `like` those."""

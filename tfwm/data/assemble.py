@@ -14,10 +14,10 @@ from tfwm.core.spaces import Leaf, Spaces
 from tfwm.data.action_bounds import extremes, plausible_extremes
 from tfwm.data.action_fitting import fit_actions, mark_normalized, with_bounds
 from tfwm.data.boundaries import time_limit
-from tfwm.data.columns import ColumnWriter, slabs, writers_for
+from tfwm.data.columns import ColumnWriter, column_writers, slabs
 from tfwm.data.episodes import Episodes, first_field
 from tfwm.data.fields import Field, FieldPath, Fields
-from tfwm.data.frames import FrameWriter, is_large
+from tfwm.data.frames import FrameColumn, is_large
 from tfwm.data.table import Table
 from tfwm.envs.gym_spaces import observation_leaf
 from tfwm.envs.options import EnvOptions
@@ -41,17 +41,23 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
     infos = _observation_leaves(first.infos, first.observation_leaves)
     leaves = spaces.observations | {leaf.key("info"): leaf for leaf in infos}
     layout = {key: (leaf.shape, leaf.stored_dtype) for key, leaf in leaves.items()}
-    writers: dict[str, Any] = column_writers(spaces, pixels, **layout, unfinished=((), "bool"))
-    for key, (field, _) in _observables(first, leaves).items():
-        if key in writers and is_large(field.array):
-            writers[key] = FrameWriter(leaves[key].stored_dtype)
+    writers = column_writers(spaces, pixels, **layout, unfinished=((), "bool"))
+    # Large frames stay in their files. Their columns only say which frame each row has.
+    cameras: dict[str, list[tuple[Any, Array]]] = {
+        key: [] for key, (field, _) in _observables(first, leaves).items() if is_large(field.array)
+    }
     for part in itertools.chain([first], rest):
         _require_like(first, part)
         for key, (field, following) in _observables(part, leaves).items():
-            if key in writers:
+            if key in cameras:
+                cameras[key].append((field.array, _frame_numbers(part, field)))
+            elif key in writers:
                 _write_observations(part, field, following, writers[key])
         _write_steps(part, spaces, writers)
-    columns = {key: writer.finish() for key, writer in writers.items()}
+    columns: dict[str, Any] = {
+        key: FrameColumn.join(cameras[key], writer.dtype) if key in cameras else writer.finish()
+        for key, writer in writers.items()
+    }
     kept = {leaf: columns.pop(key) for leaf in infos if (key := leaf.key("info")) in columns}
     unfinished = columns.pop("unfinished")
     if unused := [x.label for x in infos if not x.categories and x.path not in first.observations]:
@@ -69,16 +75,10 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
         spaces, action=with_bounds(spaces.action, low, high), episode_length=_limit(columns)
     )
     has_rewards = first.rewards is not None
-    table = Table(format, spaces, columns, has_rewards, infos=kept, unfinished=unfinished)
+    table = Table(format, spaces, columns, has_rewards, unfinished, infos=kept)
     if first.action_leaves:
         return fit_actions(table, first.action_leaves, str(source), "its action space")
     return mark_normalized(table) if first.normalized_actions else table
-
-
-def column_writers(spaces: Spaces, pixels: bool = True, **others: Any) -> dict[str, ColumnWriter]:
-    """`others` are further columns, each with its shape and type."""
-    layout = spaces.columns | others
-    return writers_for({key: row for key, row in layout.items() if pixels or row[1] != "uint8"})
 
 
 def _observables(part: Episodes, leaves: dict[str, Leaf]) -> dict[str, tuple[Field, Field | None]]:
@@ -145,7 +145,7 @@ def _require_like(first: Episodes, part: Episodes) -> None:
             )
 
 
-def _write_steps(part: Episodes, spaces: Spaces, writers: dict[str, Any]) -> None:
+def _write_steps(part: Episodes, spaces: Spaces, writers: dict[str, ColumnWriter]) -> None:
     """Adds N + E rows to the actions, the rewards and the flags."""
     _write_outcomes(part, [part.actions[leaf.path] for leaf in spaces.action], writers["action"])
     rewards = part.rewards
@@ -184,14 +184,16 @@ def _write_outcomes(part: Episodes, fields: Sequence[Field], writer: ColumnWrite
         writer.append(np.zeros((empty, *writer.shape)))
 
 
+def _frame_numbers(part: Episodes, field: Field) -> Array:
+    """Each row's frame. Without final observations, the last of each episode repeats."""
+    numbers, last = np.arange(len(field)), np.cumsum(part.lengths) - 1
+    return numbers if part.includes_final else np.insert(numbers, last, last)
+
+
 def _write_observations(
-    part: Episodes, field: Field, following: Field | None, writer: ColumnWriter | FrameWriter
+    part: Episodes, field: Field, following: Field | None, writer: ColumnWriter
 ) -> None:
     last = np.cumsum(part.lengths) - 1
-    if isinstance(writer, FrameWriter):
-        numbers = np.arange(len(field))
-        writer.add(field.array, numbers if part.includes_final else np.insert(numbers, last, last))
-        return
     writer.reserve(len(field), field)
     for slab in slabs(field.shape):
         rows = field.read(slab)

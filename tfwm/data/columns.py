@@ -4,14 +4,15 @@ import contextlib
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import IO
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.rows import Array
+from tfwm.core.spaces import Spaces
 
 SLAB_VALUES = 2**22
 SPILL_BYTES = 256 * 2**20
@@ -87,16 +88,13 @@ def writing_temporary(what: str) -> Iterator[None]:
         ) from error
 
 
-def row_bytes(shape: tuple[int, ...], dtype: str) -> int:
-    return math.prod(shape) * np.dtype(dtype).itemsize
-
-
-def writers_for(layout: Mapping[str, tuple[tuple[int, ...], str]]) -> dict[str, ColumnWriter]:
-    """A writer for each shape and type. However many they are, they share `SPILL_BYTES`."""
-    total = sum(row_bytes(*column) for column in layout.values())
-    return {
-        key: ColumnWriter(*column, row_bytes(*column) / total) for key, column in layout.items()
+def column_writers(spaces: Spaces, pixels: bool = True, **others: Any) -> dict[str, ColumnWriter]:
+    """They share `SPILL_BYTES`. `others` are further columns, each with its shape and type."""
+    layout = {key: x for key, x in (spaces.columns | others).items() if pixels or x[1] != "uint8"}
+    sizes = {
+        key: math.prod(shape) * np.dtype(kind).itemsize for key, (shape, kind) in layout.items()
     }
+    return {key: ColumnWriter(*layout[key], sizes[key] / sum(sizes.values())) for key in layout}
 
 
 def map_column(

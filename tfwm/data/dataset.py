@@ -5,18 +5,19 @@ import functools
 import logging
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from tfwm.core.errors import UsageError, suggest
-from tfwm.core.rows import Rows, index_rows
+from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces, bounds
 from tfwm.data.action_fitting import action_mismatch, fit_actions, with_bounds
 from tfwm.data.assemble import assemble
 from tfwm.data.columns import slabs
+from tfwm.data.episodes import from_transitions
 from tfwm.data.frame_cache import cache_column, uncached
 from tfwm.data.lengths import Lengths
 from tfwm.data.observations import fit_observations
@@ -24,7 +25,7 @@ from tfwm.data.pooling import pool
 from tfwm.data.readers import arrays
 from tfwm.data.table import Table
 from tfwm.data.windows import sample_windows
-from tfwm.envs.gym_spaces import label, observation_leaf, select_leaves
+from tfwm.envs.gym_spaces import action_leaves, label, observation_leaf, select_leaves
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import load_reward
 
@@ -64,9 +65,17 @@ class Dataset:
             next_observations: Like `observations`; it supplies each episode's final observation.
             action_space: A Gymnasium space. Without it, the actions' extremes are their bounds.
         """
-        episodes = arrays.read(
-            observations, actions, rewards, terminals, timeouts, next_observations, action_space
+        following = next_observations
+        episodes = from_transitions(
+            arrays.tree("observations", observations),
+            arrays.tree("actions", actions),
+            None if rewards is None else arrays.field("rewards", rewards),
+            None if terminals is None else arrays.field("terminals", terminals),
+            None if timeouts is None else arrays.field("timeouts", timeouts),
+            None if following is None else arrays.tree("next_observations", following),
         )
+        if action_space is not None:
+            episodes = dataclasses.replace(episodes, action_leaves=action_leaves(action_space))
         return cls(assemble([episodes], "arrays", arrays.SOURCE))
 
     @property
@@ -257,3 +266,27 @@ def _checksum(dataset: Dataset) -> int:
 def merge(datasets: Sequence[Dataset]) -> Dataset:
     """The episodes of all, within the widest action bounds. It has rewards only if all do."""
     return datasets[0] if len(datasets) == 1 else Dataset(pool([x._table for x in datasets]))
+
+
+def longest_segment(dataset: Dataset) -> int:
+    """The most real observations in one episode."""
+    return int(_ages(dataset).max()) + 1
+
+
+def find_segments(dataset: Dataset, length: int, most: int) -> Array:
+    """[N, length] row numbers, evenly spread. No segment crosses a reset or ends in padding."""
+    ends = np.flatnonzero(_ages(dataset) >= length - 1)
+    chosen = np.linspace(0, len(ends) - 1, min(most, len(ends))).astype(int)
+    return ends[chosen, None] + np.arange(1 - length, 1)
+
+
+def read_segments(dataset: Dataset, rows: Array, keys: Iterable[str]) -> Rows:
+    table = dataset._table
+    return {key: table.columns[key][table.locate(rows)] for key in keys}
+
+
+def _ages(dataset: Dataset) -> Array:
+    """How many steps into its episode each row is; -1 for padding."""
+    rows, column = np.arange(len(dataset)), dataset._table.column
+    ages = rows - np.maximum.accumulate(np.where(column("is_first"), rows, 0))
+    return np.where(column("is_padding"), -1, ages)

@@ -107,20 +107,6 @@ def _whole_column(frames: Any) -> FrameColumn:
     return FrameColumn((part,), np.arange(frames.shape[0]), frames.dtype)
 
 
-class FrameWriter:
-    """Gathers a `FrameColumn`, as a `ColumnWriter` does an array."""
-
-    def __init__(self, dtype: str) -> None:
-        self._dtype = dtype
-        self._pieces: list[tuple[LazyFrames, Array]] = []
-
-    def add(self, frames: LazyFrames, numbers: Array) -> None:
-        self._pieces.append((frames, numbers))
-
-    def finish(self) -> Any:
-        return FrameColumn.join(self._pieces, self._dtype)
-
-
 def is_large(array: Any) -> bool:
     """Whether a field's array is frames that are better left in their file."""
     return isinstance(array, LazyFrames) and math.prod(array.shape[1:3]) > SMALL_PIXELS

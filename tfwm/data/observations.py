@@ -1,7 +1,7 @@
 """Puts recorded observations in the terms of a task's observation space."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,8 +10,26 @@ from tfwm.core.rows import Array
 from tfwm.core.spaces import Leaf
 from tfwm.data.action_fitting import outline
 from tfwm.data.columns import map_column
-from tfwm.data.instructions import is_instruction, task_numbers
+from tfwm.data.fields import FieldPath
 from tfwm.data.table import Table
+
+MOST_TASKS = 1024  # Each is an input of the network.
+
+
+def task_leaf(path: FieldPath, texts: Mapping[int, str]) -> Leaf:
+    """A choice among the tasks with these numbers. Numbers between them have no text."""
+    low, high = min(texts), max(texts)
+    categories = tuple(texts.get(number, "") for number in range(low, high + 1))
+    return Leaf(path, "discrete", (), "int64", (float(low),), (float(high),), categories=categories)
+
+
+def task_numbers(leaf: Leaf) -> dict[str, int]:
+    return {text: number for number, text in enumerate(leaf.categories, int(leaf.low[0])) if text}
+
+
+def is_instruction(leaf: Leaf) -> bool:
+    """Whether it says which task an episode shows: a number for its text, or an embedding of it."""
+    return bool(leaf.categories) or leaf.label.endswith("language_embedding")
 
 
 def fit_observations(table: Table, leaves: Sequence[Leaf], name: str, owner: str) -> Table:

@@ -10,11 +10,15 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Spaces, bounds
 from tfwm.data.action_fitting import with_bounds
-from tfwm.data.assemble import column_writers
-from tfwm.data.columns import slabs
+from tfwm.data.columns import column_writers, slabs
 from tfwm.data.frames import FrameColumn
-from tfwm.data.instructions import MOST_TASKS, is_instruction, task_leaf, task_numbers
-from tfwm.data.observations import fit_observations
+from tfwm.data.observations import (
+    MOST_TASKS,
+    fit_observations,
+    is_instruction,
+    task_leaf,
+    task_numbers,
+)
 from tfwm.data.table import Table
 
 log = logging.getLogger("tfwm")

@@ -17,23 +17,23 @@ class Table:
     A column of large camera frames is a `FrameColumn`, which holds none of them.
 
     Attributes:
+        unfinished: For each stored row, whether only part of its episode was recorded.
         order: The stored rows that belong to the dataset, in sequence; None for all, as stored.
             It lets parts and rearrangements of a dataset share its images.
         normalized_actions: Whether the actions have yet to be put in a task's units: they are in
             [-1, 1], or are choices counted from 0.
         infos: Columns that the format does not call observations, such as labels and a simulator's
             state. They are observed only by a task or an agent that has them.
-        unfinished: For each stored row, whether only part of its episode was recorded.
     """
 
     format: str
     spaces: Spaces
     columns: dict[str, Any]
     has_rewards: bool
+    unfinished: Array
     order: Array | None = None
     normalized_actions: bool = False
     infos: dict[Leaf, Array] = dataclasses.field(default_factory=dict)
-    unfinished: Array | None = None
 
     def __len__(self) -> int:
         return len(self.columns["is_first"] if self.order is None else self.order)
@@ -49,8 +49,6 @@ class Table:
     @property
     def is_unfinished(self) -> Array:
         """`unfinished` in sequence."""
-        if self.unfinished is None:
-            return np.zeros(len(self), bool)
         return self.unfinished if self.order is None else self.unfinished[self.order]
 
     @property

@@ -44,9 +44,8 @@ class Recorder:
     def legal(self, action: Array) -> Array:
         """The nearest action in the space to float32 [A], with no choice that the mask forbids."""
         action = self._spaces.flatten_action(self._spaces.nest_action(action))
-        return (
-            self.mask.legal(action, [self._episode, self._episode_frames]) if self.mask else action
-        )
+        seed = [self._episode, self._episode_frames]
+        return self.mask.legal(action, seed) if self.mask else action
 
     def may_repeat(self, native: Any) -> bool:
         return not (self.mask and self.mask.forbidden(self._spaces.flatten_action(native)).size)

@@ -1,7 +1,6 @@
 """A reward function of the user's, in place of the task's own."""
 
 import inspect
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -45,4 +44,4 @@ def read_reward(value: object, source: str) -> float:
 
 def is_storable(reward: float) -> bool:
     """Whether a reward is still finite as a float32."""
-    return math.isfinite(reward) and abs(reward) < 3.4e38
+    return abs(reward) < 3.4e38

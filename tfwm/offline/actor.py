@@ -1,7 +1,6 @@
 """What diffusion and flow models of the data's action chunks have in common."""
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -13,8 +12,7 @@ from tfwm.nn.scope import Scope
 from tfwm.offline.anchor import Anchor, Frame
 from tfwm.offline.examples import Decisions
 from tfwm.offline.latency import Prefix
-from tfwm.offline.residual import ResidualMLP
-from tfwm.offline.trained import Trained
+from tfwm.offline.residual import ResidualMLP, trained_mlp
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
@@ -29,23 +27,16 @@ class Actor(tf.Module, abc.ABC):
     """Turns normal noise into chunks like the data's, given the observation."""
 
     def __init__(
-        self, scope: Scope, config: Config, shapes: Shapes, own: DiffusionConfig | FlowConfig
+        self, scope: Scope, config: Config, shapes: Shapes, section: DiffusionConfig | FlowConfig
     ) -> None:
         super().__init__()
         self.execution, self.latency = scope.execution, config.offline.latency
         self.action_size, self.size = shapes.action, config.offline.chunk * shapes.action
-        build = functools.partial(
-            ResidualMLP,
-            shapes=shapes,
-            config=config,
-            inputs=self.size * (2 if self.latency else 1) + TIME_FEATURES,
-            outputs=self.size,
-            units=own.units,
-            blocks=own.blocks,
-            expansion=own.expansion,
-            dropout=own.dropout,
+        inputs = self.size * (2 if self.latency else 1) + TIME_FEATURES
+        layout = {"expansion": section.expansion, "dropout": section.dropout}
+        self.network = trained_mlp(
+            scope, config, shapes, section, inputs=inputs, outputs=self.size, **layout
         )
-        self.network = Trained(scope, build, config, lr=own.lr, decay=own.average)
         self.anchor = None
         if config.offline.relative and shapes.vector:
             self.anchor = Anchor(scope / "anchor", config, shapes)

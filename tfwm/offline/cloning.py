@@ -1,50 +1,49 @@
 """Behaviour cloning with Diffusion Policy (Chi et al. 2023, arXiv:2303.04137), or with a flow."""
 
+import functools
+
 import tensorflow as tf
 
-from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
+from tfwm.contracts import Batch, Controller, Metrics, Mode, Observation, Shapes
 from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
-from tfwm.offline.action_chunks import chunk_controller
-from tfwm.offline.actor import Actor
 from tfwm.offline.diffusion import DiffusionActor
-from tfwm.offline.examples import augment, decisions
+from tfwm.offline.examples import decisions
 from tfwm.offline.flow import FlowActor
 from tfwm.offline.latency import Prefix, late_controller
+from tfwm.offline.learner import ChunkLearner
 from tfwm.ops.noise import Noise
 
 
-class Cloning(Learner):
-    def __init__(self, actor: Actor, config: Config, shapes: Shapes) -> None:
-        super().__init__()
-        self.actor, self.config, self.shapes = actor, config.offline, shapes
-        self.window = Window(config.offline.chunk + 1, observed=(0,))
+class Cloning(ChunkLearner):
+    allows_latency = True
+    make_actor: type[DiffusionActor | FlowActor]
 
-    def update(self, batch: Batch, noise: Noise) -> Metrics:
-        batch = augment(batch, noise.split("shift"), self.config.observation_noise)
+    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
+        super().__init__(config, shapes)
+        self.actor = self.make_actor(scope / "actor", config, shapes)
+
+    def learn(self, batch: Batch, noise: Noise) -> Metrics:
         return self.actor.update(decisions(batch), noise)
 
     def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
         return self.actor.error(decisions(batch), noise)
 
-    def controller(self, mode: Mode) -> Controller:
+    def predict(
+        self, mode: Mode, observation: Observation, noise: Noise, prefix: Prefix | None = None
+    ) -> tf.Tensor:
         """Every mode draws one sample: these models have no best action to offer."""
+        return self.actor.sample(observation, 1, noise, prefix)[:, 0]
 
-        def predict(
-            observation: Observation, noise: Noise, prefix: Prefix | None = None
-        ) -> tf.Tensor:
-            return self.actor.sample(observation, 1, noise, prefix)[:, 0]
-
-        if self.config.latency:
-            return late_controller(predict, self.shapes, self.config)
-        return chunk_controller(predict, self.shapes, self.config.execute)
+    def controller(self, mode: Mode) -> Controller:
+        if self.offline.latency:
+            return late_controller(functools.partial(self.predict, mode), self.shapes, self.offline)
+        return super().controller(mode)
 
 
 class DiffusionBC(Cloning):
-    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
-        super().__init__(DiffusionActor(scope / "actor", config, shapes), config, shapes)
+    make_actor = DiffusionActor
 
 
 class FlowBC(Cloning):
-    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
-        super().__init__(FlowActor(scope / "actor", config, shapes), config, shapes)
+    make_actor = FlowActor

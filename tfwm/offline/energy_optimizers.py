@@ -19,16 +19,12 @@ from tfwm.ops.noise import Noise
 class EnergyOptimizer(abc.ABC):
     """How to train and search an energy over chunks of `size` entries."""
 
-    auto_counter_examples: int
-    auto_samples: int
+    auto_counts: tuple[int, int]  # Of counter-examples, and of samples.
 
     def __init__(self, config: Config, shapes: Shapes) -> None:
-        self.config = own = config.ibc
+        self.config = config.ibc
         self.shapes, self.size = shapes, config.offline.chunk * shapes.action
-        self.samples = self.auto_samples if own.samples == "auto" else own.samples
-        self.counter_examples = (
-            self.auto_counter_examples if own.counter_examples == "auto" else own.counter_examples
-        )
+        self.counter_examples, self.samples = search.candidate_counts(config.ibc, *self.auto_counts)
 
     @property
     def inputs(self) -> int:
@@ -51,7 +47,7 @@ class EnergyOptimizer(abc.ABC):
 class DerivativeFree(EnergyOptimizer):
     """Uniform candidates, resampled. They cover only a few dimensions, but may hold choices."""
 
-    auto_counter_examples, auto_samples = 32, 256
+    auto_counts = 32, 256
 
     def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
         return tf.concat([chunk[:, None], self._uniform(noise, self.counter_examples)], 1)
@@ -72,7 +68,7 @@ class Autoregressive(EnergyOptimizer):
     One network serves all entries: it is told which is in question, and sees none after it.
     """
 
-    auto_counter_examples, auto_samples = 32, 128
+    auto_counts = 32, 128
 
     @property
     def inputs(self) -> int:
@@ -90,10 +86,10 @@ class Autoregressive(EnergyOptimizer):
             def conditional(values: tf.Tensor) -> tf.Tensor:
                 return energy(self._question(chunk, entry, values))
 
-            own = noise.split(entry)
-            start = search.uniform(own.split("start"), self.samples, 1)
-            found = search.derivative_free(conditional, start, self.config.rounds, own)
-            value = search.choose(conditional, found, own.split("choice"), sample=sample)
+            entry_noise = noise.split(entry)
+            start = search.uniform(entry_noise.split("start"), self.samples, 1)
+            found = search.derivative_free(conditional, start, self.config.rounds, entry_noise)
+            value = search.choose(conditional, found, entry_noise.split("choice"), sample=sample)
             return chunk + value * tf.one_hot(entry, self.size)
 
         return repeat(settle, tf.zeros([tf.shape(noise.keys)[0], self.size]), self.size)
@@ -112,7 +108,7 @@ class Autoregressive(EnergyOptimizer):
 class Langevin(EnergyOptimizer):
     """Follows the energy's gradient, both to act and to find hard counter-examples."""
 
-    auto_counter_examples, auto_samples = 8, 64
+    auto_counts = 8, 64
 
     def contrast(self, energy: Energy, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
         found = self._explore(energy, self.counter_examples, noise, self.config.langevin_noise)
@@ -129,10 +125,8 @@ class Langevin(EnergyOptimizer):
         found = self._explore(energy, self.samples, noise, std)
         if config.polish_rate:
             # The penalty keeps gradients weaker than the noise, so the first chain ends scattered.
-            own = noise.split("polish")
-            found = self._chain(
-                energy, found, own, rate=config.polish_rate, std=config.polish_noise
-            )
+            rate, std = config.polish_rate, config.polish_noise
+            found = self._chain(energy, found, noise.split("polish"), rate=rate, std=std)
         return search.choose(energy, found, noise.split("choice"), sample=sample)
 
     def _explore(self, energy: Energy, count: int, noise: Noise, std: float) -> tf.Tensor:

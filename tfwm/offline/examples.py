@@ -66,7 +66,6 @@ def augment(batch: Batch, noise: Noise, std: float) -> Batch:
         shifted = [random_shift(frame, noise.split(row)) for row, frame in enumerate(frames)]
         observation["image"] = tf.stack(shifted, 1)
     if std and "vector" in observation:
-        observation["vector"] += std * noise.split("vector").normal(
-            *observation["vector"].shape[1:]
-        )
+        shape = observation["vector"].shape[1:]
+        observation["vector"] += std * noise.split("vector").normal(*shape)
     return batch._replace(observation=observation)

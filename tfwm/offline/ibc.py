@@ -4,52 +4,35 @@ A network gives each pair of observation and action an energy, and the policy se
 action of least energy.
 """
 
-import functools
-
 import tensorflow as tf
 
-from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
+from tfwm.contracts import Batch, Learner, Metrics, Mode, Observation, Shapes
 from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
-from tfwm.offline.action_chunks import chunk_controller
 from tfwm.offline.energy_optimizers import energy_optimizer
-from tfwm.offline.examples import Decisions, augment, decisions
-from tfwm.offline.latency import refuse_latency
+from tfwm.offline.examples import Decisions, decisions
+from tfwm.offline.learner import ChunkLearner
 from tfwm.offline.ranking import RankingIBC
-from tfwm.offline.residual import ResidualMLP, SpectralDense
+from tfwm.offline.residual import ResidualMLP, SpectralDense, trained_mlp
 from tfwm.offline.search import Energy
-from tfwm.offline.trained import Trained
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
 
 def make_ibc(scope: Scope, config: Config, shapes: Shapes) -> Learner:
-    refuse_latency(config)
     return (RankingIBC if config.ibc.optimizer == "ranking" else IBC)(scope, config, shapes)
 
 
-class IBC(Learner):
+class IBC(ChunkLearner):
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
-        super().__init__()
-        own = config.ibc
-        self.execution, self.shapes, self.offline = scope.execution, shapes, config.offline
-        self.window = Window(config.offline.chunk + 1, observed=(0,))
-        self.search = energy_optimizer(config, shapes)
-        build = functools.partial(
-            ResidualMLP,
-            shapes=shapes,
-            config=config,
-            inputs=self.search.inputs,
-            outputs=1,
-            units=own.units,
-            blocks=own.blocks,
-            spectral=own.spectral_norm,
-        )
-        self.energy = Trained(scope / "energy", build, config, lr=own.lr, decay=own.average)
+        super().__init__(config, shapes)
+        self.execution, self.search = scope.execution, energy_optimizer(config, shapes)
+        layout = {"inputs": self.search.inputs, "outputs": 1, "spectral": config.ibc.spectral_norm}
+        self.energy = trained_mlp(scope / "energy", config, shapes, config.ibc, **layout)
         self.spectral = [part for part in self.energy.submodules if isinstance(part, SpectralDense)]
 
-    def update(self, batch: Batch, noise: Noise) -> Metrics:
-        data = decisions(augment(batch, noise.split("shift"), self.offline.observation_noise))
+    def learn(self, batch: Batch, noise: Noise) -> Metrics:
+        data = decisions(batch)
         with tf.GradientTape() as tape:
             context = self.energy.live.context(data.observation)
             with tape.stop_recording():  # Counter-examples are constants.
@@ -68,16 +51,13 @@ class IBC(Learner):
         contrast = self._contrast(network, context, data, noise)
         return self._losses(network, context, contrast, data)["info_nce"]
 
-    def controller(self, mode: Mode) -> Controller:
+    def predict(self, mode: Mode, observation: Observation, noise: Noise) -> tf.Tensor:
         network = self.energy.ema
 
         def minimize(context: tf.Tensor, noise: Noise) -> tf.Tensor:
             return self.search.minimize(_given(network, context), noise, sample=mode != "evaluate")
 
-        def predict(observation: Observation, noise: Noise) -> tf.Tensor:
-            return self.execution.region(minimize)(network.context(observation), noise)
-
-        return chunk_controller(predict, self.shapes, self.offline.execute)
+        return self.execution.region(minimize)(network.context(observation), noise)
 
     def _contrast(
         self, network: ResidualMLP, context: tf.Tensor, data: Decisions, noise: Noise

@@ -4,30 +4,17 @@ The critics learn from the data's actions alone, and the actor only imitates the
 improves on the data by choosing among the actor's samples.
 """
 
-import functools
-
 import tensorflow as tf
 
-from tfwm.contracts import (
-    Batch,
-    Controller,
-    Learner,
-    Metrics,
-    Mode,
-    Observation,
-    Shapes,
-    Update,
-    Window,
-)
+from tfwm.contracts import Batch, Metrics, Mode, Observation, Shapes, Update
 from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline import objectives
-from tfwm.offline.action_chunks import chunk_controller, nearest_valid_chunks, pick
-from tfwm.offline.critics import ChunkQ, Value
+from tfwm.offline.action_chunks import nearest_valid_chunks, pick
+from tfwm.offline.critics import QLearner, Value
 from tfwm.offline.diffusion import DiffusionActor
-from tfwm.offline.examples import Decisions, Outcomes, augment, decisions, outcomes
-from tfwm.offline.latency import refuse_latency
-from tfwm.offline.trained import Trained, scheduled_optimizer
+from tfwm.offline.examples import Decisions, decisions
+from tfwm.offline.trained import scheduled_optimizer
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
@@ -39,57 +26,38 @@ _OBJECTIVES = {
 }
 
 
-class IDQL(Learner):
-    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
-        super().__init__()
-        refuse_latency(config)
-        self.config = own = config.idql
-        self.shapes, self.offline = shapes, config.offline
-        self.value_loss, self.resampling = _OBJECTIVES[own.loss]
-        self.greed = own.sharpness if own.loss == "exponential" else own.expectile
-        self.window = Window(config.offline.chunk + 1, observed=(0, self.offline.execute))
-        self.actor = DiffusionActor(scope / "actor", config, shapes)
-        widths = [own.units] * own.layers
-        self.value = Value(scope / "value", config, shapes, widths)
-        self.value_optimizer = scheduled_optimizer(scope / "value", self.value, own.lr, config)
-        build = functools.partial(ChunkQ, config=config, shapes=shapes, widths=widths)
-        self.q = Trained(scope / "q", build, config, lr=own.lr, decay=1 - own.target_rate)
+class IDQL(QLearner):
+    make_actor = DiffusionActor
 
-    def update(self, batch: Batch, noise: Noise) -> Update:
-        batch = augment(batch, noise.split("shift"), self.offline.observation_noise)
-        data, result = self._examples(batch)
+    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
+        super().__init__(scope, config, shapes, config.idql)
+        self.config = idql = config.idql
+        self.value_loss, self.resampling = _OBJECTIVES[idql.loss]
+        self.greed = idql.sharpness if idql.loss == "exponential" else idql.expectile
+        self.value = Value(scope / "value", config, shapes, [idql.units] * idql.layers)
+        self.value_optimizer = scheduled_optimizer(scope / "value", self.value, idql.lr, config)
+
+    def learn(self, batch: Batch, noise: Noise) -> Update:
+        data = decisions(batch)
         metrics = self._update_value(data)
-        target = self._target(result)
+        target, valid = self.target(batch, noise)
         with tf.GradientTape() as tape:
-            loss, errors = self.q.live.loss(data, target, result.valid)
+            loss, errors = self.q_loss(data, target, valid)
         return Update(metrics | self.q.step(tape, loss) | self.actor.update(data, noise), errors)
 
-    def error(self, batch: Batch, noise: Noise) -> tf.Tensor:
-        """The Bellman error plus the actor's, since either can over-fit."""
-        data, result = self._examples(batch)
-        bellman, _ = self.q.live.loss(data, self._target(result), result.valid)
-        return bellman + self.actor.error(data, noise)
-
-    def controller(self, mode: Mode) -> Controller:
+    def predict(self, mode: Mode, observation: Observation, noise: Noise) -> tf.Tensor:
         config = self.config
+        samples = self.actor.sample(observation, config.samples, noise)
+        chunks = nearest_valid_chunks(self.shapes, samples)
+        scores = self._score(observation, chunks)
+        if mode == "evaluate" or config.explore == "argmax":
+            return pick(chunks, tf.argmax(scores, 1, tf.int32))
         greed = self.greed if config.resample_weight == "auto" else config.resample_weight
+        weights = self.resampling(scores - self.value(observation)[:, None], greed)
+        return pick(chunks, noise.split("choice").choice(weights))
 
-        def predict(observation: Observation, noise: Noise) -> tf.Tensor:
-            samples = self.actor.sample(observation, config.samples, noise)
-            chunks = nearest_valid_chunks(self.shapes, samples)
-            scores = self._score(observation, chunks)
-            if mode == "evaluate" or config.explore == "argmax":
-                return pick(chunks, tf.argmax(scores, 1, tf.int32))
-            weights = self.resampling(scores - self.value(observation)[:, None], greed)
-            return pick(chunks, noise.split("choice").choice(weights))
-
-        return chunk_controller(predict, self.shapes, self.offline.execute)
-
-    def _examples(self, batch: Batch) -> tuple[Decisions, Outcomes]:
-        result = outcomes(
-            batch, self.offline.execute, self.shapes.discounts[0], self.offline.reward_shift
-        )
-        return decisions(batch), result
+    def next_value(self, observation: Observation, noise: Noise) -> tf.Tensor:
+        return self.value(observation)
 
     def _score(self, observation: Observation, chunks: tf.Tensor) -> tf.Tensor:
         """[B, N], the lower of the two target networks."""
@@ -101,7 +69,3 @@ class IDQL(Learner):
             value = self.value(data.observation)
             loss = masked_mean(self.value_loss(score - value, self.greed), data.valid)
         return self.value_optimizer.step(tape, loss) | {"value/mean": tf.reduce_mean(value)}
-
-    def _target(self, result: Outcomes) -> tf.Tensor:
-        value = self.value(result.observation)
-        return objectives.bellman_target(result.reward, result.discount, value)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfwm.contracts import Controller, Observation, Shapes
-from tfwm.core.config.schema import Config, OfflineConfig
-from tfwm.core.errors import UsageError
+from tfwm.core.config.schema import OfflineConfig
 from tfwm.offline.action_chunks import ChunkCarry, chunk_controller, pick
 from tfwm.ops.noise import Noise
 
@@ -71,11 +70,3 @@ def late_controller(
         return action, LateCarry(rest, sent, tf.minimum(carry.count + 1, latency))
 
     return Controller(initial, act, latency)
-
-
-def refuse_latency(config: Config) -> None:
-    if config.offline.latency:
-        raise UsageError(
-            f"offline.latency is {config.offline.latency}, which {config.method} cannot allow "
-            "for. Use flow_bc or diffusion_bc, or set it to 0."
-        )

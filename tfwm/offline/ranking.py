@@ -6,51 +6,92 @@ network f only learns where the proposal is wrong.
 """
 
 import functools
+import math
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfwm.contracts import Batch, Controller, Learner, Metrics, Mode, Observation, Shapes, Window
+from tfwm.contracts import Batch, Metrics, Mode, Observation, Shapes
 from tfwm.core.config.schema import Config
+from tfwm.nn.encoders import make_encoder
+from tfwm.nn.layers import ACTIVATIONS, Dense, Output, Style
 from tfwm.nn.scope import Scope
-from tfwm.offline.action_chunks import chunk_controller, nearest_valid_chunks, pick
-from tfwm.offline.examples import Decisions, augment, decisions
+from tfwm.offline.action_chunks import nearest_valid_chunks, pick
+from tfwm.offline.examples import Decisions, decisions
+from tfwm.offline.learner import ChunkLearner
 from tfwm.offline.objectives import info_nce
-from tfwm.offline.proposal import Mixture, Proposal
-from tfwm.offline.residual import ResidualMLP
+from tfwm.offline.residual import Block, ResidualMLP, trained_mlp
+from tfwm.offline.search import candidate_counts
 from tfwm.offline.trained import Trained
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import masked_mean
 
-_COUNTER_EXAMPLES, _SAMPLES = 8, 64
+_MIN_STD = 0.01  # A demonstrator without noise would drive the likelihood to infinity.
 
 
-class RankingIBC(Learner):
+class Mixture(NamedTuple):
+    """K normals for each row, with independent entries."""
+
+    logits: tf.Tensor  # [B, K]
+    means: tf.Tensor  # [B, K, D]
+    stds: tf.Tensor  # [B, K, D]
+
+    def log_density(self, x: tf.Tensor) -> tf.Tensor:
+        """[B, N, D] to [B, N]."""
+        errors = (x[:, :, None] - self.means[:, None]) / self.stds[:, None]
+        heights = tf.nn.log_softmax(self.logits) - tf.reduce_sum(tf.math.log(self.stds), -1)
+        parts = heights[:, None] - 0.5 * tf.reduce_sum(tf.square(errors), -1)
+        return tf.reduce_logsumexp(parts, -1) - 0.5 * x.shape[-1] * math.log(2 * math.pi)
+
+    def sample(self, count: int, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        """Draws [B, count, D], and the means of the normals that they come from."""
+        weights = tf.tile(tf.nn.softmax(self.logits)[:, None], [1, count, 1])
+        index = noise.split("component").choice(weights)
+        errors = noise.split("error").normal(count, self.means.shape[-1])
+        means = pick(self.means, index)
+        return means + pick(self.stds, index) * errors, means
+
+
+class Proposal(tf.Module):
+    """A learned sampler of action chunks: a mixture of normals, given the observation."""
+
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
-        own, sampler = config.ibc, config.proposal
-        self.shapes, self.offline = shapes, config.offline
-        self.window = Window(config.offline.chunk + 1, observed=(0,))
-        self.samples = _SAMPLES if own.samples == "auto" else own.samples
-        self.counter_examples = (
-            _COUNTER_EXAMPLES if own.counter_examples == "auto" else own.counter_examples
-        )
-        propose = functools.partial(Proposal, config=config, shapes=shapes)
-        self.proposal = Trained(
-            scope / "proposal", propose, config, lr=sampler.lr, decay=own.average
-        )
-        correct = functools.partial(
-            ResidualMLP,
-            shapes=shapes,
-            config=config,
-            inputs=config.offline.chunk * shapes.action,
-            outputs=1,
-            units=own.units,
-            blocks=own.blocks,
-        )
-        self.energy = Trained(scope / "energy", correct, config, lr=own.lr, decay=own.average)
+        section, style = config.proposal, Style.of(config.network)
+        self.shape = (section.components, config.offline.chunk * shapes.action)
+        entries, units = math.prod(self.shape), section.units
+        self.encoder = make_encoder(scope / "encoder", config, shapes)
+        self.embed = Dense(scope / "in", self.encoder.size, units, style.init)
+        self.blocks = [Block(scope / i, units, units, style, Dense) for i in range(section.blocks)]
+        self.activation = ACTIVATIONS[style.activation]
+        self.logits = Output(scope / "logits", units, section.components, style.init, gain=0.1)
+        self.stds = Output(scope / "stds", units, entries, style.init, gain=0.1)
+        self.means = Output(scope / "means", units, entries, style.init, gain=0.1)
+        # Set points often follow the observation linearly, which hidden layers only approximate.
+        self.linear = Output(scope / "linear", self.encoder.size, entries, style.init, gain=0.1)
 
-    def update(self, batch: Batch, noise: Noise) -> Metrics:
-        data = decisions(augment(batch, noise.split("shift"), self.offline.observation_noise))
+    def __call__(self, observation: Observation) -> Mixture:
+        features = self.encoder(observation)
+        x = self.embed(features)
+        for block in self.blocks:
+            x += block(x)
+        x = self.activation(x)
+        means, stds = self.means(x) + self.linear(features), _MIN_STD + tf.sigmoid(self.stds(x))
+        return Mixture(self.logits(x), *(tf.reshape(y, [-1, *self.shape]) for y in (means, stds)))
+
+
+class RankingIBC(ChunkLearner):
+    def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
+        super().__init__(config, shapes)
+        self.counter_examples, self.samples = candidate_counts(config.ibc, 8, 64)
+        build = functools.partial(Proposal, config=config, shapes=shapes)
+        lr, decay = config.proposal.lr, config.ibc.average
+        self.proposal = Trained(scope / "proposal", build, config, lr=lr, decay=decay)
+        layout = {"inputs": config.offline.chunk * shapes.action, "outputs": 1}
+        self.energy = trained_mlp(scope / "energy", config, shapes, config.ibc, **layout)
+
+    def learn(self, batch: Batch, noise: Noise) -> Metrics:
+        data = decisions(batch)
         with tf.GradientTape() as tape:
             mixture = self.proposal.live(data.observation)
             loss = _likelihood_loss(mixture, data)
@@ -65,22 +106,16 @@ class RankingIBC(Learner):
         ranking = self._ranking_loss(self.energy.ema, mixture, data, noise)
         return _likelihood_loss(mixture, data) + ranking
 
-    def controller(self, mode: Mode) -> Controller:
+    def predict(self, mode: Mode, observation: Observation, noise: Noise) -> tf.Tensor:
         """Resamples the proposal's draws by exp(-f), which makes them draws from exp(-E).
 
         Evaluation leaves out the chosen draw's noise. It does not take the least energy: the
         narrowest peak of people's actions is to keep still, and a policy would stay there.
         """
-
-        def predict(observation: Observation, noise: Noise) -> tf.Tensor:
-            drawn, means = self.proposal.ema(observation).sample(self.samples, noise)
-            chunks = nearest_valid_chunks(self.shapes, drawn)
-            weights = tf.nn.softmax(-_correction(self.energy.ema, observation, chunks))
-            return pick(
-                means if mode == "evaluate" else chunks, noise.split("choice").choice(weights)
-            )
-
-        return chunk_controller(predict, self.shapes, self.offline.execute)
+        drawn, means = self.proposal.ema(observation).sample(self.samples, noise)
+        chunks = nearest_valid_chunks(self.shapes, drawn)
+        weights = tf.nn.softmax(-_correction(self.energy.ema, observation, chunks))
+        return pick(means if mode == "evaluate" else chunks, noise.split("choice").choice(weights))
 
     def _ranking_loss(
         self, network: ResidualMLP, mixture: Mixture, data: Decisions, noise: Noise

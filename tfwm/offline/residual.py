@@ -1,12 +1,16 @@
 """The network of both the denoiser and the energy: a residual MLP, given an observation."""
 
+import functools
+from typing import Any
+
 import tensorflow as tf
 
 from tfwm.contracts import Observation, Shapes
-from tfwm.core.config.schema import Config, Init
+from tfwm.core.config.schema import Config, DiffusionConfig, FlowConfig, IBCConfig, Init
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Output, Style, drop
 from tfwm.nn.scope import Scope
+from tfwm.offline.trained import Trained
 from tfwm.ops.noise import Noise
 
 
@@ -96,3 +100,16 @@ class ResidualMLP(tf.Module):
         for index, block in enumerate(self.blocks):
             x += block(x if noise is None else drop(x, self.dropout, noise.split(index)))
         return self.output(self.activation(x))
+
+
+def trained_mlp(
+    scope: Scope,
+    config: Config,
+    shapes: Shapes,
+    section: DiffusionConfig | FlowConfig | IBCConfig,
+    **layout: Any,
+) -> Trained[ResidualMLP]:
+    """A `ResidualMLP` with the size, the rate and the averaging that `section` asks for."""
+    layout |= {"units": section.units, "blocks": section.blocks}
+    build = functools.partial(ResidualMLP, shapes=shapes, config=config, **layout)
+    return Trained(scope, build, config, lr=section.lr, decay=section.average)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tfwm.core.config.schema import IBCConfig
 from tfwm.core.rows import Array
 from tfwm.nn.loops import repeat
 from tfwm.offline.action_chunks import pick
@@ -16,6 +17,14 @@ Energy: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
 _FIRST_SPREAD = 0.33
 _LAST_RATE = 1e-5
+
+
+def candidate_counts(config: IBCConfig, counter_examples: int, samples: int) -> tuple[int, int]:
+    """Those that `config` sets, and these where it says `auto`."""
+    return (
+        counter_examples if config.counter_examples == "auto" else config.counter_examples,
+        samples if config.samples == "auto" else config.samples,
+    )
 
 
 def uniform(noise: Noise, count: int, size: int) -> tf.Tensor:
@@ -44,9 +53,9 @@ def derivative_free(
     """Resamples and shakes the candidates, less each time. The last round is left to `choose`."""
 
     def step(index: tf.Tensor, loop: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        (candidates, spread), own = loop, noise.split(index)
-        survivors = pick(candidates, resample(tf.nn.softmax(-energy(candidates)), own))
-        shake = own.split("shake").normal(*candidates.shape[1:])
+        (candidates, spread), draws = loop, noise.split(index)
+        survivors = pick(candidates, resample(tf.nn.softmax(-energy(candidates)), draws))
+        shake = draws.split("shake").normal(*candidates.shape[1:])
         return project(survivors + spread * shake), spread / 2
 
     return repeat(step, (candidates, tf.constant(_FIRST_SPREAD)), rounds - 1)[0]

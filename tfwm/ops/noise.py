@@ -67,9 +67,9 @@ def held(counter: tf.Tensor, longest: int) -> Noise:
     octaves = longest.bit_length()
     if octaves == 1:
         return Noise(counter)
-    stretch = Noise(tf.bitwise.right_shift(counter, octaves - 1)).split("hold")
+    period = Noise(tf.bitwise.right_shift(counter, octaves - 1)).split("hold")
     return Noise(
-        tf.bitwise.bitwise_and(counter, tf.bitwise.left_shift(-1, stretch.integers(octaves)))
+        tf.bitwise.bitwise_and(counter, tf.bitwise.left_shift(-1, period.integers(octaves)))
     )
 
 

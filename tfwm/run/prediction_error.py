@@ -10,9 +10,8 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.data.arx import ARX, fit_arx, join_vectors, split_vectors, vector_leaves
-from tfwm.data.dataset import Dataset
-from tfwm.data.segments import find_segments, longest_segment, read_segments
+from tfwm.data.arx import fit_arx, vector_leaves
+from tfwm.data.dataset import Dataset, find_segments, longest_segment, read_segments
 
 PREDICTORS = ("model", "last_reading", "linear")
 CONTEXT = 10  # Readings that are seen before predicting.
@@ -56,7 +55,7 @@ def prediction_error(
         predictions = {
             "model": _imagine(imagine, spaces, seen, rows["action"], draws, seed + start),
             "last_reading": index_rows(seen, np.s_[:, -1:]),
-            "linear": _extrapolate(linear, spaces, seen, rows["action"]) if linear else {},
+            "linear": linear.predict(seen, rows["action"]) if linear else {},
         }
         for predictor, predicted in predictions.items():
             for key in spaces.observations.keys() & predicted:
@@ -101,10 +100,6 @@ def _imagine(
         columns = spaces.flatten_observation(other["observations"])
         totals = {key: total + columns[key] for key, total in totals.items()}
     return first | {key: total / draws for key, total in totals.items()}
-
-
-def _extrapolate(linear: ARX, spaces: Spaces, seen: Rows, actions: Array) -> Rows:
-    return split_vectors(spaces, linear.predict(join_vectors(spaces, seen), actions))
 
 
 def _names(leaf: Leaf) -> list[str]:

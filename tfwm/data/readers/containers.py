@@ -1,6 +1,7 @@
 """HDF5 and .npz files as collections of fields."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import re
@@ -18,6 +19,7 @@ from tfwm.data.diagnosis import refuse_other_format
 from tfwm.data.fields import NUMBERS, Field, FieldPath, Fields, LazyArray, reading
 
 
+@dataclasses.dataclass(frozen=True)
 class Container:
     """Named arrays in a file.
 
@@ -26,12 +28,9 @@ class Container:
         check: Given a member and its description, refuses one that cannot be decoded.
     """
 
-    def __init__(
-        self, path: Path, root: Any, check: Callable[[Any, str], None] | None = None
-    ) -> None:
-        self.check = check
-        self.path = path
-        self.root = root
+    path: Path
+    root: Any
+    check: Callable[[Any, str], None] | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self.root

@@ -6,8 +6,8 @@ import numpy as np
 
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
-from tfwm.data.assemble import column_writers
 from tfwm.data.chunks import Chunk, list_chunks
+from tfwm.data.columns import column_writers
 from tfwm.data.diagnosis import require_content
 from tfwm.data.fields import Field
 from tfwm.data.readers.containers import numbered

@@ -23,10 +23,5 @@ def read(path: Path) -> Iterator[Episodes]:
         if actions.dtype.kind != "f" and actions.shape[1:] == (1,):
             actions = actions.flattened()
         lengths = lengths_between(last_rows(np.roll(starts.flags(), -1)))
-        yield Episodes(
-            {(): file["obs"]},
-            {(): actions},
-            file.optional("rewards"),
-            lengths,
-            guess_terminated(lengths),
-        )
+        rewards, terminated = file.optional("rewards"), guess_terminated(lengths)
+        yield Episodes({(): file["obs"]}, {(): actions}, rewards, lengths, terminated)

@@ -35,40 +35,24 @@ def make_atari(game: str, options: EnvOptions) -> gymnasium.Env:
         full_action_space=settings["full_action_space"],
         render_mode="rgb_array",
     )
-    started = RandomStart(emulator, settings["noops"])
-    limited = gymnasium.wrappers.TimeLimit(started, options.time_limit or FRAME_LIMIT)
-    return PooledScreen(limited, options.image_size, options.action_repeat)
+    limited = gymnasium.wrappers.TimeLimit(emulator, options.time_limit or FRAME_LIMIT)
+    return Preprocessing(limited, options.image_size, options.action_repeat, settings["noops"])
 
 
-class RandomStart(gymnasium.Wrapper):
-    """Waits for up to `noops` frames after a reset, since the emulator is deterministic."""
-
-    def __init__(self, env: gymnasium.Env, noops: int) -> None:
-        super().__init__(env)
-        self._noops = noops
-
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Array, dict[str, Any]]:
-        screen, info = self.env.reset(seed=seed, options=options)
-        for _ in range(self.np_random.integers(self._noops + 1)):
-            screen, _, terminated, _, info = self.env.step(0)
-            if terminated:
-                screen, info = self.env.reset()
-        return screen, info
-
-
-class PooledScreen(gymnasium.Wrapper):
+class Preprocessing(gymnasium.Wrapper):
     """Observes the maximum of the last two screens, as sprites flicker, at `size` pixels a side.
 
     Resizing costs as much as emulating, so the observation is only renewed every `repeat` frames
     and at the episode's end: the moments at which an agent with that action repeat looks.
+
+    A reset waits for up to `noops` frames, since the emulator is deterministic.
     """
 
-    def __init__(self, env: gymnasium.Env, size: int, repeat: int) -> None:
+    def __init__(self, env: gymnasium.Env, size: int, repeat: int, noops: int) -> None:
         super().__init__(env)
         self._size = size
         self._repeat = repeat
+        self._noops = noops
         self._frames = 0
         self._screen = env.observation_space.sample()
         self._observation = self._shrink(self._screen)
@@ -78,6 +62,10 @@ class PooledScreen(gymnasium.Wrapper):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
         self._screen, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self.np_random.integers(self._noops + 1)):
+            self._screen, _, terminated, _, info = self.unwrapped.step(0)  # Outside the time limit.
+            if terminated:
+                self._screen, info = self.env.reset()
         self._frames = 0
         self._observation = self._shrink(self._screen)
         return self._observation.copy(), info

@@ -12,7 +12,7 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf
 from tfwm.data.fields import FieldPath
-from tfwm.data.instructions import MOST_TASKS, task_leaf
+from tfwm.data.observations import MOST_TASKS, task_leaf
 from tfwm.data.readers.lerobot.metadata import Metadata, task_texts
 from tfwm.data.readers.parquet import is_numeric, numeric_field, open_parquet
 
