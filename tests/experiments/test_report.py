@@ -117,6 +117,8 @@ def test_own_code_runs_only_when_asked_and_trusted(tmp_path):
     run.mkdir()
     task = f"{shutil.copy(TOYS, run)}:Drawn"
     assert cli(*train_words(run, task=task)) == 0
+    (run / "videos").mkdir(exist_ok=True)
+    (run / "videos" / "open_loop-000000001.gif").write_bytes(b"GIF89a")
     assert "image/gif" not in report(run) and "image/gif" in report(run, "--video")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path / "stranger"))
@@ -130,7 +132,7 @@ def test_pixels_planners_and_datasets_get_what_applies_to_them(tmp_path):
         return Toy("both", "mixed")
 
     tiny_agent(make, eval_eps=1).fit(make, logdir=tmp_path / "pixels", verbose=0)
-    page = report(tmp_path / "pixels")
+    page = report(tmp_path / "pixels", "--video")
     assert page.count("image/gif") == 2 and {"vector[2]", "gear"} <= chart_texts(page)
     tiny_agent(Toy, "tdmpc2").fit(Toy, steps=100, logdir=tmp_path / "planner", verbose=0)
     assert "has no decoder" in report(tmp_path / "planner")

@@ -48,8 +48,12 @@ class Examination:
         self.actions: probes.Actions | None = None
         self.videos: dict[str, bytes] = {}
         self.checkpoint: Checkpoint | None = None
-        self._has_policy_video = self._add_stored_video("policy", "The policy")
-        self._add_stored_video("open_loop", "Truth, open-loop prediction and their difference")
+        # One's own task may drive a machine, and its frames and a dataset's may be private.
+        self._is_built_in = bool(run.tasks) and not any(":" in task for task in run.tasks)
+        self._has_policy_video = False
+        if film or (film is None and self._is_built_in and not run.settings["dataset"]):
+            self._has_policy_video = self._add_stored_video("policy", "The policy")
+            self._add_stored_video("open_loop", "Truth, open-loop prediction and their difference")
         if not self.history.had_a_chance:
             self._skip("The run is too young for most checks.")
         elif self.history.frames and not self.history.random_level:
@@ -58,7 +62,6 @@ class Examination:
             self.checkpoint = open_agent(run.path, which, (), trust=trust)
 
     def probe_agent(self, checkpoint: Checkpoint) -> None:
-        """By default only a built-in simulator is filmed: one's own task may drive a machine."""
         from tfwm.api.agent import from_checkpoint
 
         # These few calls take less time than XLA would to compile them.
@@ -67,9 +70,8 @@ class Examination:
             agent = from_checkpoint(checkpoint, execution)
             with self._noting("The model and actor were not checked, for want of recorded steps."):
                 self._probe(agent, checkpoint.tasks, self._data(checkpoint))
-            names_code = any(":" in task for task in self.run.tasks)
             lacks_video = self._films is None and self.run.tasks and not self._has_policy_video
-            if self._films or (lacks_video and not names_code):
+            if self._films or (lacks_video and self._is_built_in):
                 self._film(agent, checkpoint)
             elif lacks_video:
                 self.notes.append(
@@ -121,7 +123,7 @@ class Examination:
 
     def _add_stored_video(self, name: str, caption: str) -> bool:
         latest = max((self.run.path / "videos").glob(f"{name}-{'[0-9]' * 9}*.gif"), default=None)
-        if latest and self._films is not False:
+        if latest:
             step = latest.stem.partition("-")[2].lstrip("0") or "0"
             self.videos[f"{caption}, at step {step}"] = latest.read_bytes()
         return latest is not None
