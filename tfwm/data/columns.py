@@ -37,7 +37,7 @@ class ColumnWriter:
         self._file: IO[bytes] | None = None
 
     def reserve(self, rows: int, what: object) -> None:
-        if (needed := rows * math.prod(self.shape) * self.dtype.itemsize) > SPILL_BYTES:
+        if (needed := rows * _row_bytes(self.shape, self.dtype)) > SPILL_BYTES:
             require_room(needed, what)
 
     def append(self, rows: Array) -> None:
@@ -91,10 +91,15 @@ def writing_temporary(what: str) -> Iterator[None]:
 def column_writers(spaces: Spaces, pixels: bool = True, **others: Any) -> dict[str, ColumnWriter]:
     """They share `SPILL_BYTES`. `others` are further columns, each with its shape and type."""
     layout = {key: x for key, x in (spaces.columns | others).items() if pixels or x[1] != "uint8"}
-    sizes = {
-        key: math.prod(shape) * np.dtype(kind).itemsize for key, (shape, kind) in layout.items()
+    total = sum(_row_bytes(*column) for column in layout.values())
+    return {
+        key: ColumnWriter(shape, dtype, _row_bytes(shape, dtype) / total)
+        for key, (shape, dtype) in layout.items()
     }
-    return {key: ColumnWriter(*layout[key], sizes[key] / sum(sizes.values())) for key in layout}
+
+
+def _row_bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
 
 
 def map_column(
