@@ -64,6 +64,10 @@ def test_a_run_resumes_with_its_episodes_and_weight_file(version, tmp_path):
     agent.load_weights(STORED / f"v{version}" / "run.weights.h5")
     assert actions_of(agent) == expected
     fresh = tfwm.Agent(TASK, "debug", **TINY)  # As the program that wrote them makes it.
+    if version == 1:  # Its recipe was another, and loading never changes an agent's config.
+        with pytest.raises(tfwm.UsageError, match="add the preset release_0_1"):
+            fresh.load_weights(STORED / "v1" / "run.weights.h5")
+        fresh = tfwm.Agent(TASK, ["debug", "release_0_1"], **TINY)
     fresh.load_weights(STORED / f"v{version}" / "run.weights.h5")
     assert actions_of(fresh) == expected
     assert cli("train", "--logdir", run, "--steps", 100) == 0

@@ -58,6 +58,8 @@ class Assembly:
                 self.learner: Learner = self.scope.make(
                     find_learner(self.config), self.config, shapes
                 )
+        inputs = (self.scope / "inputs").variables
+        self._first_inputs = {name: variable.numpy() for name, variable in inputs.items()}
         self._notebook = Notebook(config, self.learner.stored)
         self.sample = self._sampler(config.batch_size, self.learner.window)
         self._metric_names: dict[str, list[str]] = {"update": [], "small": []}
@@ -186,7 +188,8 @@ class Assembly:
     def set_weights(self, weights: Mapping[str, Array], source: str) -> None:
         """Assigns every variable, or none if `weights` does not fit. Spare names are ignored."""
         variables = self.scope.variables
-        weights = complete_weights(weights, variables, self.scope.foreign.values())
+        adopted = {name: variables[name] for name in self.scope.foreign.values()}
+        weights = complete_weights(weights, self._first_inputs, adopted)
         for optimizer in self.optimizers:
             weights = optimizer.join_moments(weights)
         for name, variable in variables.items():

@@ -30,7 +30,7 @@ def warn_of_unused(
         if not is_read(config, key):
             name = key.rpartition(".")[2]
             twins = [x for x in key_types() if x.endswith(f".{name}") and is_read(config, x)]
-            advice = " or ".join(twins) or f"the keys under {' and '.join(_sections(config))}"
+            advice = " or ".join(twins) or f"the keys under {', '.join(_sections(config))}"
             log.warning("%s has no effect on this agent. Set %s.", key, advice)
         elif fixed_sources and key == "steps" and config.dataset and not config.online:
             log.warning("steps has no effect on a dataset unless online is true. Set updates.")

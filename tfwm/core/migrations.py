@@ -13,7 +13,7 @@ import json
 import logging
 import math
 import zipfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -83,27 +83,27 @@ def upgrade_weights(
 
 
 def complete_weights(
-    weights: Mapping[str, Array], variables: Mapping[str, Any], adopted: Collection[str]
+    weights: Mapping[str, Array], fresh: Mapping[str, Array], adopted: Mapping[str, Any]
 ) -> Mapping[str, Array]:
     """Old `weights` with those that their release did not store, which only the agent can name.
 
     Args:
-        variables: The new agent's, by name.
-        adopted: The names of those that a user's part made without a scope.
+        fresh: The first values of the agent's preprocessing.
+        adopted: The variables that a user's part made without a scope.
     """
     if _VERSION_MARK not in weights:
         return weights
     added = {}
-    for name in variables.keys() - weights.keys():
-        # An unmeasured discount assumed 500 decisions, as the variable's first value does.
-        # A weight file was loaded into an agent with the same bounds.
+    for name, value in fresh.items():
+        # An unmeasured discount assumed 500 decisions, as the variable's first value does. A weight
+        # file was loaded into an agent with the same bounds.
         if name.endswith(("/episodes/discount", "/action/low", "/action/high")):
-            added[name] = np.array(variables[name])
+            added[name] = value
         elif name.endswith("/episodes/longest"):
             added[name] = np.array(500.0)
     if weights[_VERSION_MARK] == 1 and adopted:
         log.warning("tfwm 0.1.0 did not store %s, which keep their values.", sorted(adopted))
-        added |= {name: np.array(variables[name]) for name in adopted}
+        added |= {name: variable.numpy() for name, variable in adopted.items()}
     return {**added, **weights}
 
 
