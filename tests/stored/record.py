@@ -176,7 +176,9 @@ SAMPLES = {
             "tdmpc2": {"units": 6, "encoder_units": 6, "latent": 16, "critics": 3, "lr": 3e-3},
             # Few plans, far apart and seldom clipped, so that rounding does not reorder them.
             "mppi": {"samples": 6, "guided": 1, "elites": 2, "iterations": 1, "max_std": 0.5},
-            "pretrain": 400,
+            # So that Q outweighs the rewards within a plan.
+            **{"tdmpc2.target_rate": 0.3, "tdmpc2.encoder_lr": 3e-3, "mppi.horizon": 2},
+            **{"pretrain": 1000, "batch_size": 16, "normalize_reward": "scale"},
         },
     ),
     "idql": Sample(

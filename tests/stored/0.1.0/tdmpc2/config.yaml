@@ -11,13 +11,13 @@ action_repeat: 1
 time_limit: 30
 steps: 210
 prefill: 150
-pretrain: 400
+pretrain: 1000
 train_every: 3.0
 replay_capacity: 1000000
-batch_size: 4
+batch_size: 16
 batch_length: 4
 discount: auto
-normalize_reward: none
+normalize_reward: scale
 method: tdmpc2
 behavior: mppi
 behavior_args: {}
@@ -128,7 +128,7 @@ model_loss:
   momentum: 0.99
   target: kl
 mppi:
-  horizon: 3
+  horizon: 2
   iterations: 1
   samples: 6
   guided: 1
@@ -154,9 +154,9 @@ tdmpc2:
   value_scale: 0.1
   termination_scale: 1.0
   entropy: 0.0001
-  target_rate: 0.01
+  target_rate: 0.3
   lr: 0.003
-  encoder_lr: 9e-05
+  encoder_lr: 0.003
 offline:
   history: 1
   chunk: 1

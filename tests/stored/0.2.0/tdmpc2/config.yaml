@@ -6,17 +6,21 @@ chosen:
 - dataset
 - mppi.elites
 - mppi.guided
+- mppi.horizon
 - mppi.iterations
 - mppi.max_std
 - mppi.samples
 - network.units
+- normalize_reward
 - prefill
 - pretrain
 - task
 - tdmpc2.critics
+- tdmpc2.encoder_lr
 - tdmpc2.encoder_units
 - tdmpc2.latent
 - tdmpc2.lr
+- tdmpc2.target_rate
 - tdmpc2.units
 - time_limit
 - train_every
@@ -30,16 +34,16 @@ action_repeat: 1
 time_limit: 30
 steps: 210
 prefill: 150
-pretrain: 400
+pretrain: 1000
 train_every: 3.0
 train_at: step
 control_hz: 0.0
 overlap: auto
 replay_capacity: 1000000
-batch_size: 4
+batch_size: 16
 batch_length: 4
 discount: auto
-normalize_reward: none
+normalize_reward: scale
 cost_limit: none
 smoothness: 0.0
 hindsight: 0.5
@@ -184,7 +188,7 @@ mppi:
   constraint: ''
   context: []
   guide: actor_critic
-  horizon: 3
+  horizon: 2
   iterations: 1
   samples: 6
   guided: 1
@@ -211,9 +215,9 @@ tdmpc2:
   value_scale: 0.1
   termination_scale: 1.0
   entropy: 0.0001
-  target_rate: 0.01
+  target_rate: 0.3
   lr: 0.003
-  encoder_lr: 9e-05
+  encoder_lr: 0.003
 offline:
   history: 1
   chunk: 1
