@@ -12,17 +12,16 @@ import copy
 import json
 import logging
 import math
+import numbers
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from tfwm.core.errors import UsageError
-from tfwm.core.rows import Array
 
 Json: TypeAlias = dict[str, Any]
+Array: TypeAlias = Any  # NumPy is imported late, since every config passes through here.
 
 FORMAT_VERSION = 3
 
@@ -61,7 +60,8 @@ def upgrade_run_config(content: Json, path: Path) -> tuple[Json, list[str]]:
 def upgrade_spaces(spaces: Json, version: int, path: Path) -> Json:
     if _checked(version, path) >= 3:
         return spaces
-    spaces = {"rewarded": True, "signals": [], "mask_order": [], "bounds_from_data": False} | spaces
+    added: Json = {"rewarded": True, "signals": [], "mask_order": [], "bounds_from_data": False}
+    spaces = added | spaces
     unset = {"elements": [], "categories": [], "pixel_range": [0, 255]}
     for part in ("observation", "action"):
         spaces[part] = [unset | leaf for leaf in spaces[part]]
@@ -74,6 +74,8 @@ def upgrade_weights(
     """`tasks` are those of a checkpoint's header. A weight file has none."""
     if _checked(version, path) >= 3:
         return weights
+    import numpy as np
+
     added = {_VERSION_MARK: np.array(version)}
     for index, task in enumerate(tasks):
         leaves = [leaf for leaf in task["spaces"]["action"] if leaf["kind"] != "discrete"]
@@ -100,7 +102,7 @@ def complete_weights(
         if name.endswith(("/episodes/discount", "/action/low", "/action/high")):
             added[name] = value
         elif name.endswith("/episodes/longest"):
-            added[name] = np.array(500.0)
+            added[name] = 500.0
     if weights[_VERSION_MARK] == 1 and adopted:
         log.warning("tfwm 0.1.0 did not store %s, which keep their values.", sorted(adopted))
         added |= {name: variable.numpy() for name, variable in adopted.items()}
@@ -115,9 +117,9 @@ def advice_on_misfit(weights: Mapping[str, Array]) -> str:
 
 
 def _checked(version: Any, path: Path) -> int:
-    if not isinstance(version, int | np.integer) or version < 1:
+    if not isinstance(version, numbers.Integral) or int(version) < 1:
         raise UsageError(f"{path} has the format version {version!r}, which tfwm never wrote.")
-    if version > FORMAT_VERSION:
+    if int(version) > FORMAT_VERSION:
         raise UsageError(
             f"{path} has format version {version}, and this tfwm reads up to version "
             f"{FORMAT_VERSION}. Upgrade tfwm to open it."
@@ -127,6 +129,8 @@ def _checked(version: Any, path: Path) -> int:
 
 def _spaces_of_run(run: Path) -> Json | None:
     """Those of its first task, which only its checkpoints record."""
+    import numpy as np
+
     for path in sorted(run.glob("checkpoints/*.npz")):
         try:
             with np.load(path, allow_pickle=False) as archive:

@@ -5,8 +5,8 @@ replica, so the few lines of arithmetic are here.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -51,7 +51,7 @@ class Optimizer(tf.Module):
         self.config, self.execution = config, scope.execution
         # Not stored, since it follows the budget. In a closure, no part counts as holding it.
         horizon = tf.Variable(float(decay_steps), trainable=False) if decay_steps else None
-        self.decay_variable = lambda: horizon
+        self.decay_variable: Callable[[], Any] = lambda: horizon
         self.muon, self._scope = muon, scope
         self._modules = lambda: (modules, slower)  # Not an attribute: their owner names them.
         self.weights: list[tf.Variable] = []
