@@ -42,7 +42,7 @@ def test_the_multiplier_follows_the_excess_in_any_units():
 
 
 def test_costs_that_swing_must_average_less_to_leave_the_multiplier_where_it_was():
-    *_, last = multipliers([0, 0, 0, 0, 3.2] * 10 + [1.6])
+    *_, last = multipliers([0, 0, 0, 3.2] * 10 + [1.6])
     assert last == pytest.approx(0.05, rel=1e-3)
 
 

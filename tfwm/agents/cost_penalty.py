@@ -18,11 +18,11 @@ from tfwm.ops.transforms import masked_mean
 _RANGE = math.log(0.01), math.log(20)  # Of what a usual cost weighs, in normalised rewards.
 _FIRST = 0.05  # Small, or ending the episode would be the first way that the actor finds to save.
 _HEAD_RATE = 3e-3
-_GAIN_PER_EPISODE, _MOST_GAIN = 0.1, 0.01  # More would outrun a policy that is still learning.
+_GAIN_PER_EPISODE, _MOST_GAIN = 0.15, 0.01
 _PROPORTIONAL_GAIN = 0.5  # Damps the swing of a purely integral multiplier (Stooke et al., 2020).
 # The policy follows the multiplier late, so one that fell as fast as it rose would overshoot into
 # breaking the limit. A slow fall also leaves more margin the more the episodes' costs vary.
-_FALL = 0.25
+_FALL = 1 / 3
 _TARGET = 0.8  # Of the limit. A cost that settles on the limit itself is above it half the time.
 
 
