@@ -49,7 +49,7 @@ setup(
     python_requires=">=3.11",
     classifiers=[f"Programming Language :: Python :: 3.{minor}" for minor in (11, 12, 13)],
     packages=find_packages(include=["tfwm", "tfwm.*"]),
-    package_data={"tfwm": ["py.typed"], "tfwm.experiments.report": ["page.html"]},
+    package_data={"tfwm": ["py.typed"], "tfwm.analysis.report": ["page.html"]},
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["tfwm = tfwm.cli.main:main"]},
     install_requires=[

@@ -24,8 +24,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tfwm
-from tfwm.data.dataset import Dataset
-from tfwm.run import sources
+from tfwm.datasets.dataset import Dataset
+from tfwm.train import sources
 
 CAMERAS = ("observation.images.top", "observation.images.wrist")
 LENGTH, FPS, TASKS = 500, 30, 4

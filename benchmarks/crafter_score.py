@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfwm.run.metrics import read_metrics
+from tfwm.storage.metrics import read_metrics
 
 PREFIX = "train_info/log_"
 

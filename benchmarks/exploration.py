@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tfwm.cli.main import main as tfwm
-from tfwm.data.chunks import list_chunks
+from tfwm.replay.chunks import list_chunks
 
 
 def flags_reached(run: Path) -> np.ndarray:

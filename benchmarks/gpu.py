@@ -70,7 +70,7 @@ def whole_run(case: Case, overrides: dict[str, Any]) -> list[str]:
     """How it ran, its frames/s, the device's mean use, and its peak memory."""
     import keras
 
-    from tfwm.nn.hardware import describe
+    from tfwm.execution.hardware import describe
 
     presets = ["dmc_vision" if case.pixels else "dmc_proprio", *case.presets.split()]
     settings = {"envs": 8, "prefill": PREFILL, "pretrain": 1, "eval_eps": 0, "video": False}

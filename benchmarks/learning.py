@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from tfwm.run.metrics import read_metrics
+from tfwm.storage.metrics import read_metrics
 
 HERE = Path(__file__).parent
 PENDULUM = "--task gym_Pendulum-v1 --steps 5000"

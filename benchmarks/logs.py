@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfwm.data.load import load_dataset
+from tfwm.datasets.load import load_dataset
 
 BLOCK_ROWS = 1000
 # A label, then the rows, the columns, the separator, a number's format and the kind of time.

@@ -14,7 +14,7 @@ from typing import Any
 import tfwm
 from tfwm.agents.policy import Policy
 from tfwm.envs.group.local import LocalGroup
-from tfwm.run.updates import UpdateQueue
+from tfwm.train.updates import UpdateQueue
 
 PARTS = [
     ("updates", UpdateQueue, "put"),

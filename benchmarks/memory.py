@@ -21,9 +21,9 @@ import numpy as np
 import psutil
 
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.data.dataset import Dataset
-from tfwm.data.load import load_dataset
-from tfwm.data.replay import Replay
+from tfwm.datasets.dataset import Dataset
+from tfwm.datasets.load import load_dataset
+from tfwm.replay.buffer import Replay
 
 MB = 1e6
 STREAMS = 4

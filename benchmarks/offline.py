@@ -21,7 +21,7 @@ import numpy as np
 import tfwm
 from benchmarks import maze, particle, two_valued
 from examples import pusht
-from tfwm.data.dataset import split
+from tfwm.datasets.dataset import split
 
 PENDULUM = "gym_Pendulum-v1"
 PARTICLE = f"{particle.__file__}:Particle"

@@ -22,8 +22,8 @@ import gymnasium as gym
 import numpy as np
 
 import tfwm
-from tfwm.core.imports import import_callable
-from tfwm.run.metrics import read_metrics
+from tfwm.config.imports import import_callable
+from tfwm.storage.metrics import read_metrics
 
 GOALS = {"seconds": 360, "share_over_10_ms": 0.01, "latest_ms": 200, "peak_gb": 4}
 

@@ -23,8 +23,8 @@ import numpy as np
 import psutil
 
 import tfwm
-from tfwm.run.checkpoints import list_checkpoints, read_agent
-from tfwm.run.metrics import read_metrics
+from tfwm.storage.checkpoints import list_checkpoints, read_agent
+from tfwm.storage.metrics import read_metrics
 
 PERIOD = 0.5  # Seconds between checkpoints.
 EVALUATION_SEED = 1_000_000

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.core.tasks import Task
-from tfwm.data.replay import Replay
+from tfwm.replay.buffer import Replay
 
 
 class Case(NamedTuple):

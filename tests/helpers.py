@@ -10,11 +10,11 @@ import pytest
 
 import tfwm
 from tfwm.cli.main import main
-from tfwm.core.config.loading import _is_method, preset_names
-from tfwm.data.replay import Replay
+from tfwm.config.loading import _is_method, preset_names
 from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
-from tfwm.run.collector import Collector
+from tfwm.replay.buffer import Replay
+from tfwm.train.collector import Collector
 
 ROOT = Path(__file__).parents[1]
 TOYS = ROOT / "tests" / "toy_envs.py"

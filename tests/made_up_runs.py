@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from tfwm.core.config.yaml_files import dump
+from tfwm.config.yaml_files import dump
 
 
 def lines(evaluations, *, random=-1000.0, noise=30.0, trained=None, seed=0, **metrics):

@@ -87,10 +87,10 @@ def test_an_installed_copy_trains_the_headline_command(origin, wheel, tmp_path):
     site, source = tmp_path / "site", wheel if origin == "wheel" else f"git+{ROOT.as_uri()}"
     python("-m", "pip", "install", "--no-deps", "--target", site, source)
     assert (site / "tfwm" / "py.typed").exists()
-    assert (site / "tfwm" / "experiments" / "report" / "page.html").exists()
+    assert (site / "tfwm" / "analysis" / "report" / "page.html").exists()
 
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
-    script = "from tfwm.core.config.loading import defaults_path; print(defaults_path())"
+    script = "from tfwm.config.loading import defaults_path; print(defaults_path())"
     assert python("-c", script, **options).strip() == str(site / "tfwm" / "configs.yaml")
     if not importlib.util.find_spec("dm_control"):
         pytest.skip("dm_control has no wheels for this Python.")

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tfwm.api.conformance import check_agent as check_agent
     from tfwm.behaviors.actor_critic import Rollout as Rollout
     from tfwm.behaviors.explorer import Explorer as Explorer
+    from tfwm.config.registry import register_behavior as register_behavior
+    from tfwm.config.registry import register_method as register_method
     from tfwm.contracts import Batch as Batch
     from tfwm.contracts import Behavior as Behavior
     from tfwm.contracts import Controller as Controller
@@ -31,12 +33,8 @@ if TYPE_CHECKING:
     from tfwm.contracts import Views as Views
     from tfwm.contracts import Window as Window
     from tfwm.contracts import WorldModel as WorldModel
-    from tfwm.core.registry import register_behavior as register_behavior
-    from tfwm.core.registry import register_method as register_method
-    from tfwm.data.dataset import Dataset as Dataset
-    from tfwm.data.load import load_dataset as load_dataset
-    from tfwm.data.selectors import RowSource as RowSource
-    from tfwm.data.selectors import Selector as Selector
+    from tfwm.datasets.dataset import Dataset as Dataset
+    from tfwm.datasets.load import load_dataset as load_dataset
     from tfwm.nn.distributions import draw as draw
     from tfwm.nn.distributions import one_hot as one_hot
     from tfwm.nn.encoders import make_encoder as make_encoder
@@ -48,6 +46,8 @@ if TYPE_CHECKING:
     from tfwm.nn.optimizer import Optimizer as Optimizer
     from tfwm.nn.scope import Scope as Scope
     from tfwm.ops.noise import Noise as Noise
+    from tfwm.replay.selectors import RowSource as RowSource
+    from tfwm.replay.selectors import Selector as Selector
 
 __version__ = "0.3.0.dev0"
 
@@ -67,10 +67,10 @@ _HOMES = {
     "Head Learner Shapes SmallUpdates Trajectory Update Views Window WorldModel",
     "api": "Agent load",
     "api.conformance": "check_agent",
-    "data.dataset": "Dataset",
-    "data.load": "load_dataset",
-    "data.selectors": "RowSource Selector",
-    "core.registry": "register_behavior register_method",
+    "datasets.dataset": "Dataset",
+    "datasets.load": "load_dataset",
+    "replay.selectors": "RowSource Selector",
+    "config.registry": "register_behavior register_method",
     "behaviors.explorer": "Explorer",
     "behaviors.actor_critic": "Rollout",
     "nn.distributions": "draw one_hot",

@@ -18,9 +18,9 @@ from tests.helpers import (
     train_on,
 )
 from tests.toy_envs import Toy
-from tfwm.agents.sizes import check_sizes
-from tfwm.core.config.loading import load_config
-from tfwm.nn import hardware
+from tfwm.config.loading import load_config
+from tfwm.config.sizes import check_sizes
+from tfwm.execution import hardware
 
 METHODS = ["random", "plan2explore", "model_loss", "dreamer_v1", "dreamer_v2", "dreamer_v3"]
 METHODS += ["r2dreamer", "tdmpc2", "idql", "ibc", "diffusion_bc"]
@@ -83,7 +83,7 @@ def test_checking_a_constraint_starts_no_device_and_memory_grows_anyway():
         from tests.helpers import random_replay
         from tests.toy_envs import Toy
         from tfwm.agents.context import require_context
-        from tfwm.core.config.loading import load_config
+        from tfwm.config.loading import load_config
         config = load_config([], {"mppi.constraint": lambda o, a, c: tf.norm(o, axis=1) - 7})
         require_context(config, random_replay(Toy(), 1).spaces, collects=True, evaluates=True)
         tf.config.threading.set_intra_op_parallelism_threads(3)  # Raises once devices have started.

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tfwm
 from tests.helpers import tiny_agent
 from tests.toy_envs import Base, Box
-from tfwm.agents.action_codec import ActionCodec
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.nn.scope import Scope
+from tfwm.preprocess.actions import ActionCodec
 
 READINGS = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)
 

@@ -14,8 +14,8 @@ from tests.helpers import (
     train_on,
 )
 from tests.toy_envs import Toy
-from tfwm.core import registry
-from tfwm.core.registry import EXPLORERS
+from tfwm.config import registry
+from tfwm.config.registry import EXPLORERS
 
 # Whatever is registered, but for those that only stand in for another under some method.
 STAND_INS = {b for x in registry._methods.values() for a, b in x.behaviors.items() if a != b}

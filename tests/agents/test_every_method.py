@@ -6,8 +6,8 @@ import pytest
 import tfwm
 from tests.helpers import METHOD_PRESETS, named_weights, same_weights, tiny_agent
 from tests.toy_envs import MixedObservations
-from tfwm.core.config.loading import load_config
-from tfwm.core.registry import _BUILT_IN_METHODS
+from tfwm.config.loading import load_config
+from tfwm.config.registry import _BUILT_IN_METHODS
 
 METHODS = [*METHOD_PRESETS, "mppi", "plan2explore", "model_loss"]
 

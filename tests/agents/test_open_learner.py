@@ -145,12 +145,12 @@ class Constant(tfwm.Head):
 
 
 @pytest.fixture
-def unrehearsed(monkeypatch):
+def untraced(monkeypatch):
     """These parts hold no variables to find, and the tests call the model eagerly."""
-    monkeypatch.setattr("tfwm.agents.assembly.rehearse", lambda assembly: None)
+    monkeypatch.setattr("tfwm.agents.assembly.trace_parts", lambda assembly: None)
 
 
-def test_the_loss_is_the_sum_of_the_terms_times_their_scales(unrehearsed):
+def test_the_loss_is_the_sum_of_the_terms_times_their_scales(untraced):
     settings = {"vector_scale": 3, "reward_scale": 5, "continue_scale": 7, "dynamics_scale": 11}
     model, batch, noise = model_and_batch(**settings, heads=[Constant], scales={"two": 13})
     loss, experience, metrics = model.loss(batch, noise)
@@ -169,13 +169,13 @@ def test_the_loss_is_the_sum_of_the_terms_times_their_scales(unrehearsed):
         ({"head_args": {"term": ("two", 1)}}, r"two of shape \(4,\)"),
     ],
 )
-def test_a_wrong_term_or_scale_is_named(settings, message, unrehearsed):
+def test_a_wrong_term_or_scale_is_named(settings, message, untraced):
     model, batch, noise = model_and_batch(heads=[Constant], **settings)
     with pytest.raises(tfwm.UsageError, match=message):
         model.loss(batch, noise)
 
 
-def test_the_example_loss_reaches_the_encoder_and_the_dynamics(unrehearsed):
+def test_the_example_loss_reaches_the_encoder_and_the_dynamics(untraced):
     others = {f"{name}_scale": 0 for name in ("vector", "reward", "dynamics", "representation")}
     model, batch, noise = model_and_batch(heads=[INVERSE], continue_scale=0, **others)
     with tf.GradientTape() as tape:

@@ -7,11 +7,11 @@ import tensorflow as tf
 import tfwm
 from tests.helpers import random_replay, tiny_agent, toy_dataset, train_on
 from tests.toy_envs import Base, Toy
-from tfwm.agents.cost_penalty import CostPenalty
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import squared_change
 from tfwm.ops.planning import roughness
+from tfwm.preprocess.costs import CostPenalty
 
 
 class Throttle(Base):

@@ -6,7 +6,7 @@ import tfwm
 from tests.helpers import quick_first, random_replay, tiny_agent, train_on
 from tests.toy_envs import Base, Toy, pixels, unit_box
 from tfwm.api.summary import trained_parameters
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 
 
 @pytest.mark.parametrize(

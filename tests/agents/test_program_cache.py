@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import python
-from tfwm.nn import program_cache
+from tfwm.execution import program_cache
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_xla_goes_on_when_the_disks_fill_and_reuses_what_was_stored(tmp_path, mo
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = """if True:
         import resource, sys, tensorflow as tf
-        from tfwm.nn import program_cache
+        from tfwm.execution import program_cache
         with program_cache.caching_programs():
             x = tf.ones(3)
         print(len(tf.io.gfile.listdir(program_cache._IN_MEMORY)))

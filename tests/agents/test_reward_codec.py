@@ -6,11 +6,11 @@ import tensorflow as tf
 
 import tfwm
 from tests.helpers import named_weights, tiny_agent
-from tfwm.agents.reward_codec import RewardCodec
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.data.lengths import Lengths
 from tfwm.nn.scope import Scope
+from tfwm.preprocess.rewards import RewardCodec
+from tfwm.replay.lengths import Lengths
 
 LEAF = Leaf((), "vector", (1,), "float32", (-1,), (1,))
 REWARDS = np.random.default_rng(0).exponential(size=(8, 16)).astype(np.float32)

@@ -30,7 +30,7 @@ from tests.toy_envs import (
 from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
 from tfwm.ops.nests import each
-from tfwm.run.collector import Collector
+from tfwm.train.collector import Collector
 
 SLOW = pytest.mark.slow
 

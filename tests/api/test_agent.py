@@ -9,8 +9,8 @@ from gymnasium.utils.env_checker import check_env
 
 import tfwm
 from tests.helpers import ROOT, python, quick_first, same_weights, tiny_agent, toy_dataset
-from tests.run.probe import Probe, probe_agent
 from tests.toy_envs import Toy
+from tests.train.probe import Probe, probe_agent
 
 OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (5, 3)).astype(np.float32)
 METHODS = ["plan2explore", "tdmpc2", "idql", "ibc", "diffusion_bc"]

@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tfwm
 from tests.helpers import same_weights, tiny_agent
-from tests.run.probe import probe_agent
 from tests.toy_envs import Toy
-from tfwm.run.checkpoints import read_agent
+from tests.train.probe import probe_agent
+from tfwm.storage.checkpoints import read_agent
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ from tests.helpers import (
     train_words,
 )
 from tests.toy_envs import Toy
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 
 EXAMPLES = ROOT / "examples"
 SMALL = {"observation": {"image_size": 16}}

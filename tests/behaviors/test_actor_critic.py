@@ -16,7 +16,7 @@ def test_half_of_the_starts_move_ahead_and_count_by_their_chance_of_getting_ther
     monkeypatch.setattr(model, "step", count_and_halve)
     start = model.initial(4)
     start = start._replace(deter=start.deter + 10 * tf.range(4.0)[:, None])
-    moved, alive = learner.behaviors["task"]._lead(
+    moved, alive = learner.behaviors["task"]._roll_starts_ahead(
         start, tf.constant([1.0, 1.0, 1.0, 0.0]), Noise(tf.range(4))
     )
     assert_allclose(moved.deter[:, 0], [0, 20, 13, 33])

@@ -8,8 +8,8 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tfwm.behaviors.mppi import MPPI
+from tfwm.config.loading import load_config
 from tfwm.contracts import Guide, Shapes, WorldModel
-from tfwm.core.config.loading import load_config
 from tfwm.nn.actions import nearest_valid, uniform_action
 from tfwm.ops.noise import Noise
 

@@ -8,8 +8,8 @@ import pytest
 
 import tfwm
 from tests.helpers import ROOT, TOY, TOYS, cli, metrics_of, python, tiny_agent, train_words
-from tfwm.core.config.loading import load_config
-from tfwm.run.videos import open_loop_video
+from tfwm.config.loading import load_config
+from tfwm.train.videos import open_loop_video
 
 DRAWN = f"{TOYS}:Drawn"
 
@@ -99,15 +99,15 @@ def test_a_pixel_run_films_its_policy_and_its_predictions(run):
 
 
 def test_the_open_loop_video_predicts_from_five_frames_and_the_actions(run):
-    dreams, data = tfwm.load(run)._assembly.dreams, tfwm.load_dataset(run)
-    video = open_loop_video(dreams, data, np.random.default_rng(0))
+    imagination, data = tfwm.load(run)._assembly.imagination, tfwm.load_dataset(run)
+    video = open_loop_video(imagination, data, np.random.default_rng(0))
     truth, model, error = np.split(video.astype(int), 3, 1)
     np.testing.assert_array_equal(error, (model - truth + 255) // 2)
 
     def predicted(key, start):
         rows = data.sample(64, 8, np.random.default_rng(0))
         rows[key][:, start:] = 255
-        return dreams.open_loop(rows, 5, np.random.default_rng(0))["obs_image"]
+        return imagination.open_loop(rows, 5, np.random.default_rng(0))["obs_image"]
 
     np.testing.assert_array_equal(predicted("obs_image", 8), predicted("obs_image", 5))
     assert not np.array_equal(predicted("obs_image", 8), predicted("obs_image", 4))

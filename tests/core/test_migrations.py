@@ -11,11 +11,11 @@ import pytest
 import tfwm
 from tests.helpers import ROOT, named_weights, same_weights, tiny_agent
 from tests.toy_envs import Toy
-from tfwm.core.config.keys import key_types
-from tfwm.core.config.loading import load_config
-from tfwm.core.config.stored import read_run_config
+from tfwm.config.keys import key_types
+from tfwm.config.loading import load_config
+from tfwm.config.stored import read_run_config
 from tfwm.core.migrations import FORMAT_VERSION, upgrade_header
-from tfwm.run.checkpoints import Checkpoint
+from tfwm.storage.checkpoints import Checkpoint
 
 STORED = ROOT / "tests" / "stored"
 

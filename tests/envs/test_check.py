@@ -7,7 +7,7 @@ from tests import toy_envs as toys
 from tests.helpers import TOY
 from tfwm.cli.check import check
 from tfwm.cli.main import main
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 from tfwm.envs.audit import audit
 from tfwm.envs.environment import Environment
 from tfwm.envs.options import EnvOptions

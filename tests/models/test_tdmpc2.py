@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tfwm.behaviors.mppi import MPPI
 from tfwm.behaviors.prior_distribution import Proposal
 from tfwm.behaviors.q_prior import QPrior
+from tfwm.config.loading import load_config
 from tfwm.contracts import Batch, Shapes
-from tfwm.core.config.loading import load_config
+from tfwm.execution.graphs import Execution
 from tfwm.models.tdmpc2 import LatentModel
 from tfwm.nn.actions import uniform_action
-from tfwm.nn.execution import Execution
 from tfwm.nn.layers import Split
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope

@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 from tests.two_hot import two_hot_weights
+from tfwm.config.loading import load_config
 from tfwm.contracts import Shapes
-from tfwm.core.config.loading import load_config
 from tfwm.nn.distributions import Symlog, TanhNormal, TruncatedNormal, TwoHot, draw, one_hot, tfd
 from tfwm.nn.heads import ActionHead, ScalarHead
 from tfwm.nn.layers import Style

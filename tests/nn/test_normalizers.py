@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfwm.nn.execution import Execution
+from tfwm.execution.graphs import Execution
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.normalizers import Moments, RewardScale
 from tfwm.nn.scope import Scope

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfwm.core.config.schema import OptimizerConfig
-from tfwm.nn.execution import Execution
+from tfwm.config.schema import OptimizerConfig
+from tfwm.execution.graphs import Execution
 from tfwm.nn.normalizers import Magnitude, Moments, RewardScale, Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope

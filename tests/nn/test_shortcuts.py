@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfwm.config.loading import load_config
 from tfwm.contracts import Shapes
-from tfwm.core.config.loading import load_config
+from tfwm.execution.graphs import Execution, few_rows
+from tfwm.execution.loops import rate_rows, scan
 from tfwm.models.cells import GRU, BlockGRU
 from tfwm.models.rssm import RSSM
 from tfwm.nn.convolutions import Conv, random_shift
-from tfwm.nn.execution import Execution, few_rows
 from tfwm.nn.layers import ACTIVATIONS, MLP, Split, Style
-from tfwm.nn.loops import rate_rows, scan
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import disagreement
 from tfwm.ops.nests import clear, repeat_rows

@@ -8,10 +8,10 @@ import tensorflow as tf
 import tfwm
 from tests.helpers import tiny_agent
 from tests.offline.test_learners import SCALAR, build
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 from tfwm.offline.latency import Prefix, late_controller
 from tfwm.ops.noise import Noise
-from tfwm.run.delay import Delay
+from tfwm.train.delay import Delay
 
 
 def test_a_prefix_is_shown_clean_and_is_not_predicted():

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfwm.config.loading import load_config
+from tfwm.config.registry import find_learner
 from tfwm.contracts import Batch, Shapes, Update
-from tfwm.core.config.loading import load_config
 from tfwm.core.errors import UsageError
-from tfwm.core.registry import find_learner
+from tfwm.execution.graphs import Execution
 from tfwm.nn.encoders import ImageEncoder
-from tfwm.nn.execution import Execution
 from tfwm.nn.layers import drop
 from tfwm.nn.scope import Scope
 from tfwm.offline import search

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tfwm
-from tests.data.test_lerobot import write, write_video
+from tests.datasets.test_lerobot import write, write_video
 from tests.helpers import named_weights, quick_first, tiny_agent
 
 SHAPE = (32, 48)

@@ -7,29 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.codec import build_codecs
-from tfwm.agents.dreams import Dreams
-from tfwm.agents.observation_codec import Columns
-from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks, require_purpose
+from tfwm.agents.imagination import Imagination
 from tfwm.agents.policy import Policy
-from tfwm.agents.rehearsal import rehearse
 from tfwm.agents.sampler import PRIORITY, STORED, Notebook, Sampler, Selection, TaskSources
-from tfwm.agents.sizes import check_sizes
 from tfwm.agents.snapshot import Snapshot
+from tfwm.agents.tracing import trace_parts
+from tfwm.config.registry import find_learner, method_of
+from tfwm.config.schema import Config
+from tfwm.config.sizes import check_sizes
+from tfwm.config.validation import can_decode, check_behaviors, check_tasks, require_purpose
 from tfwm.contracts import Batch, Learner, Metrics, Mode, Update, Window
-from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.migrations import complete_weights
-from tfwm.core.registry import find_learner, method_of
 from tfwm.core.rows import Array, Rows
 from tfwm.core.tasks import Task
-from tfwm.nn.execution import Execution, training
-from tfwm.nn.hardware import choose_execution
+from tfwm.execution.graphs import Execution, training
+from tfwm.execution.hardware import choose_execution
+from tfwm.execution.program_cache import caching_programs
 from tfwm.nn.optimizer import Optimizer
-from tfwm.nn.program_cache import caching_programs
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
+from tfwm.preprocess.codec import build_codecs
+from tfwm.preprocess.observations import Columns
 
 
 class Draw(NamedTuple):
@@ -77,7 +77,7 @@ class Assembly:
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
         self._lagged: tuple[dict[tuple[Mode, int], Policy], Snapshot] | None = None
         if self.scope.parts:
-            rehearse(self)
+            trace_parts(self)
 
     def require_trainable(self) -> None:
         """Refuses a batch that does not suit this machine. An agent that only acts needs none."""
@@ -168,11 +168,11 @@ class Assembly:
         return self.scope.shared.get("optimizers", [])
 
     @functools.cached_property
-    def dreams(self) -> Dreams | None:
+    def imagination(self) -> Imagination | None:
         """The world model as a simulator, if there is one that decodes its states."""
         if not can_decode(self.config):
             return None
-        return Dreams(self.learner.model, self.codecs[0], self.execution, self.learner.penalty)
+        return Imagination(self.learner.model, self.codecs[0], self.execution, self.learner.penalty)
 
     def get_weights(self) -> dict[str, Array]:
         """Every variable by name, in order: weights, targets, optimisers and normalisers."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwm.agents.pairing import planner_functions
-from tfwm.behaviors.aims import UserFunction
-from tfwm.core.config.schema import Config
+from tfwm.behaviors.objectives import UserFunction
+from tfwm.config.schema import Config
+from tfwm.config.validation import planner_functions
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf, Spaces, nest
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Experience, Metrics, Observation, State, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.nn.actions import allowed_entries, restrict
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.optimizer import Optimizer
@@ -48,7 +48,7 @@ class MaskedModel(WorldModel):
         """Learns the masks of the inner model's `experience`, and returns it with them attached."""
         mask, features = experience.batch.extras["action_mask"], experience.latents["feat"]
         known = (tf.reduce_max(mask, -1) > 0) & ~experience.batch.is_padding
-        metrics = self.execution.region(self._learn, pure=False)(features, mask, known)
+        metrics = self.execution.subfunction(self._learn, pure=False)(features, mask, known)
         states = experience.states, allowed_entries(self.shapes, mask)
         return experience._replace(states=Masked(*states)), metrics
 

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfwm.agents.cost_penalty import PenaltyHead
 from tfwm.agents.masking import MaskedModel
-from tfwm.agents.pairing import can_decode
+from tfwm.config.keys import override
+from tfwm.config.registry import TASK_BEHAVIORS, find_behavior
+from tfwm.config.schema import Config
+from tfwm.config.validation import can_decode
 from tfwm.contracts import (
     Batch,
     Behavior,
@@ -22,16 +24,14 @@ from tfwm.contracts import (
     Window,
     WorldModel,
 )
-from tfwm.core.config.keys import override
-from tfwm.core.config.schema import Config
-from tfwm.core.registry import TASK_BEHAVIORS, find_behavior
+from tfwm.execution.graphs import few_rows
 from tfwm.models.tdmpc2 import LatentModel
 from tfwm.models.world_model import DreamerModel
-from tfwm.nn.execution import few_rows
 from tfwm.nn.optimizer import Proposal, TwoPhaseOptimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import detach, select
 from tfwm.ops.noise import Noise
+from tfwm.preprocess.costs import PenaltyHead
 
 
 class Belief(NamedTuple):
@@ -44,17 +44,17 @@ class Belief(NamedTuple):
 def make_dreamer(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
     if not shapes.rewarded:
         config = override(config, {"world_model.reward_scale": 0})
-    own, home = config.world_model, scope / "model"
+    settings, home = config.world_model, scope / "model"
     model = DreamerModel(home, config, shapes)
-    optimizer = TwoPhaseOptimizer(home, [model], own.lr, config.optimizer, muon=own.muon)
+    optimizer = TwoPhaseOptimizer(home, [model], settings.lr, config.optimizer, muon=settings.muon)
     return ModelBased(scope, config, model, optimizer)
 
 
 def make_tdmpc2(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
-    own, home = config.tdmpc2, scope / "model"
+    settings, home = config.tdmpc2, scope / "model"
     model = LatentModel(home, config, shapes)
-    slower = [(model.encoder, own.encoder_lr)]
-    optimizer = TwoPhaseOptimizer(home, [model], own.lr, config.optimizer, slower=slower)
+    slower = [(model.encoder, settings.encoder_lr)]
+    optimizer = TwoPhaseOptimizer(home, [model], settings.lr, config.optimizer, slower=slower)
     return ModelBased(scope, config, model, optimizer)
 
 
@@ -142,7 +142,9 @@ class ModelBased(Learner):
             with few_rows():
                 state = self.model.estimate(carry[0], previous, observation, noise.split("observe"))
                 if blind is not None:
-                    state = self._coast(blind, carry[0], previous, state, noise.split("coast"))
+                    state = self._predict_missing(
+                        blind, carry[0], previous, state, noise.split("coast")
+                    )
                 seen = (
                     self.masking.attach(state, observation["action_mask"])
                     if self.masking
@@ -150,8 +152,8 @@ class ModelBased(Learner):
                 )
             if behavior.takes_previous:
                 given["previous"] = previous
-            action, own = behavior.act(seen, carry[1], noise, sample=mode != "evaluate", **given)
-            return action, Belief(state, own)
+            action, memory = behavior.act(seen, carry[1], noise, sample=mode != "evaluate", **given)
+            return action, Belief(state, memory)
 
         return Controller(initial, act, context=behavior.default_context, coasts=True)
 
@@ -178,7 +180,7 @@ class ModelBased(Learner):
                 gradients.append(feedback.feature_gradient)
         return metrics, gradients
 
-    def _coast(
+    def _predict_missing(
         self, blind: tf.Tensor, before: State, action: tf.Tensor, observed: State, noise: Noise
     ) -> State:
         """`observed`, but for the `blind` rows [B] what the model expects of their `action`."""

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.codec import Codec
-from tfwm.agents.observation_codec import Columns
 from tfwm.contracts import Controller, State
 from tfwm.core.rows import Array, Rows
+from tfwm.execution.graphs import Execution
 from tfwm.nn.actions import allowed_entries, perturb, restrict
-from tfwm.nn.execution import Execution
 from tfwm.ops.nests import clear, each, select
 from tfwm.ops.noise import held
+from tfwm.preprocess.codec import Codec
+from tfwm.preprocess.observations import Columns
 
 _HALF = 2**16  # A 32-bit key is kept as two halves, each exact in float32.
 

@@ -8,19 +8,19 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Window
-from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.images import sized_like
-from tfwm.core.rows import Array, Rows, concatenate_rows, index_rows
+from tfwm.core.rows import STORED, Array, Rows, concatenate_rows, index_rows
 from tfwm.core.tasks import Task
-from tfwm.data.dataset import Dataset
-from tfwm.data.replay import Replay
-from tfwm.data.selectors import Selector, SideColumn, Uniform, make_selector
-from tfwm.data.windows import sample_windows
-from tfwm.nn.execution import Execution
+from tfwm.datasets.dataset import Dataset
+from tfwm.execution.graphs import Execution
+from tfwm.replay.buffer import Replay
+from tfwm.replay.selectors import Selector, SideColumn, Uniform, make_selector
+from tfwm.replay.windows import sample_windows
 
-STORED, PRIORITY = "stored/", "priority"  # Names of columns that go between an update and its rows.
+PRIORITY = "priority"  # Among what an update sends back, beside the `STORED` columns.
 _EXTREMES = {"longest": max, "shortest_terminated": min}  # Of the episodes' lengths.
 
 TaskSources: TypeAlias = Sequence[Sequence[Dataset | Replay]]

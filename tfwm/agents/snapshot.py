@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from tfwm.agents.policy import Policy
-from tfwm.nn.execution import Execution
+from tfwm.execution.graphs import Execution
 from tfwm.nn.scope import Scope
 
 

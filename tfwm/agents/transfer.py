@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfwm.agents.assembly import Assembly
-from tfwm.core.config.schema import Config
+from tfwm.config.registry import method_of
+from tfwm.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
 from tfwm.core.spaces import bounds
 from tfwm.core.tasks import Task

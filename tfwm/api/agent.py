@@ -11,34 +11,34 @@ import gymnasium
 import numpy as np
 
 from tfwm.agents.assembly import Assembly
-from tfwm.agents.dreams import Dreams
-from tfwm.agents.pairing import check_behaviors, with_implied
-from tfwm.agents.relevance import warn_of_unused
+from tfwm.agents.imagination import Imagination
 from tfwm.api import predictions
 from tfwm.api.callbacks import KerasCallbacks
 from tfwm.api.dream_env import DreamEnv
 from tfwm.api.inputs import read_context, read_count, sort_source
 from tfwm.api.summary import summary_lines
 from tfwm.api.weight_files import load_weights, save_weights
-from tfwm.core.config.keys import flatten, override, to_settings
-from tfwm.core.config.loading import departures, load_config
-from tfwm.core.config.schema import Config
+from tfwm.config.keys import flatten, override, to_settings
+from tfwm.config.loading import departures, load_config
+from tfwm.config.registry import method_of
+from tfwm.config.schema import Config
+from tfwm.config.unused_keys import warn_of_unused
+from tfwm.config.validation import check_behaviors, with_implied
 from tfwm.core.errors import UsageError, choose
-from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
 from tfwm.export.litert import export_litert
 from tfwm.export.onnx import export_onnx
 from tfwm.export.saved_model import export_saved_model
-from tfwm.run.checkpoints import Checkpoint, save_agent
-from tfwm.run.evaluation import evaluate
-from tfwm.run.provenance import require_same_code
-from tfwm.run.resuming import Request, StoredRun, open_agent
-from tfwm.run.settings import MAY_CHANGE, learning_changes
-from tfwm.run.sources import open_sources, open_training
-from tfwm.run.trainer import Trainer
-from tfwm.run.trust import remember, require_trusted_files
-from tfwm.run.videos import Camera, require_writable, write_video
+from tfwm.storage.checkpoints import Checkpoint, save_agent
+from tfwm.storage.provenance import require_same_code
+from tfwm.storage.resuming import Request, StoredRun, open_agent
+from tfwm.storage.settings import MAY_CHANGE, learning_changes
+from tfwm.storage.trust import remember, require_trusted_files
+from tfwm.train.evaluation import evaluate
+from tfwm.train.sources import open_sources, open_training
+from tfwm.train.trainer import Trainer
+from tfwm.train.videos import Camera, require_writable, write_video
 
 PathLike = str | os.PathLike[str]
 
@@ -280,13 +280,13 @@ class Agent:
             `observations` [H, ...] and `rewards` [H] in the environment's units, and
             `continuation` [H], the chance that the task goes on at each step.
         """
-        dreams = self._dreams("imagine")
+        imagination = self._imagination("imagine")
         if (state is None) == (observations is None) or (state is not None and actions is not None):
             raise UsageError("imagine starts from either observations and actions, or a state.")
         if state is None:
-            return predictions.imagine(dreams, observations, actions, future_actions, seed)
+            return predictions.imagine(imagination, observations, actions, future_actions, seed)
         policy = self._assembly.policy("evaluate")
-        return predictions.imagine_from(dreams, policy, state, future_actions, seed)
+        return predictions.imagine_from(imagination, policy, state, future_actions, seed)
 
     def as_env(self) -> gymnasium.Env:
         """The world model as an environment, whose episodes begin at real first observations.
@@ -294,7 +294,7 @@ class Agent:
         A saved agent has none, unless `include_private` was set. Give one to `reset`, as
         `options={"observation": ...}`.
         """
-        return DreamEnv(self._dreams("as_env"), self._trainer.starts)
+        return DreamEnv(self._imagination("as_env"), self._trainer.starts)
 
     def save(
         self, path: PathLike, overwrite: bool = True, *, include_private: bool = False
@@ -353,14 +353,14 @@ class Agent:
         if learning_changes(to_settings(self.config), to_settings(config)):
             self._trainer = Trainer(config, run.checkpoint.tasks, run.checkpoint)
 
-    def _dreams(self, purpose: str) -> Dreams:
-        if self._assembly.dreams is None:
+    def _imagination(self, purpose: str) -> Imagination:
+        if self._assembly.imagination is None:
             lacks = "decoder" if method_of(self.config).behaviors else "world model"
             raise UsageError(
                 f"{purpose} needs a world model with a decoder, and this agent has no {lacks}. "
                 "Train the default recipe, dreamer_v1, dreamer_v2 or dreamer_v3."
             )
-        return self._assembly.dreams
+        return self._assembly.imagination
 
 
 def load(

@@ -10,12 +10,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfwm.core.config.schema import Config
+from tfwm.config.imports import import_callable
+from tfwm.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.core.imports import import_callable
 from tfwm.core.rows import Array
-from tfwm.run.listeners import Listener
-from tfwm.run.metrics import Record
+from tfwm.storage.metrics import Record
+from tfwm.train.listeners import Listener
 
 _RESUME = "Pass logdir= to fit, which saves checkpoints and the replay, and resumes from them."
 _REFUSED = {

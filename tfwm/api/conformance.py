@@ -12,8 +12,8 @@ from tfwm.api.agent import Agent, load
 from tfwm.api.inputs import sort_source
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows, stack_rows
-from tfwm.run.collector import Collector
-from tfwm.run.sources import open_sources
+from tfwm.train.collector import Collector
+from tfwm.train.sources import open_sources
 
 _ROWS, _STEPS = 3, 4
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-from tfwm.agents.dreams import Dreams
+from tfwm.agents.imagination import Imagination
 from tfwm.api.inputs import read_action, read_observation
 from tfwm.core.errors import UsageError
 from tfwm.core.images import resample
@@ -22,8 +22,12 @@ class DreamEnv(gymnasium.Env):
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 25}  # type: ignore[misc]
 
-    def __init__(self, dreams: Dreams, starts: Rows) -> None:
-        self._dreams, self._starts, self._spaces = dreams, starts, dreams.codec.spaces
+    def __init__(self, imagination: Imagination, starts: Rows) -> None:
+        self._imagination, self._starts, self._spaces = (
+            imagination,
+            starts,
+            imagination.codec.spaces,
+        )
         self.observation_space = to_gymnasium(self._spaces.observation)
         self.action_space = to_gymnasium(self._spaces.action)
         self.render_mode = "rgb_array" if self._spaces.has_images else None
@@ -47,7 +51,7 @@ class DreamEnv(gymnasium.Env):
                 'reset(options={"observation": ...}), fit it, or save it with include_private=True.'
             )
         first = {**self._row, "action": np.zeros(self._spaces.action_size, np.float32)}
-        self._state, _ = self._dreams.observe(None, index_rows(first, None), self.np_random)
+        self._state, _ = self._imagination.observe(None, index_rows(first, None), self.np_random)
         self._steps = 0
         return self._spaces.nest_observation(self._row), {}
 
@@ -55,7 +59,7 @@ class DreamEnv(gymnasium.Env):
         if self._state is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         raw = read_action(self._spaces, action, "action", ())
-        self._state, rows = self._dreams.step(self._state, raw[None], self.np_random)
+        self._state, rows = self._imagination.step(self._state, raw[None], self.np_random)
         self._row, self._steps = index_rows(rows, 0), self._steps + 1
         terminated = bool(self.np_random.random() > self._row["continuation"])
         truncated = self._steps == self._spaces.episode_length

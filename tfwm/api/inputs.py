@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tfwm.agents.policy import Policy
-from tfwm.core.config.values import Natural, coerce
+from tfwm.config.values import Natural, coerce
 from tfwm.core.errors import UsageError
 from tfwm.core.masks import flatten_masks, masks_in
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.data.dataset import Dataset
+from tfwm.datasets.dataset import Dataset
 
 
 def sort_source(source: Any) -> tuple[list[Any], list[Any]]:

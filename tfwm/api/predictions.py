@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.dreams import Dreams
+from tfwm.agents.imagination import Imagination
 from tfwm.agents.model_based import Belief
 from tfwm.agents.policy import Policy
 from tfwm.api.inputs import (
@@ -81,9 +81,9 @@ def predict(
 
 
 def imagine(
-    dreams: Dreams, observations: Any, actions: Any, future_actions: Any, seed: int
+    imagination: Imagination, observations: Any, actions: Any, future_actions: Any, seed: int
 ) -> dict[str, Any]:
-    spaces, rng = dreams.codec.spaces, np.random.default_rng(seed)
+    spaces, rng = imagination.codec.spaces, np.random.default_rng(seed)
     rows, leading = read_observation(spaces, observations)
     if len(leading) not in (1, 2) or not leading[-1]:
         raise UsageError("observations must be a sequence [T, ...] or a batch of them [B, T, ...].")
@@ -93,17 +93,17 @@ def imagine(
         past = read_action(
             spaces, actions, "actions (one between each two observations)", (*batch, seen - 1)
         )
-    future = _read_plans(dreams, future_actions, batch)
+    future = _read_plans(imagination, future_actions, batch)
     unused = np.zeros([*batch, 1, spaces.action_size], np.float32)  # Nothing led to the first row.
     rows["action"] = np.concatenate([unused, past], -2)
     rows, latent = rows if batch else index_rows(rows, None), None
     for time in range(seen):
-        latent, _ = dreams.observe(latent, index_rows(rows, np.s_[:, time]), rng)
-    return _roll_out(dreams, latent, future, rng, like=index_rows(rows, np.s_[:, 0]))
+        latent, _ = imagination.observe(latent, index_rows(rows, np.s_[:, time]), rng)
+    return _roll_out(imagination, latent, future, rng, like=index_rows(rows, np.s_[:, 0]))
 
 
 def imagine_from(
-    dreams: Dreams, policy: Policy, state: Any, future_actions: Any, seed: int
+    imagination: Imagination, policy: Policy, state: Any, future_actions: Any, seed: int
 ) -> dict[str, Any]:
     """Goes on from the `state` that `policy` returned."""
     state = np.asarray(state, np.float32)
@@ -113,18 +113,18 @@ def imagine_from(
             f"[B, {policy.state_size}]. Pass the state that this agent's predict returned."
         )
     require_finite(state, "state")
-    future = _read_plans(dreams, future_actions, list(state.shape[:-1]))
+    future = _read_plans(imagination, future_actions, list(state.shape[:-1]))
     carry = policy.carry(tf.constant(np.atleast_2d(state)))
     if not isinstance(carry, Belief):
         raise UsageError("This method's state is its own. Give imagine observations and actions.")
-    return _roll_out(dreams, carry.model, future, np.random.default_rng(seed), like={})
+    return _roll_out(imagination, carry.model, future, np.random.default_rng(seed), like={})
 
 
-def _read_plans(dreams: Dreams, future_actions: Any, batch: list[int]) -> Array:
+def _read_plans(imagination: Imagination, future_actions: Any, batch: list[int]) -> Array:
     """[*batch, H, A] or [*batch, P, H, A]."""
     if future_actions is None:
         raise UsageError("imagine needs future_actions.")
-    future = read_action(dreams.codec.spaces, future_actions, "future_actions", None)
+    future = read_action(imagination.codec.spaces, future_actions, "future_actions", None)
     leading = list(future.shape[:-1])
     if batch not in (leading[:-1], leading[:-2]) or not leading or not future.size:
         raise UsageError(
@@ -135,21 +135,21 @@ def _read_plans(dreams: Dreams, future_actions: Any, batch: list[int]) -> Array:
 
 
 def _roll_out(
-    dreams: Dreams, latent: State, future: Array, rng: np.random.Generator, like: Rows
+    imagination: Imagination, latent: State, future: Array, rng: np.random.Generator, like: Rows
 ) -> dict[str, Any]:
     """Imagines every plan of `future` from its own row of `latent`, with images `like` those."""
     plans = future.reshape(-1, *future.shape[-2:])
     count = len(plans) // len(tf.nest.flatten(latent)[0])
     latent, steps = repeat_rows(latent, count), []
     for action in plans.swapaxes(0, 1):
-        latent, row = dreams.step(latent, action, rng, alike=count)
+        latent, row = imagination.step(latent, action, rng, alike=count)
         steps.append(sized_like(row, like, 1))
     predicted = {
         key: column.swapaxes(0, 1).reshape(*future.shape[:-1], *column.shape[2:])
         for key, column in stack_rows(steps).items()
     }
     return {
-        "observations": dreams.codec.spaces.nest_observation(predicted),
+        "observations": imagination.codec.spaces.nest_observation(predicted),
         "rewards": predicted["reward"],
         "continuation": predicted["continuation"],
     }

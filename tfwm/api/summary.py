@@ -4,9 +4,9 @@ import collections
 
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import module_of
-from tfwm.core.registry import method_of
+from tfwm.config.registry import method_of
 from tfwm.envs.overview import summarize
-from tfwm.nn.hardware import describe
+from tfwm.execution.hardware import describe
 
 
 def trained_parameters(assembly: Assembly) -> dict[str, int]:

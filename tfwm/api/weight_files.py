@@ -8,15 +8,15 @@ import h5py
 import numpy as np
 
 from tfwm.agents.assembly import Assembly
-from tfwm.core.config.keys import to_settings
+from tfwm.config.keys import to_settings
+from tfwm.config.registry import method_of
 from tfwm.core.errors import UsageError
 from tfwm.core.files import atomic_write
 from tfwm.core.migrations import FORMAT_VERSION, advice_on_misfit, upgrade_weights
-from tfwm.core.registry import method_of
 from tfwm.core.rows import Array
-from tfwm.data.diagnosis import refuse_other_format
-from tfwm.data.fields import reading
-from tfwm.data.hdf5 import open_self_contained
+from tfwm.datasets.diagnosis import refuse_other_format
+from tfwm.datasets.fields import reading
+from tfwm.datasets.hdf5 import open_self_contained
 
 # Under another value of these keys, weights of the same shapes would mean something else.
 _MEANING = (

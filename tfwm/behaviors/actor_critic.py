@@ -11,12 +11,12 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfwm.behaviors.critic import Critic
+from tfwm.config.schema import Config
 from tfwm.contracts import Experience, Feedback, Guide, Metrics, State, WorldModel
-from tfwm.core.config.schema import Config
+from tfwm.execution.loops import repeat, scan
 from tfwm.nn.distributions import draw
 from tfwm.nn.heads import ActionHead
 from tfwm.nn.layers import Style
-from tfwm.nn.loops import repeat, scan
 from tfwm.nn.normalizers import Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -57,29 +57,33 @@ class ActorCritic(Guide):
         reward: Callable[[Rollout], tf.Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.config = own = config.actor_critic
+        self.config = settings = config.actor_critic
         self.model, self.reward, self.execution = model, reward, scope.execution
         shapes, self.smoothness = model.shapes, config.smoothness
         self.reinforce = (
-            bool(shapes.choices) if own.gradient == "auto" else own.gradient == "reinforce"
+            bool(shapes.choices)
+            if settings.gradient == "auto"
+            else settings.gradient == "reinforce"
         )
-        self.entropy_scale = own.discrete_entropy if shapes.choices else own.entropy
+        self.entropy_scale = settings.discrete_entropy if shapes.choices else settings.entropy
         self.actor = ActionHead(
             scope / "actor",
             model.feature_size,
-            [config.network.units] * own.actor_layers,
+            [config.network.units] * settings.actor_layers,
             shapes,
-            own,
+            settings,
             Style.of(config.network),
         )
-        self.optimizer = Optimizer(scope / "actor", [self.actor], own.actor_lr, config.optimizer)
+        self.optimizer = Optimizer(
+            scope / "actor", [self.actor], settings.actor_lr, config.optimizer
+        )
         self.critic = Critic(scope / "critic", config, model.feature_size)
-        self.spread = Spread(scope / "return_spread") if own.normalize_returns else None
+        self.spread = Spread(scope / "return_spread") if settings.normalize_returns else None
         self.boost = None
-        if own.commit:
+        if settings.commit:
             self.boost = scope.variable("actor/log_boost", 0.0, trainable=False)
         # Real rewards say nothing of an explorer's values.
-        self.trains_model = bool(own.replay_value_scale) and reward is None
+        self.trains_model = bool(settings.replay_value_scale) and reward is None
 
     def act(
         self, state: State, carry: State, noise: Noise, *, sample: bool
@@ -101,7 +105,7 @@ class ActorCritic(Guide):
         others = each(lambda x: x[:, steps], (alive, noise.expand(length)))
         starts = merge_axes((self.model.starts(experience, steps), *others))
 
-        improve = self.execution.region(self._improve_actor, pure=False)
+        improve = self.execution.subfunction(self._improve_actor, pure=False)
         features, returns, weights, metrics = improve(*starts)
         replay = None
         if self.trains_model:
@@ -110,7 +114,7 @@ class ActorCritic(Guide):
             replay = self.critic.replay_targets(
                 experience, imagined, self.model.shapes.discounts[0]
             )
-        learn = self.execution.region(self.critic.update, pure=False)
+        learn = self.execution.subfunction(self.critic.update, pure=False)
         critic_metrics, gradient = learn(features, returns, weights, replay)
         return Feedback(metrics | critic_metrics, gradient)
 
@@ -134,7 +138,9 @@ class ActorCritic(Guide):
         outcome = by_rows(model.outcome_at, features[:-1], action, reached)
         return Rollout(features, action, *outcome), draws
 
-    def _lead(self, start: State, alive: tf.Tensor, noise: Noise) -> tuple[State, tf.Tensor]:
+    def _roll_starts_ahead(
+        self, start: State, alive: tf.Tensor, noise: Noise
+    ) -> tuple[State, tf.Tensor]:
         """Moves every other start ahead under the actor, with no gradient (DHMBPO's two horizons).
 
         The critic then also learns the states whose values it is asked for at a rollout's end.
@@ -152,7 +158,7 @@ class ActorCritic(Guide):
 
         return each(lambda *x: tf.concat(x, 0), stays, repeat(move, goes, self.config.lead))
 
-    def _foresee(self, start: State, noise: Noise) -> tuple[Rollout, Draws, tf.Tensor]:
+    def _imagine_with_values(self, start: State, noise: Noise) -> tuple[Rollout, Draws, tf.Tensor]:
         """`imagine`, with the values [H + 1, N] that its returns are built on."""
         rollout, draws = self.imagine(start, noise)
         # In two parts, so that the compiler shares the first with the critic's own update.
@@ -163,14 +169,16 @@ class ActorCritic(Guide):
         self, start: State, alive: tf.Tensor, noise: Noise
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, Metrics]:
         """One actor step. Returns the features, returns and weights [H, N, ...] that it met."""
-        island = self.execution.island
-        foresee = island(self._foresee, self.actor.trainable_variables)
+        pure_subfunction = self.execution.pure_subfunction
+        imagine = pure_subfunction(self._imagine_with_values, self.actor.trainable_variables)
         if self.config.lead and alive.shape[0] > 1:
-            start, alive = island(self._lead)(start, alive, noise.split("lead"))
+            start, alive = pure_subfunction(self._roll_starts_ahead)(
+                start, alive, noise.split("lead")
+            )
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(self.actor.trainable_variables)
             with tape.stop_recording() if self.reinforce else contextlib.nullcontext():
-                rollout, (output, allowed, sample), values = foresee(start, noise)
+                rollout, (output, allowed, sample), values = imagine(start, noise)
                 reward = rollout.reward if self.reward is None else self.reward(rollout)
                 lambda_ = self.config.return_lambda
                 returns = lambda_returns(reward, rollout.discount, values[1:], lambda_)
@@ -199,14 +207,14 @@ class ActorCritic(Guide):
             loss = -(tf.reduce_mean(weights * bonus) + gain / scale)
         metrics = self.optimizer.step(tape, loss)
         if self.boost is not None:
-            self._adapt_boost(self.boost, entropy, reward)
+            self._adapt_temperature(self.boost, entropy, reward)
             metrics["actor/boost"] = tf.exp(self.boost)
         metrics["actor/entropy"] = tf.reduce_mean(entropy)
         metrics["actor/reward"] = tf.reduce_mean(reward)
         metrics["actor/return"] = tf.reduce_mean(returns)
         return features, tf.stop_gradient(returns), weights, metrics
 
-    def _adapt_boost(self, boost: tf.Variable, entropy: tf.Tensor, reward: tf.Tensor) -> None:
+    def _adapt_temperature(self, boost: tf.Variable, entropy: tf.Tensor, reward: tf.Tensor) -> None:
         """Weighs returns more against the entropy bonus, for as long as the actor stays vague.
 
         Where one action changes the return little, as with many joints, the bonus would win.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Experience, Metrics
-from tfwm.core.config.schema import Config
 from tfwm.nn.ema import EMA
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
@@ -24,11 +24,11 @@ class ReplayTargets(NamedTuple):
 class Critic(tf.Module):
     def __init__(self, scope: Scope, config: Config, inputs: int) -> None:
         super().__init__()
-        self.config = own = config.actor_critic
-        layout = (inputs, [config.network.units] * own.critic_layers, own.critic_head)
+        self.config = settings = config.actor_critic
+        layout = (inputs, [config.network.units] * settings.critic_layers, settings.critic_head)
         self.head = ScalarHead(scope, *layout, Style.of(config.network))
-        self.optimizer = Optimizer(scope, [self.head], own.critic_lr, config.optimizer)
-        if own.slow_critic != "none":
+        self.optimizer = Optimizer(scope, [self.head], settings.critic_lr, config.optimizer)
+        if settings.slow_critic != "none":
             twin = ScalarHead(scope / "slow", *layout, Style.of(config.network))
             self.slow = EMA(scope, twin, self.head)
 

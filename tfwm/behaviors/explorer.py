@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import ActorCritic, Rollout
+from tfwm.config.schema import Config, IntrinsicConfig
 from tfwm.contracts import Behavior, Experience, Feedback, Metrics, State, WorldModel
-from tfwm.core.config.schema import Config, IntrinsicConfig
 from tfwm.nn.actions import uniform_action
 from tfwm.nn.normalizers import Magnitude
 from tfwm.nn.optimizer import Optimizer
@@ -87,7 +87,7 @@ class Explorer(Behavior):
         return tf.where(lot < self.scales.random_share, aimless, action), lot
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
-        metrics = self.execution.region(self._fit_predictor, pure=False)(experience)
+        metrics = self.execution.subfunction(self._fit_predictor, pure=False)(experience)
         metrics |= self.actor_critic.update(experience, noise).metrics
         return Feedback(metrics | {"intrinsic_size": tf.identity(self.intrinsic_size.value)})
 

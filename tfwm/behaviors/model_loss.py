@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import Rollout
 from tfwm.behaviors.explorer import Explorer
+from tfwm.config.schema import Config
 from tfwm.contracts import Experience, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.scope import Scope
@@ -17,11 +17,11 @@ from tfwm.ops.transforms import masked_mean
 
 class ModelLoss(Explorer):
     def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
-        own, style = config.model_loss, Style.of(config.network)
-        widths = [config.network.units] * own.layers
+        settings, style = config.model_loss, Style.of(config.network)
+        widths = [config.network.units] * settings.layers
         head = ScalarHead(scope / "predictor", model.feature_size, widths, "normal", style)
-        super().__init__(scope, config, model, head, own)
-        self.target = own.target
+        super().__init__(scope, config, model, head, settings)
+        self.target = settings.target
 
     def predictor_loss(self, experience: Experience) -> tf.Tensor:
         # A window's first step has no past, so its loss says nothing of the state.

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfwm.behaviors.aims import Measure, Move, read_aim
+from tfwm.behaviors.objectives import Measure, Move, load_planner_function
+from tfwm.config.registry import find_behavior
+from tfwm.config.schema import Config
 from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.core.registry import find_behavior
+from tfwm.execution.loops import repeat
 from tfwm.nn.actions import map_parts, nearest_valid, restrict
-from tfwm.nn.loops import repeat
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import merge_axes, repeat_rows, select, split_axis
 from tfwm.ops.noise import Noise
@@ -62,8 +62,10 @@ def make_planner(scope: Scope, config: Config, model: WorldModel) -> "MPPI":
     guide = scope.make(find_behavior(config, config.mppi.guide), config, model)
     if not isinstance(guide, Guide) and not config.mppi.objective:
         raise UsageError(f"mppi.guide is {config.mppi.guide}, which is not a tfwm.Guide.")
-    aims = (read_aim(config, key, model) for key in ("mppi.objective", "mppi.constraint"))
-    return MPPI(config, model, guide, *aims)
+    functions = (
+        load_planner_function(config, key, model) for key in ("mppi.objective", "mppi.constraint")
+    )
+    return MPPI(config, model, guide, *functions)
 
 
 class MPPI(Behavior):
@@ -89,16 +91,18 @@ class MPPI(Behavior):
         self.objective, self.constraint = objective, constraint
         # The published search draws an elite and then forgets it, which could lose a feasible plan.
         self.keeps_best = bool(objective or constraint)
-        own, shapes = config.mppi, model.shapes
-        few_plans = math.prod(shapes.choices) ** own.horizon <= own.samples
+        settings, shapes = config.mppi, model.shapes
+        few_plans = math.prod(shapes.choices) ** settings.horizon <= settings.samples
         self.exhaustive = few_plans and not shapes.continuous and not shapes.task_actions
         if self.exhaustive:
-            own = dataclasses.replace(own, iterations=1, guided=0, elites=1)
+            settings = dataclasses.replace(settings, iterations=1, guided=0, elites=1)
         elif shapes.action >= _LARGE_ACTION:
-            own = dataclasses.replace(own, iterations=own.iterations + _EXTRA_ITERATIONS)
-        self.config, self.smoothness = own, config.smoothness
+            settings = dataclasses.replace(
+                settings, iterations=settings.iterations + _EXTRA_ITERATIONS
+            )
+        self.config, self.smoothness = settings, config.smoothness
         self.trains_model, self.takes_previous = guide.trains_model, bool(config.smoothness)
-        self.default_context = own.context if self.keeps_best else None
+        self.default_context = settings.context if self.keeps_best else None
 
     def initial(self, rows: int | tf.Tensor) -> tf.Tensor:
         return tf.zeros([rows, self.config.horizon, self.model.shapes.action])
@@ -127,10 +131,10 @@ class MPPI(Behavior):
             proposals = mask[:, None] * self._propose(state, common, noise.split("guide"))
 
         def refine(iteration: tf.Tensor, search: Search) -> Search:
-            own = noise.split(iteration)
-            plans = mask[:, None] * self._candidates(search, proposals, own.split("plans"))
+            step_noise = noise.split(iteration)
+            plans = mask[:, None] * self._candidates(search, proposals, step_noise.split("plans"))
             if shapes.masked:
-                plans = self._restrict_first(plans, allowed, own.split("first"))
+                plans = self._restrict_first(plans, allowed, step_noise.split("first"))
             scores, excess = self.score(state, plans, common, context)
             if previous is not None:
                 scores -= self.smoothness * roughness(
@@ -145,7 +149,7 @@ class MPPI(Behavior):
             mean, std = weighted_moments(elites, weights)
             plan = elites[:, 0]
             if not self.keeps_best:
-                plan = tf.gather(elites, own.split("elite").choice(weights), batch_dims=1)
+                plan = tf.gather(elites, step_noise.split("elite").choice(weights), batch_dims=1)
             # If no score is finite the search stays where it was: at first, on the guide's plan.
             scored = weights[:, 0] > 0
             return select(scored, Search(mean, mask * self._bound(std), plan), search)
@@ -189,8 +193,8 @@ class MPPI(Behavior):
             state, total, weight, alive, held, excess = progress
             action = tf.gather(actions, time, axis=1)
             if model.shapes.masked:
-                own = common.split(time).split("allowed")
-                action = restrict(model.shapes, action, model.action_mask(state), own)
+                step_noise = common.split(time).split("allowed")
+                action = restrict(model.shapes, action, model.action_mask(state), step_noise)
             reached, reward, discount = step(state, action, common.split(time))
             move, gamma = Move(state, action, reached, context), model.discount(state)
             if self.objective:

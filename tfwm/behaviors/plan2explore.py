@@ -4,11 +4,11 @@ import tensorflow as tf
 
 from tfwm.behaviors.actor_critic import Rollout
 from tfwm.behaviors.explorer import Explorer
+from tfwm.config.schema import Config
 from tfwm.contracts import Experience, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
+from tfwm.execution.loops import rate_rows
 from tfwm.nn.layers import MLP, Style
-from tfwm.nn.loops import rate_rows
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import disagreement
 from tfwm.ops.nests import merge_axes
@@ -18,22 +18,22 @@ from tfwm.ops.transforms import masked_mean
 
 class Plan2Explore(Explorer):
     def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
-        own = config.plan2explore
-        if own.target not in model.latent_sizes:
+        settings = config.plan2explore
+        if settings.target not in model.latent_sizes:
             raise UsageError(
-                f"plan2explore.target is {own.target}, which this dynamics does not have. "
+                f"plan2explore.target is {settings.target}, which this dynamics does not have. "
                 f"Choose from: {', '.join(model.latent_sizes)}."
             )
         ensemble = MLP(
             scope / "predictor",
-            model.feature_size + model.shapes.action * own.use_action,
-            [config.network.units] * own.layers,
-            model.latent_sizes[own.target],
+            model.feature_size + model.shapes.action * settings.use_action,
+            [config.network.units] * settings.layers,
+            model.latent_sizes[settings.target],
             Style.of(config.network),
-            members=own.members,
+            members=settings.members,
         )
-        super().__init__(scope, config, model, ensemble, own)
-        self.config = own
+        super().__init__(scope, config, model, ensemble, settings)
+        self.config = settings
 
     def predict(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """States [X, Y, F] and the actions that leave them, to predictions [members, X * Y, D]."""

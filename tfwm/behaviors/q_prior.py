@@ -9,8 +9,8 @@ import functools
 import tensorflow as tf
 
 from tfwm.behaviors.prior_distribution import Proposal
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Experience, Feedback, Guide, Metrics, Shapes, State, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.nn.actions import perturb
 from tfwm.nn.critics import QEnsemble
 from tfwm.nn.ema import EMA
@@ -31,27 +31,27 @@ class QPrior(Guide):
 
     def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
         super().__init__()
-        self.config = own = config.tdmpc2
+        self.config = settings = config.tdmpc2
         self.model, self.execution = model, scope.execution
         ensemble = functools.partial(
             QEnsemble,
             inputs=model.feature_size + model.shapes.action,
-            layers={"first": own.units, 0: own.units},
-            members=own.critics,
+            layers={"first": settings.units, 0: settings.units},
+            members=settings.critics,
             style=TDMPC2_STYLE,
             two_hot=(BINS, LIMIT),
-            dropout=own.dropout,
+            dropout=settings.dropout,
         )
         self.q = ensemble(scope / "q")
         self.target = EMA(scope, ensemble(scope / "target"), self.q)
         outputs = model.shapes.action + model.shapes.continuous
         self.prior = MLP(
-            scope / "prior", model.feature_size, [own.units] * 2, outputs, TDMPC2_STYLE
+            scope / "prior", model.feature_size, [settings.units] * 2, outputs, TDMPC2_STYLE
         )
         self.spread = Spread(scope / "value_spread", floor_first=True)
-        self.q_optimizer = Optimizer(scope / "q", [self.q], own.lr, config.optimizer)
+        self.q_optimizer = Optimizer(scope / "q", [self.q], settings.lr, config.optimizer)
         gentler = dataclasses.replace(config.optimizer, epsilon=_PRIOR_EPSILON)
-        self.prior_optimizer = Optimizer(scope / "prior", [self.prior], own.lr, gentler)
+        self.prior_optimizer = Optimizer(scope / "prior", [self.prior], settings.lr, gentler)
 
     def act(
         self, state: State, carry: State, noise: Noise, *, sample: bool
@@ -65,7 +65,7 @@ class QPrior(Guide):
         return tf.reduce_mean(pair, -1)
 
     def update(self, experience: Experience, noise: Noise) -> Feedback:
-        learn = self.execution.region(self._learn, pure=False)
+        learn = self.execution.subfunction(self._learn, pure=False)
         return Feedback(*learn(experience.batch, experience.states, experience.features, noise))
 
     def targets(self, batch: Batch, states: State, noise: Noise) -> tf.Tensor:

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Behavior, State, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.nn.actions import uniform_action
 from tfwm.nn.scope import Scope
 from tfwm.ops.noise import Noise

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from tfwm.core.config.schema import Config
+from tfwm.config.schema import Config
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.spaces import bounds
 from tfwm.envs.audit import Finding, audit
@@ -13,7 +13,7 @@ from tfwm.envs.environment import Environment
 from tfwm.envs.factory import make_task
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.overview import replay_footprint, summarize
-from tfwm.run.sources import Sources
+from tfwm.train.sources import Sources
 
 TIMED_DECISIONS = 200
 TIMED_SECONDS = 2.0
@@ -42,7 +42,7 @@ def _check_task(task: str, config: Config, with_pixels: Config) -> list[Finding]
     options = EnvOptions.from_config(config)
     with Sources() as sources:
         try:
-            env = sources.own(lambda: make_task(task, options), close_env)
+            env = sources.manage(lambda: make_task(task, options), close_env)
         except (UsageError, RunError) as error:
             return [Finding(str(error), fatal=True)]
         findings = audit(env, options)

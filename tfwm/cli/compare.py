@@ -6,11 +6,11 @@ import itertools
 import json
 from collections.abc import Sequence
 
-from tfwm.core.config.values import Natural, coerce
-from tfwm.experiments.comparison import Comparison, Result, compare
-from tfwm.experiments.intervals import Interval
-from tfwm.experiments.runs import find_runs
-from tfwm.run.findings import figure
+from tfwm.analysis.comparison import Comparison, Result, compare
+from tfwm.analysis.intervals import Interval
+from tfwm.analysis.runs import find_runs
+from tfwm.config.values import Natural, coerce
+from tfwm.train.findings import figure
 
 
 def show_comparison(args: argparse.Namespace) -> int:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tfwm.core.config.keys import nest, to_settings
-from tfwm.core.config.loading import defaults_path, load_config, preset_names
-from tfwm.core.config.yaml_files import dump
+from tfwm.config.keys import nest, to_settings
+from tfwm.config.loading import defaults_path, load_config, preset_names
+from tfwm.config.yaml_files import dump
 
 
 def show(names: Sequence[str]) -> int:

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfwm.cli.flags import parse_flags
-from tfwm.core.config.loading import load_config
+from tfwm.config.loading import load_config
 from tfwm.core.errors import UsageError, suggest
 from tfwm.core.spaces import Leaf
-from tfwm.data.action_fitting import outline
-from tfwm.data.dataset import Dataset
-from tfwm.data.load import load_tasks
-from tfwm.data.readers.logs.names import KEYS
+from tfwm.datasets.action_fitting import outline
+from tfwm.datasets.dataset import Dataset
+from tfwm.datasets.load import load_tasks
+from tfwm.datasets.readers.logs.names import KEYS
 
 
 def parse_columns(words: Sequence[str]) -> dict[str, Any]:

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfwm.agents.pairing import AIMS, can_decode, check_behaviors, with_implied
-from tfwm.agents.relevance import warn_of_unused
 from tfwm.cli import prediction
 from tfwm.cli.flags import parse_flags
 from tfwm.cli.startup import load_tensorflow
-from tfwm.core.config.keys import flatten, override
+from tfwm.config.keys import flatten, override
+from tfwm.config.unused_keys import warn_of_unused
+from tfwm.config.validation import PLANNER_FUNCTIONS, can_decode, check_behaviors, with_implied
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
-from tfwm.run.checkpoints import Checkpoint
-from tfwm.run.resuming import open_agent
-from tfwm.run.sources import open_sources
-from tfwm.run.videos import Camera, require_writable, write_video
+from tfwm.storage.checkpoints import Checkpoint
+from tfwm.storage.resuming import open_agent
+from tfwm.train.sources import open_sources
+from tfwm.train.videos import Camera, require_writable, write_video
 
 log = logging.getLogger("tfwm")
 
@@ -33,7 +33,7 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
     if video:
         require_writable(video)
     names = [args.task] if args.task else config.task
-    aimed = any(getattr(args, key, None) for key in AIMS)
+    aimed = any(getattr(args, key, None) for key in PLANNER_FUNCTIONS)
     if args.dataset or (not names and can_decode(config) and not aimed):
         return prediction.report(args, checkpoint, changes)
     if not names:
@@ -44,8 +44,8 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
     tasks = [checkpoint.tasks[index] for index in indices]
     with open_sources(config, evaluate=names, tasks=tasks) as sources:
         load_tensorflow()
-        from tfwm.run import evaluation
-        from tfwm.run.trainer import Trainer
+        from tfwm.train import evaluation
+        from tfwm.train.trainer import Trainer
 
         assembly = Trainer.load(checkpoint, changes).assembly
         results = {}

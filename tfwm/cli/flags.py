@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tfwm.core.config.keys import key_types
-from tfwm.core.config.values import Arguments, Names, Numbers
-from tfwm.core.config.yaml_files import parse, plain
+from tfwm.config.keys import key_types
+from tfwm.config.values import Arguments, Names, Numbers
+from tfwm.config.yaml_files import parse, plain
 from tfwm.core.errors import UsageError
 
 

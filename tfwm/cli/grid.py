@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tfwm.analysis.groups import show
 from tfwm.cli.flags import parse_flags
-from tfwm.core.config.keys import flatten
-from tfwm.core.config.loading import resolve_preset
-from tfwm.core.config.yaml_files import plain
+from tfwm.config.keys import flatten
+from tfwm.config.loading import resolve_preset
+from tfwm.config.yaml_files import plain
 from tfwm.core.errors import UsageError
-from tfwm.experiments.groups import show
 
 _LONGEST_NAME = 120
 

@@ -121,7 +121,7 @@ def _run(words: list[str]) -> int:
 
 def _run_stoppable(command: Callable[..., int], *arguments: Any) -> int:
     """For a command that opens environments. A signal becomes its exit status."""
-    from tfwm.run import signals
+    from tfwm.train import signals
 
     with signals.stoppable(resend=False):
         try:
@@ -149,14 +149,14 @@ def _unknown(rest: list[str], *, takes_task_args: bool) -> str | None:
 
 def _run_configured(command: str, words: list[str]) -> int:
     from tfwm.cli.flags import parse_flags
-    from tfwm.core.config.values import coerce
+    from tfwm.config.values import coerce
 
     presets, overrides = parse_flags(words)
     trust = coerce("trust", overrides.pop("trust", False), bool)
     if command == "check":
         from tfwm.cli.check import check
-        from tfwm.core.config.loading import load_config
-        from tfwm.run.trust import require_trusted_files
+        from tfwm.config.loading import load_config
+        from tfwm.storage.trust import require_trusted_files
 
         configs = [load_config(presets, overrides, pixels=each) for each in (False, True)]
         if not trust:
@@ -168,8 +168,8 @@ def _run_configured(command: str, words: list[str]) -> int:
 
 
 def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
-    from tfwm.core.config.keys import key_types
-    from tfwm.core.config.loading import preset_names
+    from tfwm.config.keys import key_types
+    from tfwm.config.loading import preset_names
 
     parser = _Parser(prog="tfwm", description="Agents that learn a model of their world.")
     parser.add_argument("--version", action="version", version=f"tfwm {__version__}")

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tfwm.analysis.comparison import HUMAN_NORMALISED, share_a_scale
+from tfwm.analysis.groups import Group, group_runs, without_repeats
+from tfwm.analysis.intervals import STATISTICS, Statistic, has_enough_seeds, interval
+from tfwm.analysis.runs import RETURNS, Run, align, choose_metric, find_runs
 from tfwm.core.errors import UsageError, choose, import_extra
 from tfwm.core.files import atomic_write
 from tfwm.core.rows import Array
-from tfwm.experiments.comparison import HUMAN_NORMALISED, share_a_scale
-from tfwm.experiments.groups import Group, group_runs, without_repeats
-from tfwm.experiments.intervals import STATISTICS, Statistic, has_enough_seeds, interval
-from tfwm.experiments.runs import RETURNS, Run, align, choose_metric, find_runs
 
 _AXES = {name: (name, 1) for name in ("step", "frames", "updates")} | {"minutes": ("seconds", 60)}
 _RESAMPLES = 2000  # At each point.

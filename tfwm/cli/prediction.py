@@ -5,15 +5,15 @@ import json
 import logging
 from typing import Any
 
-from tfwm.agents.pairing import can_decode
+from tfwm.analysis.prediction_error import PREDICTORS, prediction_error
 from tfwm.cli.startup import load_tensorflow
+from tfwm.config.validation import can_decode
 from tfwm.core.errors import UsageError
-from tfwm.data.dataset import Dataset, conform, fingerprint
-from tfwm.data.load import load_tasks
-from tfwm.run.checkpoints import Checkpoint
-from tfwm.run.prediction_error import PREDICTORS, prediction_error
-from tfwm.run.provenance import recorded_data
-from tfwm.run.sources import open_sources
+from tfwm.datasets.dataset import Dataset, conform, fingerprint
+from tfwm.datasets.load import load_tasks
+from tfwm.storage.checkpoints import Checkpoint
+from tfwm.storage.provenance import recorded_data
+from tfwm.train.sources import open_sources
 
 log = logging.getLogger("tfwm")
 

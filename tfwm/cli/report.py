@@ -4,10 +4,10 @@ import argparse
 import logging
 from pathlib import Path
 
+from tfwm.analysis.runs import Run, find_runs
 from tfwm.cli.startup import load_tensorflow
 from tfwm.core.errors import UsageError, choose, import_extra
 from tfwm.core.files import atomic_write
-from tfwm.experiments.runs import Run, find_runs
 
 log = logging.getLogger("tfwm")
 
@@ -22,8 +22,8 @@ def report(args: argparse.Namespace) -> int:
     which = choose(args.checkpoint, ("latest", "best"), "checkpoint")
     for module in ("jinja2", "matplotlib"):
         import_extra(module, "plot", "tfwm report")
-    from tfwm.experiments.report.examination import Examination
-    from tfwm.experiments.report.page import render
+    from tfwm.analysis.report.examination import Examination
+    from tfwm.analysis.report.page import render
 
     examination = Examination(run, which, trust=args.trust, film=args.video)
     if examination.checkpoint:

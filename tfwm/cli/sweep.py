@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfwm.agents.pairing import check_behaviors
+from tfwm.analysis.runs import Run
+from tfwm.analysis.sweep.local import run_locally
+from tfwm.analysis.sweep.slurm import Cluster
+from tfwm.analysis.sweep.trial import Trial, stored_run
 from tfwm.cli.flags import parse_flags
 from tfwm.cli.grid import combinations, read_grid
-from tfwm.core.config.keys import flatten
-from tfwm.core.config.loading import load_config
-from tfwm.core.config.values import Count, Length, coerce
+from tfwm.config.keys import flatten
+from tfwm.config.loading import load_config
+from tfwm.config.validation import check_behaviors
+from tfwm.config.values import Count, Length, coerce
 from tfwm.core.errors import UsageError
-from tfwm.experiments.runs import Run
-from tfwm.experiments.sweep.local import run_locally
-from tfwm.experiments.sweep.slurm import Cluster
-from tfwm.experiments.sweep.trial import Trial, stored_run
-from tfwm.run.directory import RunDirectory, Worker
-from tfwm.run.resuming import Request
-from tfwm.run.trust import require_trusted_files
+from tfwm.storage.directory import RunDirectory, Worker
+from tfwm.storage.resuming import Request
+from tfwm.storage.trust import require_trusted_files
 
 _SWEEP_FLAGS = ("grid", "seeds", "logdir", "jobs", "slurm", "dry_run")
 _MOST_RUNS = 10_000

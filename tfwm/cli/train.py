@@ -7,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfwm.agents.pairing import can_decode, check_behaviors, check_tasks
-from tfwm.agents.relevance import warn_of_unused
 from tfwm.cli.startup import load_tensorflow
-from tfwm.core.config.keys import flatten
-from tfwm.core.config.loading import departures, load_config
-from tfwm.core.config.schema import Config
-from tfwm.core.registry import method_of
+from tfwm.config.keys import flatten
+from tfwm.config.loading import departures, load_config
+from tfwm.config.registry import method_of
+from tfwm.config.schema import Config
+from tfwm.config.unused_keys import warn_of_unused
+from tfwm.config.validation import can_decode, check_behaviors, check_tasks
 from tfwm.envs.overview import replay_footprint, summarize
-from tfwm.run import signals
-from tfwm.run.checkpoints import read_agent
-from tfwm.run.directory import find_worker, require_usable
-from tfwm.run.resuming import Request, StoredRun, default_run
-from tfwm.run.sources import Sources, open_training
-from tfwm.run.trust import require_trusted_files
+from tfwm.storage.checkpoints import read_agent
+from tfwm.storage.directory import find_worker, require_usable
+from tfwm.storage.resuming import Request, StoredRun, default_run
+from tfwm.storage.trust import require_trusted_files
+from tfwm.train import signals
+from tfwm.train.sources import Sources, open_training
 
 log = logging.getLogger("tfwm")
 
@@ -50,8 +50,8 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
         warn_of_unused(config, departures(presets, overrides), fixed_sources=True)
 
         load_tensorflow()
-        from tfwm.nn.hardware import describe
-        from tfwm.run.trainer import Trainer
+        from tfwm.execution.hardware import describe
+        from tfwm.train.trainer import Trainer
 
         trainer = Trainer(config, sources.tasks, stored.checkpoint if stored else None)
         listeners = []

@@ -1,1 +1,1 @@
-"""Configuration, space descriptions and errors. No TensorFlow."""
+"""Errors, rows, spaces, tasks and the formats of stored files. No TensorFlow."""

@@ -29,6 +29,7 @@ Rows: TypeAlias = dict[str, Array]
 """Columns by name, with any leading axes: none for one row, [T] for an episode, [B, T] a batch."""
 
 FLAGS = ("is_first", "is_last", "is_terminal", "is_padding")
+STORED = "stored/"  # Begins the name of each column that a learner keeps with the rows of a batch.
 
 
 def stack_rows(rows: list[Rows]) -> Rows:

@@ -7,8 +7,8 @@ from typing import Any
 
 import gymnasium
 
+from tfwm.config.imports import import_callable
 from tfwm.core.errors import UsageError
-from tfwm.core.imports import import_callable
 from tfwm.envs.arguments import (
     blaming_arguments,
     copy_containers,

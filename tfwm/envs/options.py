@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
-from tfwm.core.config.schema import Config
+from tfwm.config.schema import Config
 
 
 @dataclasses.dataclass(frozen=True)

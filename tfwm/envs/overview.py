@@ -2,7 +2,7 @@
 
 import psutil
 
-from tfwm.core.config.schema import Config
+from tfwm.config.schema import Config
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.envs.gym_spaces import label
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tfwm.config.imports import import_callable
 from tfwm.core.errors import RunError, UsageError
-from tfwm.core.imports import import_callable
 from tfwm.core.rows import Rows
 from tfwm.core.spaces import Spaces
 

@@ -12,8 +12,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tfwm.config.imports import user_modules
 from tfwm.core.errors import RunError, UsageError
-from tfwm.core.imports import user_modules
 from tfwm.core.literals import decode
 from tfwm.core.rows import Rows
 from tfwm.envs import channel

@@ -11,13 +11,13 @@ import tensorflow as tf
 from tfwm import __version__
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.context import reads_context
-from tfwm.agents.observation_codec import Columns
 from tfwm.agents.policy import Policy
-from tfwm.core.config.keys import override
+from tfwm.config.keys import override
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf
+from tfwm.execution.graphs import Execution
 from tfwm.export.guard import guarded_step
-from tfwm.nn.execution import Execution
+from tfwm.preprocess.observations import Columns
 
 SIGNATURES = ("serving_default", "with_previous_action")
 MASK_SIGNATURES = ("with_action_mask", "with_action_mask_and_previous_action")

@@ -9,9 +9,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.observation_codec import Columns
 from tfwm.agents.policy import Policy
 from tfwm.ops.nests import clear, select
+from tfwm.preprocess.observations import Columns
 
 
 def guarded_step(

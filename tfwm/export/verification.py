@@ -9,8 +9,8 @@ import tensorflow as tf
 from tfwm.agents.policy import Policy
 from tfwm.core.errors import RunError
 from tfwm.core.rows import Array, Rows
+from tfwm.execution.graphs import few_rows
 from tfwm.export.graph import action_dtype, signatures, takes_action
-from tfwm.nn.execution import few_rows
 
 ACTION_TOLERANCE = 1e-3  # As a share of each action's range.
 STATE_TOLERANCE = 1e-2

@@ -5,8 +5,8 @@ import abc
 import numpy as np
 import tensorflow as tf
 
-from tfwm.core.config.schema import RSSMConfig
-from tfwm.nn.execution import read
+from tfwm.config.schema import RSSMConfig
+from tfwm.execution.graphs import read
 from tfwm.nn.layers import ACTIVATIONS, Dense, Hidden, Normalization, Style
 from tfwm.nn.scope import Scope
 from tfwm.ops.products import MANY_ROWS, side_by_side, transposed
@@ -69,7 +69,7 @@ class BlockGRU(Cell):
         # Every block sees the same three layers, so that part of its product is one dense layer.
         fan_in = deter + BLOCKS * 3 * hidden
         self.shared = Dense(scope / "shared", 3 * hidden, deter, init, bias=False, fan_in=fan_in)
-        self.own = BlockDense(scope / "own", deter, deter, style, fan_in=fan_in)
+        self.within_blocks = BlockDense(scope / "own", deter, deter, style, fan_in=fan_in)
         self.norm = Normalization(scope / "own", deter, style.norm, style.norm_epsilon)
         self.activation = ACTIVATIONS[style.activation]
         self.gates = BlockDense(scope / "gates", deter, 3 * deter, style)
@@ -80,7 +80,7 @@ class BlockGRU(Cell):
     def __call__(self, deter: tf.Tensor, stoch: tf.Tensor, embedded: tf.Tensor) -> tf.Tensor:
         shared = self.shared(tf.concat([self.deter(deter), self.stoch(stoch), embedded], -1))
         blocks = to_blocks(deter)
-        x = self.activation(self.norm(shared + side_by_side(self.own(blocks))))
+        x = self.activation(self.norm(shared + side_by_side(self.within_blocks(blocks))))
         gates = tf.cast(self.gates(to_blocks(tf.cast(x, shared.dtype))), tf.float32)
         return side_by_side(_gated(blocks, *tf.split(gates, 3, -1)))
 

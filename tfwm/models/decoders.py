@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config, NetworkConfig
 from tfwm.contracts import Decoder, Observation, WorldModel
-from tfwm.core.config.schema import Config, NetworkConfig
 from tfwm.models.cells import BLOCKS, BlockDense, to_blocks
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.layers import ACTIVATIONS, MLP, Dense, Normalization, Style

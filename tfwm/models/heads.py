@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Decoder, Head, Losses, Trajectory, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Dense, Style
 from tfwm.nn.scope import Scope

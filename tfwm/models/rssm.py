@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Dynamics, Shapes, Trajectory
-from tfwm.core.config.schema import Config
+from tfwm.execution.loops import recur
 from tfwm.models.cells import GRU, BlockGRU
 from tfwm.nn.distributions import draw, one_hot, tfd
 from tfwm.nn.layers import MLP, Dense, Hidden, Style
-from tfwm.nn.loops import recur
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import clear, leading_shape, swap_axes
 from tfwm.ops.noise import Noise

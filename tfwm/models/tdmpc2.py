@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Experience, Metrics, Observation, Shapes, WorldModel
-from tfwm.core.config.schema import Config
 from tfwm.models.tdmpc2_networks import LatentEncoder, LatentMLP
 from tfwm.nn.convolutions import random_shift
 from tfwm.nn.distributions import TwoHot
@@ -36,18 +36,18 @@ class LatentModel(WorldModel):
 
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:
         super().__init__()
-        self.config = own = config.tdmpc2
+        self.config = settings = config.tdmpc2
         self.shapes, self.tasks = shapes, len(shapes.discounts)
-        task_units = own.task_units if self.tasks > 1 else 0
-        self.feature_size = size = own.latent + task_units
-        self.latent_sizes = {"embed": own.latent, "feat": size}
+        task_units = settings.task_units if self.tasks > 1 else 0
+        self.feature_size = size = settings.latent + task_units
+        self.latent_sizes = {"embed": settings.latent, "feat": size}
 
-        widths, inputs = [own.units] * 2, size + shapes.action
+        widths, inputs = [settings.units] * 2, size + shapes.action
         self.encoder = LatentEncoder(scope / "encoder", config, shapes, task_units)
-        self.dynamics = LatentMLP(scope / "dynamics", inputs, widths, own.latent)
+        self.dynamics = LatentMLP(scope / "dynamics", inputs, widths, settings.latent)
         self.reward = MLP(scope / "reward", inputs, widths, BINS, TDMPC2_STYLE, gain=0.0)
         self.termination = self.embeddings = None
-        if own.termination_scale:
+        if settings.termination_scale:
             self.termination = ScalarHead(
                 scope / "termination", size, widths, "bernoulli", TDMPC2_STYLE
             )

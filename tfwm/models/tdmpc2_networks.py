@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config, TDMPC2Config
 from tfwm.contracts import Observation, Shapes
-from tfwm.core.config.schema import Config, TDMPC2Config
 from tfwm.nn.convolutions import Conv
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import MLP, TDMPC2_STYLE, Normalization, Split, Style
@@ -94,13 +94,16 @@ class LatentEncoder(tf.Module):
 
     def __init__(self, scope: Scope, config: Config, shapes: Shapes, task_units: int) -> None:
         super().__init__()
-        own, seen = config.tdmpc2, dataclasses.replace(shapes, vector=shapes.vector + task_units)
-        self.embed = make_encoder(
-            scope, config, seen, default=lambda scope: PublishedEncoder(scope, own, seen)
+        settings, seen = (
+            config.tdmpc2,
+            dataclasses.replace(shapes, vector=shapes.vector + task_units),
         )
-        fits = self.embed.size == own.latent and not shapes.vector
+        self.embed = make_encoder(
+            scope, config, seen, default=lambda scope: PublishedEncoder(scope, settings, seen)
+        )
+        fits = self.embed.size == settings.latent and not shapes.vector
         fits &= isinstance(self.embed, PublishedEncoder)
-        self.to_latent = simnorm if fits else LatentMLP(scope, self.embed.size, [], own.latent)
+        self.to_latent = simnorm if fits else LatentMLP(scope, self.embed.size, [], settings.latent)
 
     def __call__(self, observation: Observation) -> tf.Tensor:
         return self.to_latent(self.embed(observation))

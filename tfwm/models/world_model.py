@@ -6,6 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwm.config.imports import import_callable
+from tfwm.config.schema import Config
+from tfwm.config.values import Scale, coerce
 from tfwm.contracts import (
     Batch,
     Decoder,
@@ -20,10 +23,7 @@ from tfwm.contracts import (
     Trajectory,
     WorldModel,
 )
-from tfwm.core.config.schema import Config
-from tfwm.core.config.values import Scale, coerce
 from tfwm.core.errors import UsageError, suggest
-from tfwm.core.imports import import_callable
 from tfwm.models.decoders import StandardDecoder
 from tfwm.models.heads import BarlowTwins, ContinueHead, Reconstruction, RewardHead
 from tfwm.models.rssm import RSSM

@@ -1,1 +1,1 @@
-"""Layers, distribution heads, the optimiser, the execution policy and the contracts."""
+"""Layers, encoders, distribution heads, critics and the optimiser."""

@@ -56,9 +56,9 @@ def perturb(shapes: Shapes, action: tf.Tensor, amount: float, noise: Noise) -> t
     """Adds normal noise of std `amount`, and redraws each choice with probability `amount`."""
 
     def redraw(index: int, group: tf.Tensor) -> tf.Tensor:
-        own, size = noise.split(index), group.shape[-1]
-        random = tf.one_hot(own.split("choice").integers(size), size)
-        return tf.where(own.uniform(1) < amount, random, group)
+        group_noise, size = noise.split(index), group.shape[-1]
+        random = tf.one_hot(group_noise.split("choice").integers(size), size)
+        return tf.where(group_noise.uniform(1) < amount, random, group)
 
     def shake(values: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value(values + amount * noise.normal(shapes.continuous), -1, 1)

@@ -4,8 +4,8 @@ from typing import Generic, TypeVar
 
 import tensorflow as tf
 
-from tfwm.nn.holdings import holdings
 from tfwm.nn.scope import Scope
+from tfwm.nn.variables import find_variables
 
 Network = TypeVar("Network")
 
@@ -16,11 +16,11 @@ class EMA(tf.Module, Generic[Network]):
     def __init__(self, scope: Scope, network: Network, source: Network) -> None:
         super().__init__()
         self.network = network
-        sources = {holding.path: holding.variable for holding in holdings(source)}
+        sources = {found.path: found.variable for found in find_variables(source)}
         # Statistics such as a batch norm's follow too. Our own layers keep theirs themselves.
         self._pairs = [
             (variable, sources[path])
-            for path, variable, trainable in holdings(network)
+            for path, variable, trainable in find_variables(network)
             if trainable or (variable.dtype.is_floating and scope.is_foreign(variable))
         ]
         for slow, fast in self._pairs:

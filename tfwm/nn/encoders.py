@@ -5,12 +5,12 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from tfwm.config.imports import import_callable
+from tfwm.config.schema import Config, NetworkConfig
 from tfwm.contracts import Observation, Shapes, Views
-from tfwm.core.config.schema import Config, NetworkConfig
 from tfwm.core.errors import UsageError
-from tfwm.core.imports import import_callable
+from tfwm.execution.graphs import is_training, training
 from tfwm.nn.convolutions import Conv
-from tfwm.nn.execution import is_training, training
 from tfwm.nn.layers import MLP, Style
 from tfwm.nn.scope import Scope
 
@@ -40,7 +40,7 @@ def make_encoder(
         return _Borrowed(memo["encoder"])
     encoder: Any
     if network.encoder != "auto":
-        encoder = _OwnEncoder(scope, config, shapes)
+        encoder = _UserEncoder(scope, config, shapes)
     else:
         encoder = default(scope) if default else StandardEncoder(scope, shapes, network, layers)
     frozen = network.freeze_encoder or getattr(encoder, "frozen", False)
@@ -103,7 +103,7 @@ class ImageEncoder(tf.Module):
         return tf.reshape(x, [-1, self.size])
 
 
-class _OwnEncoder(tf.Module):
+class _UserEncoder(tf.Module):
     """Gives a user's `tfwm.Encoder` one time step at a time, and joins its answers."""
 
     def __init__(self, scope: Scope, config: Config, shapes: Shapes) -> None:

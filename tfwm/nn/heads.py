@@ -6,9 +6,9 @@ from typing import Literal
 
 import tensorflow as tf
 
+from tfwm.config.schema import ActorCriticConfig
+from tfwm.config.schema import ScalarHead as ScalarKind
 from tfwm.contracts import Shapes
-from tfwm.core.config.schema import ActorCriticConfig
-from tfwm.core.config.schema import ScalarHead as ScalarKind
 from tfwm.nn.distributions import (
     Joined,
     RelativeError,

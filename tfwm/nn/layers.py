@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfwm.core.config.schema import Activation, Init, NetworkConfig, Norm
-from tfwm.nn.execution import read
+from tfwm.config.schema import Activation, Init, NetworkConfig, Norm
+from tfwm.execution.graphs import read
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import leading_shape, repeat_rows
 from tfwm.ops.noise import Noise

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfwm.config.schema import OptimizerConfig
 from tfwm.contracts import Metrics
-from tfwm.core.config.schema import OptimizerConfig
 from tfwm.core.rows import Array
-from tfwm.nn.holdings import holdings, is_built
 from tfwm.nn.scope import Scope
+from tfwm.nn.variables import find_variables, is_built
 from tfwm.ops.transforms import orthogonalize
 
 _SCALE_GROWS_EVERY = 2000
@@ -56,13 +56,13 @@ class Optimizer(tf.Module):
         self._modules = lambda: (modules, slower)  # Not an attribute: their owner names them.
         self.weights: list[tf.Variable] = []
         self.sizes: list[int] = []
-        own = scope / "optimizer"
+        home = scope / "optimizer"
         self.configured_rate = lr
-        self._learning_rate = own.variable("learning_rate", lr, trainable=False)
-        self.iterations = own.variable("iterations", 0, trainable=False)
-        self.skipped = own.variable("skipped", 0, trainable=False)
-        self.failing = own.variable("failing", 0, trainable=False)  # Skips in a row.
-        self.loss_scale = own.variable("loss_scale", 2.0**15, trainable=False)
+        self._learning_rate = home.variable("learning_rate", lr, trainable=False)
+        self.iterations = home.variable("iterations", 0, trainable=False)
+        self.skipped = home.variable("skipped", 0, trainable=False)
+        self.failing = home.variable("failing", 0, trainable=False)  # Skips in a row.
+        self.loss_scale = home.variable("loss_scale", 2.0**15, trainable=False)
         scope.shared.setdefault("optimizers", []).append(self)
         if is_built(modules):
             self.build()
@@ -72,18 +72,18 @@ class Optimizer(tf.Module):
         if hasattr(self, "mean"):
             return
         (modules, slower), scope = self._modules(), self._scope
-        trained = {id(x.variable): x.variable for x in holdings(modules) if x.trainable}
+        trained = {id(x.variable): x.variable for x in find_variables(modules) if x.trainable}
         # By name, so that the layout of the moments does not depend on the code's order.
         named = [v for _, v in sorted(scope.registry.items()) if not scope.is_foreign(v)]
         self.weights = [*(trained.pop(id(v)) for v in named if id(v) in trained), *trained.values()]
         self.sizes = [weight.shape.num_elements() for weight in self.weights]
         lr = self.configured_rate or 1
-        rates = {id(x.variable): rate / lr for part, rate in slower for x in holdings(part)}
+        rates = {id(x.variable): rate / lr for part, rate in slower for x in find_variables(part)}
         self.factors = [rates.get(id(weight), 1.0) for weight in self.weights]
         # The moments of all weights are one vector, which spares XLA hundreds of tiny kernels.
-        own = scope / "optimizer"
-        self.mean = own.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
-        self.square = own.variable("square", np.zeros(sum(self.sizes)), trainable=False)
+        home = scope / "optimizer"
+        self.mean = home.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
+        self.square = home.variable("square", np.zeros(sum(self.sizes)), trainable=False)
 
     def split_moments(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """An agent's `arrays`, with each moment's vector cut into one entry for each weight."""
@@ -134,7 +134,7 @@ class Optimizer(tf.Module):
     ) -> tuple[Metrics, list[tf.Tensor]]:
         """Like `step`, and also returns the gradients of watched `inputs`."""
         gradients, shared_loss, scale = self._differentiate(tape, loss, inputs)
-        count, apply = len(self.weights), self.execution.region(self._apply, pure=False)
+        count, apply = len(self.weights), self.execution.subfunction(self._apply, pure=False)
         norm = apply(gradients[:count], shared_loss, scale) if count else tf.constant(0.0)
         through = [tf.convert_to_tensor(gradient) / scale for gradient in gradients[count:]]
         return self._metrics(loss, norm), through
@@ -146,8 +146,8 @@ class Optimizer(tf.Module):
         scale = tf.identity(self.loss_scale) if self._scales_loss else tf.constant(1.0)
         sources, count = [*self.weights, *inputs], len(self.weights)
         gradients = tape.gradient(loss, sources, scale, "zero") if sources else []
-        own, shared_loss = self.execution.mean((gradients[:count], loss))
-        return [*own, *gradients[count:]], shared_loss, scale
+        averaged, shared_loss = self.execution.mean((gradients[:count], loss))
+        return [*averaged, *gradients[count:]], shared_loss, scale
 
     def _metrics(self, loss: tf.Tensor, norm: tf.Tensor) -> Metrics:
         metrics = {
@@ -163,7 +163,7 @@ class Optimizer(tf.Module):
         return self.execution.dtype == tf.float16
 
     def _apply(self, gradients: list[tf.Tensor], loss: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        norm, values = self.execution.island(self._next_values)(gradients, loss, scale)
+        norm, values = self.execution.pure_subfunction(self._next_values)(gradients, loss, scale)
         self._assign(values)
         return norm
 

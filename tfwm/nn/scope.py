@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfwm.core.config.schema import Init
+from tfwm.config.schema import Init
 from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.rows import Array
-from tfwm.nn.execution import Execution
-from tfwm.nn.holdings import holdings
+from tfwm.execution.graphs import Execution
+from tfwm.nn.variables import find_variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Scope:
         """Names each variable of a user's part that no scope made, by its attribute's path."""
         known = set(map(id, self.registry.values()))
         for home, part in self.parts:
-            for path, variable, _ in holdings(part, skip=[other for _, other in self.parts]):
+            for path, variable, _ in find_variables(part, skip=[other for _, other in self.parts]):
                 if id(variable) in known:
                     continue
                 name = f"{home}/{path}".strip("/")

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config, DiffusionConfig, FlowConfig
 from tfwm.contracts import Metrics, Observation, Shapes
-from tfwm.core.config.schema import Config, DiffusionConfig, FlowConfig
 from tfwm.nn.scope import Scope
 from tfwm.offline.anchor import Anchor, Frame
 from tfwm.offline.examples import Decisions
@@ -77,7 +77,9 @@ class Actor(tf.Module, abc.ABC):
             field = _given(network, context, prefix, None)
             return frame.decode(self.generate(field, start, noise, frame))
 
-        return self.execution.region(generate)(network.context(observation), noise, prefix, frame)
+        return self.execution.subfunction(generate)(
+            network.context(observation), noise, prefix, frame
+        )
 
     def _frame(self, observation: Observation) -> Frame:
         return self.anchor(observation) if self.anchor else Frame(tf.zeros([]), tf.ones([]))

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Metrics, Observation, Shapes
-from tfwm.core.config.schema import Config
 from tfwm.nn.normalizers import assign_finite
 from tfwm.nn.scope import Scope
 from tfwm.offline.examples import Decisions

@@ -4,8 +4,8 @@ import functools
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Controller, Metrics, Mode, Observation, Shapes
-from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline.diffusion import DiffusionActor
 from tfwm.offline.examples import decisions

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config, IDQLConfig, QChunkingConfig
 from tfwm.contracts import Batch, Observation, Shapes
-from tfwm.core.config.schema import Config, IDQLConfig, QChunkingConfig
 from tfwm.nn.critics import QEnsemble
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import MLP, Style

@@ -5,10 +5,10 @@ import functools
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Shapes
-from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
-from tfwm.nn.loops import repeat
+from tfwm.execution.loops import repeat
 from tfwm.offline import search
 from tfwm.offline.action_chunks import nearest_valid_chunks
 from tfwm.offline.objectives import gradient_penalty, info_nce

@@ -9,9 +9,9 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Shapes
-from tfwm.core.config.schema import Config
-from tfwm.nn.loops import repeat
+from tfwm.execution.loops import repeat
 from tfwm.nn.scope import Scope
 from tfwm.offline.actor import TIME_FEATURES, Actor, Field
 from tfwm.offline.anchor import Frame

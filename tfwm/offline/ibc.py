@@ -6,8 +6,8 @@ action of least energy.
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Learner, Metrics, Mode, Observation, Shapes
-from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline.energy_optimizers import energy_optimizer
 from tfwm.offline.examples import Decisions, decisions
@@ -57,7 +57,7 @@ class IBC(ChunkLearner):
         def minimize(context: tf.Tensor, noise: Noise) -> tf.Tensor:
             return self.search.minimize(_given(network, context), noise, sample=mode != "evaluate")
 
-        return self.execution.region(minimize)(network.context(observation), noise)
+        return self.execution.subfunction(minimize)(network.context(observation), noise)
 
     def _contrast(
         self, network: ResidualMLP, context: tf.Tensor, data: Decisions, noise: Noise
@@ -65,7 +65,7 @@ class IBC(ChunkLearner):
         def find(context: tf.Tensor, chunk: tf.Tensor, noise: Noise) -> tf.Tensor:
             return self.search.contrast(_given(network, context), chunk, noise)
 
-        return self.execution.region(find)(context, data.chunk, noise)
+        return self.execution.subfunction(find)(context, data.chunk, noise)
 
     def _losses(
         self, network: ResidualMLP, context: tf.Tensor, contrast: tf.Tensor, data: Decisions

@@ -6,8 +6,8 @@ improves on the data by choosing among the actor's samples.
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Metrics, Mode, Observation, Shapes, Update
-from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline import objectives
 from tfwm.offline.action_chunks import nearest_valid_chunks, pick

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfwm.config.schema import OfflineConfig
 from tfwm.contracts import Controller, Observation, Shapes
-from tfwm.core.config.schema import OfflineConfig
 from tfwm.offline.action_chunks import ChunkCarry, chunk_controller, pick
 from tfwm.ops.noise import Noise
 

@@ -5,6 +5,7 @@ import functools
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import (
     Batch,
     Controller,
@@ -16,7 +17,6 @@ from tfwm.contracts import (
     Update,
     Window,
 )
-from tfwm.core.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.offline.action_chunks import chunk_controller
 from tfwm.offline.examples import augment

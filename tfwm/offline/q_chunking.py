@@ -6,8 +6,8 @@ that earned a target's rewards, so a backup over several steps has no off-policy
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Mode, Observation, Shapes, Update
-from tfwm.core.config.schema import Config
 from tfwm.nn.scope import Scope
 from tfwm.offline.action_chunks import nearest_valid_chunks, pick
 from tfwm.offline.critics import ChunkQ, QLearner

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Metrics, Mode, Observation, Shapes
-from tfwm.core.config.schema import Config
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import ACTIVATIONS, Dense, Output, Style
 from tfwm.nn.scope import Scope

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config, DiffusionConfig, FlowConfig, IBCConfig, Init
 from tfwm.contracts import Observation, Shapes
-from tfwm.core.config.schema import Config, DiffusionConfig, FlowConfig, IBCConfig, Init
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.layers import ACTIVATIONS, Dense, Normalization, Output, Style, drop
 from tfwm.nn.scope import Scope

@@ -6,9 +6,9 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfwm.core.config.schema import IBCConfig
+from tfwm.config.schema import IBCConfig
 from tfwm.core.rows import Array
-from tfwm.nn.loops import repeat
+from tfwm.execution.loops import repeat
 from tfwm.offline.action_chunks import pick
 from tfwm.ops.noise import Noise
 

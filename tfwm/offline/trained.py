@@ -5,8 +5,8 @@ from typing import Generic, TypeVar
 
 import tensorflow as tf
 
+from tfwm.config.schema import Config
 from tfwm.contracts import Metrics
-from tfwm.core.config.schema import Config
 from tfwm.nn.ema import EMA
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope

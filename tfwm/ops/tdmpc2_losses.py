@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from tfwm.core.config.schema import TDMPC2Config
+from tfwm.config.schema import TDMPC2Config
 from tfwm.ops.transforms import masked_mean
 
 BINS, LIMIT = 101, 10.0  # Of rewards and values, in symlog units.

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tfwm.config.imports import user_modules
 from tfwm.core.errors import RunError, UsageError
-from tfwm.core.imports import user_modules
 from tfwm.core.literals import encode
 from tfwm.core.rows import Array, Rows, stack_rows
 from tfwm.core.spaces import Spaces

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 
-from tfwm.core.config.values import Natural, coerce
+from tfwm.config.values import Natural, coerce
 from tfwm.core.errors import choose, import_extra
 from tfwm.core.rows import Array
 from tfwm.envs.frames import resize

@@ -10,8 +10,8 @@ from gymnasium.envs.registration import (
     parse_env_id,
 )
 
+from tfwm.config.imports import import_module
 from tfwm.core.errors import UsageError, import_extra, suggest
-from tfwm.core.imports import import_module
 from tfwm.envs.arguments import blaming_arguments, read_arguments, rendering_arguments
 from tfwm.envs.contract import OLD_GYM_REMEDY
 from tfwm.envs.options import EnvOptions

@@ -1,0 +1,129 @@
+"""How far off a world model is after many steps, beside two plain predictors. No TensorFlow."""
+
+import collections
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfwm.core.errors import UsageError
+from tfwm.core.rows import Array, Rows, index_rows
+from tfwm.core.spaces import Leaf, Spaces
+from tfwm.datasets.arx import fit_arx, vector_leaves
+from tfwm.datasets.dataset import Dataset, find_segments, longest_segment, read_segments
+
+PREDICTORS = ("model", "last_reading", "linear")
+CONTEXT = 10  # Readings that are seen before predicting.
+WINDOWS, DRAWS = 256, 16  # A prediction is the mean over the draws of the model's noise.
+IMAGE_WINDOWS, IMAGE_DRAWS = 16, 1
+BATCH_BYTES = 2**27
+
+log = logging.getLogger("tfwm")
+
+
+def prediction_error(
+    imagine: Callable[..., dict[str, Any]],
+    held_out: Dataset,
+    training: Dataset | None,
+    horizon: int,
+    seed: int,
+) -> dict[str, Any]:
+    """The root-mean-square error of each field in its own units; for choices, the share wrong.
+
+    Args:
+        imagine: `Agent.imagine`.
+        training: What the linear model is fitted to. Without it, there is none.
+
+    Returns:
+        `horizon`, `context`, `windows` and `prediction_error`. That has, for each field or named
+        column, every predictor's error at the last step, and under `by_step` at all of them.
+    """
+    spaces = held_out.spaces
+    context, horizon = _fitting_lengths(held_out, horizon)
+    most, draws = (IMAGE_WINDOWS, IMAGE_DRAWS) if spaces.has_images else (WINDOWS, DRAWS)
+    windows = find_segments(held_out, context + horizon, most)
+    linear = None if training is None else fit_arx(training, context)
+    size = max(BATCH_BYTES // (spaces.row_bytes * (context + horizon)), 1)
+
+    losses: dict[str, dict[str, list[Array]]] = {}
+    for start in range(0, len(windows), size):
+        rows = read_segments(
+            held_out, windows[start : start + size], [*spaces.observations, "action"]
+        )
+        seen = index_rows(rows, np.s_[:, :context])
+        predictions = {
+            "model": _imagine(imagine, spaces, seen, rows["action"], draws, seed + start),
+            "last_reading": index_rows(seen, np.s_[:, -1:]),
+            "linear": linear.predict(seen, rows["action"]) if linear else {},
+        }
+        for predictor, predicted in predictions.items():
+            for key in spaces.observations.keys() & predicted:
+                leaf, truth = spaces.observations[key], rows[key][:, context:]
+                for name, loss in _losses(leaf, predicted[key], truth):
+                    losses.setdefault(name, collections.defaultdict(list))[predictor].append(loss)
+
+    errors = {
+        name: _summarize(leaf, losses[name]) for leaf in spaces.observation for name in _names(leaf)
+    }
+    sizes = {"horizon": horizon, "context": context, "windows": len(windows)}
+    return sizes | {"prediction_error": errors}
+
+
+def _fitting_lengths(held_out: Dataset, horizon: int) -> tuple[int, int]:
+    if horizon < 1:
+        raise UsageError(f"horizon is {horizon}; it must be 1 or more.")
+    if (longest := longest_segment(held_out)) < 2:
+        raise UsageError("The held-out data has no two readings in a row. Give --dataset PATH.")
+    context = min(CONTEXT, max(longest - horizon, longest // 4, 1))
+    if longest - context < horizon:
+        horizon = longest - context
+        log.warning("The held-out episodes are short, so the horizon is %d steps.", horizon)
+    return context, horizon
+
+
+def _imagine(
+    imagine: Callable[..., dict[str, Any]],
+    spaces: Spaces,
+    seen: Rows,
+    actions: Array,
+    draws: int,
+    seed: int,
+) -> Rows:
+    context = seen["action"].shape[1]
+    observations = spaces.nest_observation(seen)
+    past, future = (spaces.nest_action(x) for x in (actions[:, 1:context], actions[:, context:]))
+    futures = (imagine(observations, past, future, seed=seed * draws + i) for i in range(draws))
+    first = spaces.flatten_observation(next(futures)["observations"])
+    totals = {key: first[key].astype(np.float64) for key in vector_leaves(spaces)}
+    for other in futures:
+        columns = spaces.flatten_observation(other["observations"])
+        totals = {key: total + columns[key] for key, total in totals.items()}
+    return first | {key: total / draws for key, total in totals.items()}
+
+
+def _names(leaf: Leaf) -> list[str]:
+    if not leaf.elements:
+        return [leaf.label or "obs"]
+    return [f"{leaf.label}/{name}" if leaf.path else name for name in leaf.elements]
+
+
+def _losses(leaf: Leaf, predicted: Array, truth: Array) -> Iterator[tuple[str, Array]]:
+    """[N, H] for each name: the squared error, or whether a choice is wrong."""
+    if leaf.kind == "discrete":
+        losses = predicted != truth
+    else:
+        losses = np.square(np.subtract(predicted, truth, dtype=np.result_type(predicted, "f4")))
+    names = _names(leaf)
+    means = losses.reshape(*truth.shape[:2], len(names), -1).mean(-1, dtype=np.float64)
+    return zip(names, np.moveaxis(means, -1, 0), strict=True)
+
+
+def _summarize(leaf: Leaf, losses: dict[str, list[Array]]) -> dict[str, Any]:
+    by_step = {}
+    for predictor, parts in losses.items():
+        mean = np.concatenate(parts).mean(0)
+        errors = mean if leaf.kind == "discrete" else np.sqrt(mean)
+        by_step[predictor] = [x if np.isfinite(x) else None for x in errors.tolist()]
+    last = {name: by_step[name][-1] if name in by_step else None for name in PREDICTORS}
+    return last | {"by_step": by_step}

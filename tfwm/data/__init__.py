@@ -1,1 +1,0 @@
-"""Replay, datasets and their files. No TensorFlow."""

@@ -1,0 +1,1 @@
+"""Recorded data, with one reader for each format. No TensorFlow."""

@@ -1,0 +1,243 @@
+"""Recognises a dataset's format from its path and contents, and reads it."""
+
+import logging
+import os
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tfwm.core.errors import UsageError
+from tfwm.datasets.assemble import assemble
+from tfwm.datasets.dataset import Dataset, observe
+from tfwm.datasets.diagnosis import (
+    identify,
+    is_text,
+    refuse_recording,
+    require_content,
+    require_target,
+)
+from tfwm.datasets.fields import reading
+from tfwm.datasets.paths import warn_of_outward_links
+from tfwm.datasets.readers import (
+    aloha,
+    d3rlpy,
+    d4rl,
+    diffusion_policy,
+    dppo,
+    dreamer,
+    imitation,
+    lerobot,
+    logs,
+    minari,
+    rlds,
+    robomimic,
+    run,
+    stable_baselines,
+)
+from tfwm.datasets.readers.containers import open_npz
+from tfwm.datasets.readers.logs.names import Columns, Names
+from tfwm.datasets.readers.logs.options import Options
+
+if TYPE_CHECKING:
+    import pandas
+
+# A file's format is that of the first of these fields that it has.
+HDF5_FIELDS = {
+    "episode_0": minari,
+    "data": robomimic,
+    "num_episodes": d3rlpy,
+    "episode_terminals": d3rlpy,
+    "discrete_action": d3rlpy,
+    "observations": d4rl,
+    "terminals": d4rl,
+}
+NPZ_FIELDS = {
+    "traj_lengths": dppo,
+    "episode_starts": stable_baselines,
+    "acts": imitation,
+    "action": dreamer,
+}
+# Likewise for a folder, by the files in it.
+FOLDER_FILES = {
+    "data/metadata.json": minari,
+    "data/main_data.hdf5": minari,
+    "main_data.hdf5": minari,
+    "meta/info.json": lerobot,
+    "features.json": rlds,
+    ".zgroup": diffusion_policy,
+    "zarr.json": diffusion_policy,
+    "meta/episode_ends": diffusion_policy,
+}
+ALOHA_FILES = "episode_*.hdf5"
+ADVICE = (
+    "tfwm reads Minari, D4RL, d3rlpy, robomimic, Dreamer, DPPO, stable-baselines, imitation, "
+    "ALOHA, Diffusion Policy, LeRobot and RLDS datasets, CSV, Excel and Parquet logs, and its "
+    "own runs. Pass anything else to tfwm.Dataset.from_arrays."
+)
+
+log = logging.getLogger("tfwm")
+
+
+def load_dataset(
+    path: "str | os.PathLike[str] | pandas.DataFrame",
+    *,
+    observation: Names | Mapping[str, Names] | None = None,
+    action: Names | Mapping[str, Names] | None = None,
+    reward: str | int | None = None,
+    episode: Names | None = None,
+    time: Names | None = None,
+    **options: Any,
+) -> Dataset:
+    """Reads a file or folder of recorded episodes, the replay of a run, or a pandas DataFrame.
+
+    The keywords name the columns of a log: text, a workbook, Parquet, a folder of them, or the
+    DataFrame. Numbers count the columns from 0.
+
+    Args:
+        observation: The readings, which become one vector in this order. A dict of such lists
+            gives a dict of vectors. For another format, fields to observe besides its own.
+        action: Likewise, what was done on the readings of the same row.
+        reward: What that action earned.
+        episode: A label that the rows of an episode share.
+        time: Numbers or dates. A gap in them starts a new episode.
+        options: What a log leaves open: `separator`, `decimal`, `header`, `skip_rows`, `encoding`,
+            `sheet`, `time_format` and `missing`. A refusal names the one that is needed.
+    """
+    columns = {"observation": observation, "action": action, "reward": reward}
+    tasks = load_tasks(path, arguments=columns | {"episode": episode, "time": time} | options)
+    if len(tasks) > 1:
+        raise UsageError(
+            f"{path} holds {len(tasks)} tasks. Choose one by its folder, such as episodes/task-0."
+        )
+    return tasks[0]
+
+
+def load_tasks(
+    path: "str | os.PathLike[str] | pandas.DataFrame",
+    pixels: bool = True,
+    arguments: Mapping[str, Any] | None = None,
+) -> list[Dataset]:
+    """A dataset for each task of a multi-task run; for anything else, a list of one.
+
+    Args:
+        pixels: If false, byte images are described but not kept, so `sample` leaves them out.
+        arguments: The keywords of `load_dataset`.
+    """
+    columns = Columns.from_arguments(arguments or {})
+    options = Options.from_arguments(arguments or {})
+    if not isinstance(path, str | os.PathLike):
+        episodes = logs.read_frame(path, columns, options)
+        return [Dataset(assemble(episodes, "dataframe", "the DataFrame"))]
+    tasks = _read(path, columns, options, pixels)
+    stored = columns.to_arguments() | options.to_arguments()
+    for dataset in tasks:
+        dataset._file = str(Path(path).expanduser().absolute()), stored
+    return tasks
+
+
+def _read(
+    path: str | os.PathLike[str], columns: Columns, options: Options, pixels: bool
+) -> list[Dataset]:
+    source = Path(path).expanduser()
+    with reading(source):
+        require_target(source)
+        if not os.fspath(path) or not (source.is_file() or source.is_dir()):
+            raise UsageError(f"There is no dataset at '{path}': no such file or folder.")
+        if files := _log_files(source, columns):
+            episodes = logs.read(files, columns, options)
+            return [Dataset(assemble(episodes, logs.format_of(files[0]), source))]
+        if tasks := run.find_tasks(source):
+            datasets = [Dataset(run.read(chunks, source, pixels)) for chunks in tasks]
+        else:
+            reader = _folder_reader(source) if source.is_dir() else _file_reader(source)
+            if source.is_dir():
+                warn_of_outward_links(source)
+            format = reader.__name__.rpartition(".")[2]
+            datasets = [Dataset(assemble(reader.read(source), format, source, pixels))]
+    if columns.observation and not columns.action:
+        return [observe(dataset, columns.quantities) for dataset in datasets]
+    if columns.names:
+        log.warning("%s is not a log, so the named columns do not apply.", path)
+    return datasets
+
+
+def _log_files(path: Path, columns: Columns) -> list[Path]:
+    """The logs that `path` is or holds. With columns named, text under any suffix is a log."""
+    if path.is_dir():
+        others = (*FOLDER_FILES, "config.yaml")
+        is_other = any(os.path.lexists(path / name) for name in others)
+        is_other |= any(any(path.glob(pattern)) for pattern in ("*.npz", ALOHA_FILES))
+        return [] if is_other else logs.find_files(path, columns)
+    refuse_recording(path)
+    head = require_content(path)
+    if is_text(head) and (columns.names or path.suffix.lower() in logs.TEXT):
+        return [path]
+    return [path] if path.suffix.lower() in logs.SUFFIXES or head.startswith(b"PAR1") else []
+
+
+def _folder_reader(path: Path) -> ModuleType:
+    for name, reader in FOLDER_FILES.items():
+        if os.path.lexists(path / name):
+            return reader
+    if any(path.glob("*/features.json")):
+        return rlds
+    if any(path.glob(ALOHA_FILES)):
+        return aloha
+    if (path / "config.yaml").exists() and not any(path.glob("*.npz")):
+        raise UsageError(f"The run {path} has stored no episodes, so it is not a dataset.")
+    files = sorted(file for file in path.glob("[!.]*") if file.suffix in (".npz", ".h5", ".hdf5"))
+    if archives := [file for file in files if file.suffix == ".npz"]:
+        with open_npz(archives[0]) as first:
+            if "action" in first:
+                return dreamer
+    if files:
+        raise UsageError(f"{path} is a folder of files. Name one of them, such as {files[0]}.")
+    for file in path.iterdir():
+        if file.suffix.lower() in (".mat", ".mcap", ".bag", ".ulg"):
+            refuse_recording(file)
+    raise UsageError(f"{path} holds no dataset that tfwm knows. {ADVICE}")
+
+
+def _file_reader(path: Path) -> ModuleType:
+    from tfwm.datasets import hdf5  # It imports h5py, which is slow.
+
+    head = require_content(path)
+    if ".tfrecord" in path.name:
+        return rlds
+    if head.startswith(b"PK"):
+        return _zip_reader(path)
+    if hdf5.is_hdf5(path):
+        names = hdf5.root_names(path)
+        is_aloha = "action" in names and "observations" in names
+        return aloha if is_aloha else _by_fields(path, names, HDF5_FIELDS)
+    if head.startswith(b"\x80"):
+        raise UsageError(f"{path} is a pickle, which is unsafe to load. {ADVICE}")
+    if not head:
+        raise UsageError(f"{path} is empty. Download or export it again.")
+    detail = f": it is {what}" if (what := identify(head)) else ""
+    raise UsageError(f"{path} is neither HDF5 nor .npz{detail}. {ADVICE}")
+
+
+def _zip_reader(path: Path) -> ModuleType:
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+    if path.name.endswith(".zarr.zip") or {".zgroup", "zarr.json"} & set(names):
+        return diffusion_policy
+    if any(name.endswith("/data.pkl") for name in names):
+        raise UsageError(f"{path} is a PyTorch pickle, which is unsafe to load. {ADVICE}")
+    if "xl/workbook.xml" in names:
+        raise UsageError(f"{path} is an Excel workbook. Give it the suffix .xlsx.")
+    if names and not any(name.endswith(".npy") for name in names):
+        raise UsageError(f"{path} is a zip archive of files such as {names[0]}. Unpack it first.")
+    with open_npz(path) as file:
+        return _by_fields(path, file.root, NPZ_FIELDS)
+
+
+def _by_fields(path: Path, names: Collection[str], readers: dict[str, ModuleType]) -> ModuleType:
+    for name, reader in readers.items():
+        if name in names:
+            return reader
+    listed = ", ".join(list(names)[:12]) or "none"
+    raise UsageError(f"The fields of {path} ({listed}) are of no known format. {ADVICE}")

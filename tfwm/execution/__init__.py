@@ -1,0 +1,1 @@
+"""How graphs run: `tf.function`, XLA, precision, devices and loops."""

@@ -1,0 +1,1 @@
+"""Between rows in a task's own units and what the networks see."""

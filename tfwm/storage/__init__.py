@@ -1,0 +1,1 @@
+"""Checkpoints and run directories: writing, finding, trusting and resuming them."""

@@ -1,0 +1,1 @@
+"""The training loop, collection, evaluation and real time."""
