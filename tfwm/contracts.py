@@ -271,6 +271,7 @@ class WorldModel(tf.Module, abc.ABC):
 
     Attributes:
         stored: As `Learner.stored`.
+        knows_limits: Whether it has a `novelty`.
         branches: Whether it has no noise, and its `branch` is quicker than `step`.
     """
 
@@ -278,7 +279,7 @@ class WorldModel(tf.Module, abc.ABC):
     feature_size: int
     latent_sizes: dict[str, int]
     stored: Mapping[str, int] = {}
-    branches = False
+    branches = knows_limits = False
 
     @abc.abstractmethod
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -314,6 +315,10 @@ class WorldModel(tf.Module, abc.ABC):
         """Imagines one step: the next state, the reward [N] and the discount [N]."""
         reached = self.transition(state, action, noise)
         return reached, *self.outcome(state, action, reached)
+
+    def novelty(self, state: State, action: tf.Tensor) -> tf.Tensor:
+        """[N]: how far a move lies from the training data. Above 1, it is outside."""
+        raise NotImplementedError
 
     def branch(
         self, state: State, actions: tf.Tensor, count: int
@@ -401,6 +406,7 @@ class Controller(NamedTuple):
         latency: How many steps old it takes an observation to be. Evaluation delays them so.
         context: If not None, `act` also takes `context=` [B, C], which is this by default.
         coasts: Whether `act` also takes `blind=` [B], the rows whose observation it must ignore.
+        novelty: If not None, `(carry, action) -> [B]` of what `act` returned; see `WorldModel`.
     """
 
     initial: Callable[[Any], State]
@@ -408,6 +414,7 @@ class Controller(NamedTuple):
     latency: int = 0
     context: tuple[float, ...] | None = None
     coasts: bool = False
+    novelty: Callable[[State, tf.Tensor], tf.Tensor] | None = None
 
 
 class Update(NamedTuple):

@@ -155,7 +155,11 @@ class ModelBased(Learner):
             action, memory = behavior.act(seen, carry[1], noise, sample=mode != "evaluate", **given)
             return action, Belief(state, memory)
 
-        return Controller(initial, act, context=behavior.default_context, coasts=True)
+        def novelty(carry: State, action: tf.Tensor) -> tf.Tensor:
+            return self.model.novelty(carry[0], action)
+
+        controller = Controller(initial, act, context=behavior.default_context, coasts=True)
+        return controller._replace(novelty=novelty) if self.model.knows_limits else controller
 
     def _model_loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
         loss, experience, figures = self.model.loss(batch, noise.split("model"))
