@@ -10,6 +10,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import tfwm
+from tests.agents.test_masking import Turns
 from tests.helpers import cli, python, quick_first, random_replay, tiny_agent
 from tests.toy_envs import Base, Box, Dict, Discrete, MultiDiscrete, Toy
 from tfwm.export import verification
@@ -268,7 +269,7 @@ def test_the_description_has_the_timing(mixed):
 
 
 def test_every_signature_needs_the_masks_that_the_agent_learned_with():
-    agent = tiny_agent(Base(action_space=Discrete(3)))
+    agent = tiny_agent(Turns())
     assert "action_mask" not in served(agent._assembly, 0).input_specs("serving_default")
     agent._assembly.codecs[0].masks_seen.assign(1.0)
     policy = served(agent._assembly, 0)
