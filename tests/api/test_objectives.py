@@ -98,7 +98,7 @@ def test_aims_imply_the_planner_and_a_search_that_suits_them(caplog):
 def test_a_stored_function_that_came_with_the_agent_needs_trust(saved, tmp_path):
     (tmp_path / "aim.py").write_text("def push(observation, action, context): return action[:, 0]")
     tfwm.load(saved, mppi={"objective": f"{tmp_path}/aim.py:push"}).save(tmp_path)
-    with pytest.raises(tfwm.UsageError, match=r"mppi\.objective.*came with it"):
+    with pytest.raises(tfwm.UsageError, match=r"has not trained with[\s\S]*mppi\.objective"):
         tfwm.load(tmp_path)
     assert tfwm.load(tmp_path, trust=True).config.behavior == "mppi"
 
