@@ -45,12 +45,14 @@ def test_a_long_episode_is_split_in_time(tmp_path):
 
 
 def test_each_predictor_is_scored_by_column_and_step(tmp_path):
-    def imagine(observations, actions, future_actions, seed):
+    def imagine(observations, actions, future_actions, samples, seed):
         """The plant itself, but for 2 K too much in its readings."""
         readings = [observations[:, -1]]
         for power in future_actions[..., 0].T:
             readings.append(readings[-1] * [0.9, 1] + np.stack([power, 1 + 0 * power], 1))
-        return {"observations": np.stack(readings[1:], 1) + np.array([2, 0])}
+        mean = np.stack(readings[1:], 1) + np.array([2, 0])
+        spread = np.where(np.arange(30) < 10, 1.2, 1.25)[:, None] + 0 * mean
+        return {"observations": mean, "observations_std": spread}
 
     data = tfwm.load_dataset(write_log(tmp_path / "log.csv"), **COLUMNS)
     training, held_out = split_in_time(data, 0.05)
@@ -58,6 +60,7 @@ def test_each_predictor_is_scored_by_column_and_step(tmp_path):
     air, clock = (result["prediction_error"][name] for name in COLUMNS["observation"])
     assert (result["horizon"], result["windows"]) == (30, 119 - 39)
     np.testing.assert_allclose(air["by_step"]["model"], 2, atol=1e-3)
+    assert air["by_step"]["coverage"] == [0] * 10 + [1] * 20 and clock["coverage"] == 1
     assert air["linear"] < 0.05 and air["last_reading"] > 30
     assert clock["by_step"]["last_reading"] == list(range(1, 31))
     assert clock["model"] == 0 and clock["linear"] < 1e-3
@@ -101,7 +104,7 @@ def test_eval_takes_other_data_and_knows_its_own(run, tmp_path, capsys):
         cli("eval", run, "--dataset", write_log(tmp_path / "new.csv", 60, 1), "--horizon", 5) == 0
     )
     lines = capsys.readouterr().out.splitlines()
-    assert "46 held-out windows" in lines[0] and lines[-1].split()[::2] == ["5", "5"]
+    assert "46 held-out windows" in lines[0] and lines[-1].split()[:3:2] == ["5", "5"]
 
     data = tfwm.load_dataset(write_log(tmp_path / "own.csv"), **COLUMNS)
     tiny_agent(data).fit(data, updates=1, logdir=tmp_path / "run", verbose=0)
@@ -117,7 +120,7 @@ def test_a_short_episode_of_images_is_scored_in_pixel_levels():
     image = np.broadcast_to(2 * steps[:, None, None], (30, 16, 16)).astype(np.uint8)
     data = tfwm.Dataset.from_arrays({"image": image}, np.zeros((30, 1)))
 
-    def imagine(observations, actions, future_actions, seed):
+    def imagine(observations, actions, future_actions, samples, seed):
         return {"observations": {"image": np.zeros((*future_actions.shape[:2], 16, 16))}}
 
     result = prediction_error(imagine, data, data, horizon=30, seed=0)

@@ -2,12 +2,12 @@
 
 import copy
 import functools
-import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfwm.agents.flat_state import HALF, FlatState
 from tfwm.contracts import Controller, State
 from tfwm.core.rows import Array, Rows
 from tfwm.execution.graphs import Execution
@@ -16,8 +16,6 @@ from tfwm.ops.nests import clear, each, select
 from tfwm.ops.noise import held
 from tfwm.preprocess.codec import Codec
 from tfwm.preprocess.observations import Columns
-
-_HALF = 2**16  # A 32-bit key is kept as two halves, each exact in float32.
 
 
 class Policy:
@@ -54,9 +52,8 @@ class Policy:
             lambda spec: tf.zeros([1, *spec.shape[1:]], spec.dtype), self.observation_specs
         )
         frames = [codec.observations.encode(blank) for _ in range(codec.history - 1)]
-        self._layout = (tf.zeros([1, codec.shapes.action]), frames, controller.initial(1))
-        self._sizes = [math.prod(part.shape) for part in tf.nest.flatten(self._layout)]
-        self.state_size = 2 + sum(self._sizes)
+        self._flat = FlatState((tf.zeros([1, codec.shapes.action]), frames, controller.initial(1)))
+        self.state_size = self._flat.size
         self.state_spec = tf.TensorSpec([None, self.state_size], tf.float32, "state")
         per_row = (tf.TensorSpec([None], dtype) for dtype in (tf.bool, tf.int32))
         columns = dict(self.observation_specs)
@@ -80,7 +77,7 @@ class Policy:
 
     def reseed(self, state: Array, rng: np.random.Generator) -> Array:
         """A copy of `state` in which each row has a fresh random stream."""
-        halves = rng.integers([-_HALF // 2, 0], [_HALF // 2, _HALF], size=(len(state), 2))
+        halves = rng.integers([-HALF // 2, 0], [HALF // 2, HALF], size=(len(state), 2))
         return np.hstack([halves, state[:, 2:]], dtype=np.float32)
 
     def __call__(
@@ -133,7 +130,7 @@ class Policy:
             blind: The rows [B] whose observation is missing, if the controller `coasts`.
         """
         codec = self.codec
-        key, memory = self._unpack(state)
+        key, memory = self._flat.unpack(state)
         previous, frames, carry = clear(is_first, memory)
         key = (tf.where(is_first, first_key, key) if self.restarts else key) + 1
         noise = held(key, self.hold).split("policy")
@@ -157,7 +154,7 @@ class Policy:
             action = restrict(codec.shapes, action, allowed, noise.split("restrict"))
         raw = codec.actions.decode(action)
         # The model must hear of the action that is executed: after noise, clipping and masking.
-        return raw, self._pack(key, (codec.encode_action(raw), frames[1:], carry))
+        return raw, self._flat.pack(key, (codec.encode_action(raw), frames[1:], carry))
 
     def with_previous(self, state: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """`state` as if the raw `action` [B, action_size] had been executed instead."""
@@ -177,20 +174,10 @@ class Policy:
 
     def carry(self, state: tf.Tensor) -> State:
         """The controller's part of `state`."""
-        return self._unpack(state)[1][2]
+        return self._flat.unpack(state)[1][2]
 
-    def _unpack(self, state: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        halves, *parts = tf.split(state, [2, *self._sizes], -1)
-        halves = tf.cast(halves, tf.int32)
-        memory = each(
-            lambda like, x: tf.cast(tf.reshape(x, [-1, *like.shape[1:]]), like.dtype),
-            self._layout,
-            tf.nest.pack_sequence_as(self._layout, parts),
-        )
-        return halves[:, 0] * _HALF + halves[:, 1], memory
-
-    def _pack(self, key: tf.Tensor, memory: Any) -> tf.Tensor:
-        high = tf.bitwise.right_shift(key, 16)
-        halves = tf.stack([high, key - high * _HALF], -1)
-        pairs = zip([halves, *tf.nest.flatten(memory)], [2, *self._sizes], strict=True)
-        return tf.concat([tf.reshape(tf.cast(x, tf.float32), [-1, n]) for x, n in pairs], -1)
+    def novelty(self, state: tf.Tensor) -> tf.Tensor:
+        """[B], of the action that was chosen with `state`, if the controller has a `novelty`."""
+        assert self.controller.novelty
+        action, _, carry = self._flat.unpack(state)[1]
+        return self.controller.novelty(carry, action)

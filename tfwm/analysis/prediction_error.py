@@ -10,13 +10,15 @@ import numpy as np
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces
-from tfwm.datasets.arx import fit_arx, vector_leaves
+from tfwm.datasets.arx import fit_arx
 from tfwm.datasets.dataset import Dataset, find_segments, longest_segment, read_segments
 
 PREDICTORS = ("model", "last_reading", "linear")
+FIGURES = (*PREDICTORS, "coverage")
 CONTEXT = 10  # Readings that are seen before predicting.
-WINDOWS, DRAWS = 256, 16  # A prediction is the mean over the draws of the model's noise.
-IMAGE_WINDOWS, IMAGE_DRAWS = 16, 1
+WINDOWS, SAMPLES = 256, 64
+IMAGE_WINDOWS, IMAGE_SAMPLES = 16, 1
+INTERVAL = 1.645  # Stds either side of the mean that hold 90% of a normal distribution.
 BATCH_BYTES = 2**27
 
 log = logging.getLogger("tfwm")
@@ -38,10 +40,11 @@ def prediction_error(
     Returns:
         `horizon`, `context`, `windows` and `prediction_error`. That has, for each field or named
         column, every predictor's error at the last step, and under `by_step` at all of them.
+        Beside them, `coverage` is the share of readings inside the model's 90% interval.
     """
     spaces = held_out.spaces
     context, horizon = _fitting_lengths(held_out, horizon)
-    most, draws = (IMAGE_WINDOWS, IMAGE_DRAWS) if spaces.has_images else (WINDOWS, DRAWS)
+    most, samples = (IMAGE_WINDOWS, IMAGE_SAMPLES) if spaces.has_images else (WINDOWS, SAMPLES)
     windows = find_segments(held_out, context + horizon, most)
     linear = None if training is None else fit_arx(training, context)
     size = max(BATCH_BYTES // (spaces.row_bytes * (context + horizon)), 1)
@@ -52,16 +55,21 @@ def prediction_error(
             held_out, windows[start : start + size], [*spaces.observations, "action"]
         )
         seen = index_rows(rows, np.s_[:, :context])
+        means, spreads = _imagine(imagine, spaces, seen, rows["action"], samples, seed + start)
         predictions = {
-            "model": _imagine(imagine, spaces, seen, rows["action"], draws, seed + start),
+            "model": means,
             "last_reading": index_rows(seen, np.s_[:, -1:]),
             "linear": linear.predict(seen, rows["action"]) if linear else {},
         }
         for predictor, predicted in predictions.items():
             for key in spaces.observations.keys() & predicted:
                 leaf, truth = spaces.observations[key], rows[key][:, context:]
-                for name, loss in _losses(leaf, predicted[key], truth):
+                for name, loss in _by_name(leaf, _losses(leaf, predicted[key], truth)):
                     losses.setdefault(name, collections.defaultdict(list))[predictor].append(loss)
+        for key, spread in spreads.items():
+            inside = np.abs(means[key] - rows[key][:, context:]) <= INTERVAL * spread
+            for name, share in _by_name(spaces.observations[key], inside):
+                losses[name]["coverage"].append(share)
 
     errors = {
         name: _summarize(leaf, losses[name]) for leaf in spaces.observation for name in _names(leaf)
@@ -87,19 +95,20 @@ def _imagine(
     spaces: Spaces,
     seen: Rows,
     actions: Array,
-    draws: int,
+    samples: int,
     seed: int,
-) -> Rows:
+) -> tuple[Rows, Rows]:
+    """The mean of every field, and the spread of those that have an interval."""
     context = seen["action"].shape[1]
     observations = spaces.nest_observation(seen)
     past, future = (spaces.nest_action(x) for x in (actions[:, 1:context], actions[:, context:]))
-    futures = (imagine(observations, past, future, seed=seed * draws + i) for i in range(draws))
-    first = spaces.flatten_observation(next(futures)["observations"])
-    totals = {key: first[key].astype(np.float64) for key in vector_leaves(spaces)}
-    for other in futures:
-        columns = spaces.flatten_observation(other["observations"])
-        totals = {key: total + columns[key] for key, total in totals.items()}
-    return first | {key: total / draws for key, total in totals.items()}
+    result = imagine(observations, past, future, samples=samples, seed=seed)
+    spreads = {
+        key: leaf.pick(result["observations_std"])
+        for key, leaf in spaces.observations.items()
+        if samples > 1 and leaf.kind == "vector"
+    }
+    return spaces.flatten_observation(result["observations"]), spreads
 
 
 def _names(leaf: Leaf) -> list[str]:
@@ -108,14 +117,17 @@ def _names(leaf: Leaf) -> list[str]:
     return [f"{leaf.label}/{name}" if leaf.path else name for name in leaf.elements]
 
 
-def _losses(leaf: Leaf, predicted: Array, truth: Array) -> Iterator[tuple[str, Array]]:
-    """[N, H] for each name: the squared error, or whether a choice is wrong."""
+def _losses(leaf: Leaf, predicted: Array, truth: Array) -> Array:
+    """The squared error, or whether a choice is wrong."""
     if leaf.kind == "discrete":
-        losses = predicted != truth
-    else:
-        losses = np.square(np.subtract(predicted, truth, dtype=np.result_type(predicted, "f4")))
+        return predicted != truth
+    return np.square(np.subtract(predicted, truth, dtype=np.result_type(predicted, "f4")))
+
+
+def _by_name(leaf: Leaf, values: Array) -> Iterator[tuple[str, Array]]:
+    """The mean [N, H] of `values` [N, H, ...] for each name."""
     names = _names(leaf)
-    means = losses.reshape(*truth.shape[:2], len(names), -1).mean(-1, dtype=np.float64)
+    means = values.reshape(*values.shape[:2], len(names), -1).mean(-1, dtype=np.float64)
     return zip(names, np.moveaxis(means, -1, 0), strict=True)
 
 
@@ -123,7 +135,7 @@ def _summarize(leaf: Leaf, losses: dict[str, list[Array]]) -> dict[str, Any]:
     by_step = {}
     for predictor, parts in losses.items():
         mean = np.concatenate(parts).mean(0)
-        errors = mean if leaf.kind == "discrete" else np.sqrt(mean)
+        errors = mean if leaf.kind == "discrete" or predictor == "coverage" else np.sqrt(mean)
         by_step[predictor] = [x if np.isfinite(x) else None for x in errors.tolist()]
-    last = {name: by_step[name][-1] if name in by_step else None for name in PREDICTORS}
+    last = {name: by_step[name][-1] if name in by_step else None for name in FIGURES}
     return last | {"by_step": by_step}

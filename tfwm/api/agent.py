@@ -18,6 +18,7 @@ from tfwm.api.dream_env import DreamEnv
 from tfwm.api.inputs import read_context, read_count, sort_source
 from tfwm.api.summary import summary_lines
 from tfwm.api.weight_files import load_weights, save_weights
+from tfwm.api.world_model import DifferentiableModel
 from tfwm.config.keys import flatten, override, to_settings
 from tfwm.config.loading import departures, load_config
 from tfwm.config.registry import method_of
@@ -105,6 +106,16 @@ class Agent:
     def optimizer(self) -> Any:
         """That of the largest network. Callbacks read and assign its `learning_rate`."""
         return max(self._assembly.optimizers, key=lambda optimizer: sum(optimizer.sizes))
+
+    @property
+    def world_model(self) -> DifferentiableModel:
+        """The model as differentiable functions of tensors, for batches in the environment's units.
+
+        `encode(observations, actions)` gives a state. From it, `rollout(state, future_actions,
+        samples=None, seed=0)` gives what `imagine` does, and the model's `features`.
+        """
+        self._imagination("world_model")
+        return DifferentiableModel(lambda: self._imagination("world_model"))
 
     @property
     def _assembly(self) -> Assembly:
@@ -265,6 +276,7 @@ class Agent:
         future_actions: Any = None,
         *,
         state: Array | None = None,
+        samples: int | None = None,
         seed: int = 0,
     ) -> dict[str, Any]:
         """Predicts what `future_actions` lead to. Each argument may have a batch axis in front.
@@ -275,18 +287,22 @@ class Agent:
             future_actions: [H, ...], starting at the last observation. With [P, H, ...], P plans
                 meet the same noise, and each result has that axis too.
             state: What `predict` returned for the last observation, in place of the history.
+            samples: How many futures to take the mean of. By default, the result is one future.
 
         Returns:
             `observations` [H, ...] and `rewards` [H] in the environment's units, and
-            `continuation` [H], the chance that the task goes on at each step.
+            `continuation` [H], the chance that the task goes on at each step. With `samples`, also
+            `observations_std` and `rewards_std`. If the model knows its limits, also `novelty` [H].
         """
         imagination = self._imagination("imagine")
         if (state is None) == (observations is None) or (state is not None and actions is not None):
             raise UsageError("imagine starts from either observations and actions, or a state.")
         if state is None:
-            return predictions.imagine(imagination, observations, actions, future_actions, seed)
+            return predictions.imagine(
+                imagination, observations, actions, future_actions, samples, seed
+            )
         policy = self._assembly.policy("evaluate")
-        return predictions.imagine_from(imagination, policy, state, future_actions, seed)
+        return predictions.imagine_from(imagination, policy, state, future_actions, samples, seed)
 
     def as_env(self) -> gymnasium.Env:
         """The world model as an environment, whose episodes begin at real first observations.

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-from tfwm.agents.imagination import Imagination
+from tfwm.agents.imagination import Imagination, draw_keys
 from tfwm.api.inputs import read_action, read_observation
 from tfwm.core.errors import UsageError
 from tfwm.core.images import resample
@@ -51,7 +51,8 @@ class DreamEnv(gymnasium.Env):
                 'reset(options={"observation": ...}), fit it, or save it with include_private=True.'
             )
         first = {**self._row, "action": np.zeros(self._spaces.action_size, np.float32)}
-        self._state, _ = self._imagination.observe(None, index_rows(first, None), self.np_random)
+        keys = draw_keys(self.np_random, 1)
+        self._state, _ = self._imagination.observe(None, index_rows(first, None), keys)
         self._steps = 0
         return self._spaces.nest_observation(self._row), {}
 
@@ -64,7 +65,8 @@ class DreamEnv(gymnasium.Env):
         terminated = bool(self.np_random.random() > self._row["continuation"])
         truncated = self._steps == self._spaces.episode_length
         observation = self._spaces.nest_observation(self._row)
-        return observation, float(self._row["reward"]), terminated, truncated, {}
+        info = {"novelty": float(self._row["novelty"])} if "novelty" in self._row else {}
+        return observation, float(self._row["reward"]), terminated, truncated, info
 
     def render(self) -> Array | None:
         return observed_frame(self._spaces, self._row)

@@ -5,17 +5,19 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from tfwm.agents.policy import Policy
-from tfwm.config.values import Natural, coerce
-from tfwm.core.errors import UsageError
+from tfwm.config.values import Natural, Range, coerce
+from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.masks import flatten_masks, masks_in
 from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.datasets.dataset import Dataset
+
+Samples = Annotated[int, Range("from 1 to 100,000", 1, 100_000)]
 
 
 def sort_source(source: Any) -> tuple[list[Any], list[Any]]:
@@ -33,9 +35,18 @@ def read_count(name: str, value: Any) -> int:
     return coerce(name, value, Natural)
 
 
+def read_samples(samples: Any, bytes_each: int) -> int | None:
+    if samples is None:
+        return None
+    samples = coerce("samples", samples, Samples)
+    # A step holds the states that it leaves and those that it reaches.
+    require_memory(2 * samples * bytes_each, f"{samples:,} samples", "Lower samples or the batch.")
+    return samples
+
+
 def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int, ...]]:
     """Its columns, and the leading axes that they share."""
-    observation = _by_field(spaces.observation, observation)
+    observation = by_field(spaces.observation, observation)
     rows, leading = spaces.flatten_observation(observation), set()
     for key, leaf in spaces.observations.items():
         leading.add(rows[key].shape[: rows[key].ndim - len(leaf.shape)])
@@ -50,7 +61,7 @@ def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int,
 
 def read_action(spaces: Spaces, action: Any, name: str, leading: tuple[int, ...] | None) -> Array:
     """Raw and flat, with the `leading` axes if those are given."""
-    action = _by_field(spaces.action, action)
+    action = by_field(spaces.action, action)
     flat = spaces.flatten_action(action)
     if leading is not None and flat.shape[:-1] != leading:
         raise UsageError(
@@ -123,7 +134,7 @@ def _holds_batches(masks: Any) -> bool:
     return np.ndim(masks) > 1
 
 
-def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:
+def by_field(leaves: Sequence[Leaf], value: Any) -> Any:
     """A list of steps, each a dict or a tuple, as one dict or tuple of lists."""
     roots = [leaf.path[0] for leaf in leaves if leaf.path]
     if not roots or not isinstance(value, list | tuple) or not value:
@@ -131,7 +142,7 @@ def _by_field(leaves: Sequence[Leaf], value: Any) -> Any:
     # A list may also stand for the tuple itself.
     if isinstance(roots[0], int) and (isinstance(value, tuple) or len(value) == int(roots[-1]) + 1):
         return value
-    steps = [_by_field(leaves, step) for step in value]
+    steps = [by_field(leaves, step) for step in value]
     fields: dict[Any, Any] = {}
     for leaf in leaves:
         with contextlib.suppress(LookupError, TypeError):  # Reading it then names what is missing.

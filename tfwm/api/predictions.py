@@ -5,23 +5,25 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfwm.agents.imagination import Imagination
+from tfwm.agents.imagination import STD, Imagination, draw_keys, filter_keys, seeded_keys
 from tfwm.agents.model_based import Belief
 from tfwm.agents.policy import Policy
 from tfwm.api.inputs import (
     observed_masks,
     read_action,
     read_context,
+    read_count,
     read_masks,
     read_observation,
+    read_samples,
     require_finite,
 )
 from tfwm.contracts import State
 from tfwm.core.errors import UsageError
-from tfwm.core.images import sized_like
-from tfwm.core.rows import Array, Rows, index_rows, stack_rows
+from tfwm.core.rows import Array, index_rows
+from tfwm.core.spaces import Spaces, nest
 from tfwm.envs.masks import ActionMask
-from tfwm.ops.nests import repeat_rows
+from tfwm.ops.noise import Noise
 
 
 def predict(
@@ -81,7 +83,12 @@ def predict(
 
 
 def imagine(
-    imagination: Imagination, observations: Any, actions: Any, future_actions: Any, seed: int
+    imagination: Imagination,
+    observations: Any,
+    actions: Any,
+    future_actions: Any,
+    samples: int | None,
+    seed: int,
 ) -> dict[str, Any]:
     spaces, rng = imagination.codec.spaces, np.random.default_rng(seed)
     rows, leading = read_observation(spaces, observations)
@@ -97,13 +104,21 @@ def imagine(
     unused = np.zeros([*batch, 1, spaces.action_size], np.float32)  # Nothing led to the first row.
     rows["action"] = np.concatenate([unused, past], -2)
     rows, latent = rows if batch else index_rows(rows, None), None
+    size, sampled = len(rows["action"]), samples is not None
+    keys = filter_keys(size, seen).numpy().T if sampled else draw_keys(rng, seen, size)
     for time in range(seen):
-        latent, _ = imagination.observe(latent, index_rows(rows, np.s_[:, time]), rng)
-    return _roll_out(imagination, latent, future, rng, like=index_rows(rows, np.s_[:, 0]))
+        row = index_rows(rows, np.s_[:, time])
+        latent, _ = imagination.observe(latent, row, keys[time], likeliest=sampled)
+    return _roll_out(imagination, latent, future, samples, seed, rng)
 
 
 def imagine_from(
-    imagination: Imagination, policy: Policy, state: Any, future_actions: Any, seed: int
+    imagination: Imagination,
+    policy: Policy,
+    state: Any,
+    future_actions: Any,
+    samples: int | None,
+    seed: int,
 ) -> dict[str, Any]:
     """Goes on from the `state` that `policy` returned."""
     state = np.asarray(state, np.float32)
@@ -117,7 +132,17 @@ def imagine_from(
     carry = policy.carry(tf.constant(np.atleast_2d(state)))
     if not isinstance(carry, Belief):
         raise UsageError("This method's state is its own. Give imagine observations and actions.")
-    return _roll_out(imagination, carry.model, future, np.random.default_rng(seed), like={})
+    return _roll_out(imagination, carry.model, future, samples, seed, np.random.default_rng(seed))
+
+
+def name_results(spaces: Spaces, observations: Any, rows: dict[str, Any]) -> dict[str, Any]:
+    """An imagination's `rows` as users get them."""
+    results = {"observations": observations, "rewards": rows["reward"]}
+    if STD + "reward" in rows:
+        spreads = [rows[STD + key] for key in spaces.observations]
+        results["observations_std"] = nest(spaces.observation, spreads)
+        results["rewards_std"] = rows[STD + "reward"]
+    return results | {x: rows[x] for x in ("continuation", "novelty", "features") if x in rows}
 
 
 def _read_plans(imagination: Imagination, future_actions: Any, batch: list[int]) -> Array:
@@ -135,21 +160,21 @@ def _read_plans(imagination: Imagination, future_actions: Any, batch: list[int])
 
 
 def _roll_out(
-    imagination: Imagination, latent: State, future: Array, rng: np.random.Generator, like: Rows
+    imagination: Imagination,
+    latent: State,
+    future: Array,
+    samples: int | None,
+    seed: int,
+    rng: np.random.Generator,
 ) -> dict[str, Any]:
-    """Imagines every plan of `future` from its own row of `latent`, with images `like` those."""
-    plans = future.reshape(-1, *future.shape[-2:])
-    count = len(plans) // len(tf.nest.flatten(latent)[0])
-    latent, steps = repeat_rows(latent, count), []
-    for action in plans.swapaxes(0, 1):
-        latent, row = imagination.step(latent, action, rng, alike=count)
-        steps.append(sized_like(row, like, 1))
-    predicted = {
-        key: column.swapaxes(0, 1).reshape(*future.shape[:-1], *column.shape[2:])
-        for key, column in stack_rows(steps).items()
-    }
-    return {
-        "observations": imagination.codec.spaces.nest_observation(predicted),
-        "rewards": predicted["reward"],
-        "continuation": predicted["continuation"],
-    }
+    """Imagines every plan of `future` from its own row of `latent`."""
+    spaces, size = imagination.codec.spaces, len(tf.nest.flatten(latent)[0])
+    plans = future.reshape(size, -1, *future.shape[-2:])
+    count, horizon = plans.shape[1:3]
+    if samples := read_samples(samples, size * count * imagination.row_bytes):
+        keys = seeded_keys(Noise.from_seed(read_count("seed", seed)), size, horizon).numpy()
+    else:
+        keys = draw_keys(rng, horizon, size).T
+    rows = imagination.run(latent, plans, keys, samples)
+    rows = {key: x.reshape(*future.shape[:-1], *x.shape[2:]) for key, x in rows.items()}
+    return name_results(spaces, spaces.nest_observation(rows), rows)

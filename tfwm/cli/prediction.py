@@ -5,7 +5,7 @@ import json
 import logging
 from typing import Any
 
-from tfwm.analysis.prediction_error import PREDICTORS, prediction_error
+from tfwm.analysis.prediction_error import FIGURES, prediction_error
 from tfwm.cli.startup import load_tensorflow
 from tfwm.config.validation import can_decode
 from tfwm.core.errors import UsageError
@@ -69,12 +69,13 @@ def _text(result: dict[str, Any]) -> str:
     width = max(map(len, errors))
     lines = [
         f"Root-mean-square error in each field's units, on {result['windows']:,} held-out windows, "
-        f"after seeing {result['context']} steps:",
-        f"{'':<{width}}  steps ahead" + "".join(f"{x.replace('_', ' '):>14}" for x in PREDICTORS),
+        f"after seeing {result['context']} steps,",
+        "and the share of readings that the model's 90% interval covers:",
+        f"{'':<{width}}  steps ahead" + "".join(f"{x.replace('_', ' '):>14}" for x in FIGURES),
     ]
     for name, error in errors.items():
         for step in sorted({1, min(10, horizon), horizon}):
-            values = [error["by_step"].get(x, [None] * horizon)[step - 1] for x in PREDICTORS]
+            values = [error["by_step"].get(x, [None] * horizon)[step - 1] for x in FIGURES]
             cells = "".join(f"{'-' if x is None else format(x, '.4g'):>14}" for x in values)
             lines.append(f"{name if step == 1 else '':<{width}}  {step:>11}{cells}")
     return "\n".join(lines)
