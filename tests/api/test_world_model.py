@@ -1,13 +1,20 @@
 """The world model in users' hands: samples, novelty, gradients and its export."""
 
+import json
+import runpy
+
+import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tfwm
-from tests.helpers import tiny_agent
+from tests.export.test_export import runner
+from tests.helpers import ROOT, cli, quick_first, random_replay, tiny_agent, toy_dataset, train_on
 from tests.toy_envs import Base, Box, Dict, Discrete, Toy
+from tfwm.export.graph import ServedModel, served
+from tfwm.export.verification import verify
 from tfwm.models.world_model import DreamerModel
 
 RNG = np.random.default_rng(0)
@@ -147,3 +154,95 @@ def test_choices_and_images_keep_their_types_through_samples_and_gradients():
         future = agent.world_model.rollout(agent.world_model.encode(seen), plan, samples=3)
     assert future["observations"]["image"].dtype == pooled["observations"]["image"].dtype == "uint8"
     assert_array_equal(np.abs(tape.gradient(future["observations"]["x"], plan["push"])) > 0, True)
+
+
+def test_a_policy_is_served_with_the_novelty_of_its_action(agent):
+    state = np.zeros_like(agent.predict(SEEN[:, 0])[1])
+    inputs = {"obs": SEEN[:, 0], "state": state, "is_first": [True, True]}
+    outputs = served(agent._assembly, 0)(**{key: tf.constant(x) for key, x in inputs.items()})
+    assert_allclose(outputs["novelty"], np.abs(outputs["action"]).sum(-1), 1e-5)
+
+
+@pytest.mark.parametrize("format", quick_first(1, ["onnx", "litert", "savedmodel"]))
+def test_the_model_of_a_log_without_rewards_exports(format, tmp_path):
+    agent = shaken(data := toy_dataset(rewards=False))
+    if format == "savedmodel":
+        agent.fit(data, updates=1, verbose=0)
+    agent.save(tmp_path / "run")
+    out = tmp_path / "model"
+    assert cli("export", tmp_path / "run", out, "--part", "model", "--format", format) == 0
+    observe = runner(out, format, "serving_default" if format == "onnx" else "filter")
+    step = runner(out, format, "step")
+    description = out / "assets.extra/tfwm.json" if out.is_dir() else out.with_suffix(".json")
+    state = np.ones([1, json.loads(description.read_text())["state_size"]], np.float32)
+    for time in range(3):
+        inputs = {"obs": SEEN[:1, time], "previous_action": TAKEN[:1, time - 1]}
+        state = observe(**inputs, state=state, is_first=np.array([time == 0]))["state"]
+    latent = tf.nest.flatten(agent.world_model.encode(SEEN[:1], TAKEN[:1]))
+    assert_allclose(state[0, 2:], np.concatenate([x[0].numpy().ravel() for x in latent]), 0, 1e-4)
+
+    streams = [np.hstack([[[index]], state[:, 1:]], dtype=np.float32) for index in range(300)]
+    futures = [step(state=x, action=PLAN[:1, 0]) for x in streams]
+    readings = np.concatenate([future["obs"] for future in futures])
+    expected = agent.imagine(SEEN[0], TAKEN[0], PLAN[0, :1], samples=1000)
+    spread = expected["observations_std"][0]
+    assert (np.abs(readings.mean(0) - expected["observations"][0]) < 0.3 * spread).all()
+    assert_allclose(readings.std(0), spread, 0.3)
+    assert_allclose(futures[0]["novelty"], expected["novelty"], 1e-4)
+    spoilt = step(state=state, action=np.float32([[np.nan, 0]]))
+    assert spoilt["fault"] and not futures[0]["fault"]
+    assert all(np.isfinite(x).all() for x in spoilt.values())
+
+
+def test_the_check_fails_a_model_whose_predictions_are_off(agent):
+    live = ServedModel(agent._assembly.imagination)
+
+    def serve(name, inputs):
+        outputs = {
+            k: x.numpy() for k, x in live(**tf.nest.map_structure(tf.constant, inputs)).items()
+        }
+        return outputs | ({"obs": outputs["obs"] + 0.1} if name == "step" else {})
+
+    with pytest.raises(tfwm.RunError, match=r"step does not reproduce .*obs is off by 0\.1"):
+        verify(live, serve, rows=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["onnx", "litert", "savedmodel"])
+def test_a_model_of_images_and_choices_exports(format, tmp_path):
+    agent = shaken(Toy("both", "mixed"), **{"rssm.classes": 4})
+    agent.export(tmp_path / "model", format, part="model")
+    state = np.zeros([1, ServedModel(agent._assembly.imagination).flat.size], np.float32)
+    step = runner(tmp_path / "model", format, "step")
+    good, bad = (
+        step(state=state, action_push=PLAN[:1, 0], action_gear=np.int32([x])) for x in (0, -1)
+    )
+    assert good["obs_image"].dtype == np.uint8 and bad["fault"] and not good["fault"]
+    assert_array_equal(good["state"], bad["state"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["onnx", "litert", "savedmodel"])
+def test_every_format_of_a_policy_has_the_novelty(agent, format, tmp_path):
+    agent.export(tmp_path / "policy", format)
+    state = agent.predict(SEEN[:1, 0])[1]
+    run = runner(tmp_path / "policy", format)
+    outputs = run(obs=SEEN[:1, 1], state=state, is_first=np.array([False]))
+    assert_allclose(outputs["novelty"], np.abs(outputs["action"]).sum(-1), 1e-4)
+
+
+@pytest.mark.slow
+def test_the_example_fits_actions_that_come_closer_in_the_real_task():
+    example, env = runpy.run_path(ROOT / "examples/fit_actions.py"), gymnasium.make("Pendulum-v1")
+    sizes = {"network.units": 64, "rssm.deter": 64, "rssm.hidden": 64, "batch_size": 16}
+    agent = tiny_agent(env, jit=True, **sizes, **{"rssm.classes": 0, "world_model.lr": 3e-3})
+    train_on(agent, random_replay(env, 3000), 1000)
+
+    def miss(plan):
+        env.reset(seed=0)
+        env.unwrapped.state[:] = np.pi, 0
+        return abs([env.step(torque)[0][2] for torque in plan][-1] - example["SPEED"])
+
+    model = agent.world_model
+    plan = example["fit_actions"](model, model.encode([[[-1.0, 0.0, 0.0]]])).numpy()
+    assert miss(plan) < 0.5 * miss(0 * plan)

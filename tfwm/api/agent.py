@@ -340,11 +340,18 @@ class Agent:
         format: Literal["savedmodel", "litert", "onnx"] = "savedmodel",
         *,
         task: str | None = None,
+        part: Literal["policy", "model"] = "policy",
     ) -> None:
-        """Writes the evaluation policy in float32, after checking it against the agent."""
+        """Writes the evaluation policy in float32, after checking it against the agent.
+
+        With `part="model"`, it writes the world model's filter and one step of its dynamics.
+        """
         writers = {"savedmodel": export_saved_model, "litert": export_litert, "onnx": export_onnx}
         write = writers[choose(format, writers, "format")]
-        write(self._assembly, Path(path).expanduser(), find_task(self._assembly.tasks, task))
+        index = find_task(self._assembly.tasks, task)
+        if is_model := choose(part, ("policy", "model"), "part") == "model":
+            self._imagination("Exporting the model")
+        write(self._assembly, Path(path).expanduser(), index, "model" if is_model else "policy")
 
     def get_weights(self) -> list[Array]:
         """Every variable, with targets, optimisers and normalisers, in a stable order."""

@@ -79,12 +79,14 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
 def export(args: argparse.Namespace) -> int:
     checkpoint, changes = _read(args, unused=["task", "reward"])
     format = choose(args.format, ("savedmodel", "litert", "onnx"), "format")
+    choose(args.part, ("policy", "model"), "part")
     find_task(checkpoint.tasks, args.task)
 
     load_tensorflow()
     from tfwm.api.agent import from_checkpoint
 
-    from_checkpoint(checkpoint, changes).export(args.out, format, task=args.task)  # type: ignore[arg-type]
+    agent = from_checkpoint(checkpoint, changes)
+    agent.export(args.out, format, task=args.task, part=args.part)  # type: ignore[arg-type]
     log.info("Wrote %s, and checked it against the agent.", args.out)
     return 0
 

@@ -237,11 +237,12 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     )
     command.add_argument("--horizon", type=int, default=30, help="steps ahead to predict")
     command.add_argument("--json", action="store_true")
-    command = add_trained("export", "Write a trained policy for deployment.")
+    command = add_trained("export", "Write a trained policy or world model for deployment.")
     command.add_argument("out", metavar="OUT")
     command.add_argument(
         "--format", default="savedmodel", help="savedmodel (default), litert or onnx"
     )
+    command.add_argument("--part", default="policy", help="policy (default) or model")
     command = add_showing("report", "Write an HTML page about a run, with what went wrong in it.")
     command.add_argument("run", metavar="RUN", help="a run directory, finished or not")
     command.add_argument("--out", metavar="FILE", help="by default RUN/report.html")

@@ -21,7 +21,7 @@ from tfwm.datasets.episodes import from_transitions
 from tfwm.datasets.frame_cache import cache_column, uncached
 from tfwm.datasets.observations import fit_observations
 from tfwm.datasets.pooling import pool
-from tfwm.datasets.readers import arrays
+from tfwm.datasets.readers import arrays, tf_data
 from tfwm.datasets.table import Table
 from tfwm.envs.gym_spaces import action_leaves, label, observation_leaf, select_leaves
 from tfwm.envs.options import EnvOptions
@@ -127,6 +127,14 @@ class Dataset:
         return sample_windows(
             table.columns, lambda step, _: table.locate(step), (len(self), 1), count, length, rng
         )
+
+    def as_tf_dataset(self) -> Any:
+        """A `tf.data.Dataset` of whole episodes, which `tfwm.load_dataset` reads back.
+
+        Each is a dict of tensors [T, ...] with RLDS's names: `observation`, `action`, any `reward`,
+        `is_first`, `is_last` and `is_terminal`. A step with `is_last` has only an observation.
+        """
+        return tf_data.write(self._table)
 
     def __repr__(self) -> str:
         score = f"mean return {self.mean_return:.6g}" if self.has_rewards else "no rewards"

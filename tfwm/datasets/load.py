@@ -35,6 +35,7 @@ from tfwm.datasets.readers import (
     robomimic,
     run,
     stable_baselines,
+    tf_data,
 )
 from tfwm.datasets.readers.containers import open_npz
 from tfwm.datasets.readers.logs.names import Columns, Names
@@ -42,6 +43,7 @@ from tfwm.datasets.readers.logs.options import Options
 
 if TYPE_CHECKING:
     import pandas
+    import tensorflow as tf
 
 # A file's format is that of the first of these fields that it has.
 HDF5_FIELDS = {
@@ -81,7 +83,7 @@ log = logging.getLogger("tfwm")
 
 
 def load_dataset(
-    path: "str | os.PathLike[str] | pandas.DataFrame",
+    path: "str | os.PathLike[str] | pandas.DataFrame | tf.data.Dataset",
     *,
     observation: Names | Mapping[str, Names] | None = None,
     action: Names | Mapping[str, Names] | None = None,
@@ -90,8 +92,9 @@ def load_dataset(
     time: Names | None = None,
     **options: Any,
 ) -> Dataset:
-    """Reads a file or folder of recorded episodes, the replay of a run, or a pandas DataFrame.
+    """Reads a file or folder of recorded episodes, the replay of a run, or data in memory.
 
+    That is a pandas DataFrame, or a `tf.data.Dataset` of episodes like `Dataset.as_tf_dataset`'s.
     The keywords name the columns of a log: text, a workbook, Parquet, a folder of them, or the
     DataFrame. Numbers count the columns from 0.
 
@@ -115,7 +118,7 @@ def load_dataset(
 
 
 def load_tasks(
-    path: "str | os.PathLike[str] | pandas.DataFrame",
+    path: "str | os.PathLike[str] | pandas.DataFrame | tf.data.Dataset",
     pixels: bool = True,
     arguments: Mapping[str, Any] | None = None,
 ) -> list[Dataset]:
@@ -127,6 +130,10 @@ def load_tasks(
     """
     columns = Columns.from_arguments(arguments or {})
     options = Options.from_arguments(arguments or {})
+    if hasattr(path, "element_spec"):
+        if columns.names:
+            raise UsageError("A tf.data.Dataset has no columns to name. Choose fields with map().")
+        return [Dataset(tf_data.read(path))]
     if not isinstance(path, str | os.PathLike):
         episodes = logs.read_frame(path, columns, options)
         return [Dataset(assemble(episodes, "dataframe", "the DataFrame"))]

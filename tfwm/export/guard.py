@@ -9,8 +9,12 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from tfwm.agents.flat_state import FlatState
+from tfwm.agents.imagination import Imagination
 from tfwm.agents.policy import Policy
-from tfwm.ops.nests import clear, select
+from tfwm.ops.nests import clear, each, select
+from tfwm.ops.noise import Noise
+from tfwm.preprocess.codec import Codec
 from tfwm.preprocess.observations import Columns
 
 
@@ -31,9 +35,7 @@ def guarded_step(
     Args:
         executed: The raw action that was really taken, if the caller gives one.
     """
-    readings = {key: _reading(policy, key, columns[key]) for key in policy.observation_specs}
-    invalid = _any_false(*(valid for _, valid in readings.values()))
-    columns = columns | {key: repaired for key, (repaired, _) in readings.items()}
+    columns, invalid = _readings(policy.codec, columns)
     fault, state = invalid | _any_bad(state), _repair(state)
     if executed is not None:
         unknown = _any_bad(executed)
@@ -56,12 +58,71 @@ def guarded_step(
     return action, state, fault | holds
 
 
-def _reading(policy: Policy, key: str, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def guarded_filter(
+    imagination: Imagination,
+    flat: FlatState,
+    columns: Columns,
+    action: tf.Tensor,
+    state: tf.Tensor,
+    is_first: tf.Tensor,
+) -> Columns:
+    """The model's `state` after an observation, and `fault`. It bridges as `guarded_step` does."""
+    columns, invalid = _readings(imagination.codec, columns)
+    action, unknown = _action(imagination.codec, action)
+    before = clear(is_first, _repair(state))
+    key, latent = flat.unpack(before)
+    action, key = clear(is_first, imagination.codec.encode_action(action)), key + 1
+    expected = imagination.model.transition(latent, action, Noise(key))
+    observed = imagination.estimate(latent, action, columns, key)
+    after = flat.pack(key, select(invalid & ~is_first, expected, observed))
+    holds = _any_bad(after)
+    fault = invalid | holds | (~is_first & (unknown | _any_bad(state)))
+    return {"state": select(holds, before, after), "fault": fault}
+
+
+def guarded_advance(
+    imagination: Imagination, flat: FlatState, action: tf.Tensor, state: tf.Tensor
+) -> Columns:
+    """The row of `Imagination.advance`, with `state` and `fault`."""
+    action, unknown = _action(imagination.codec, action)
+    before = _repair(state)
+    key, latent = flat.unpack(before)
+    reached, row = imagination.advance(latent, action, key + 1)
+    after = flat.pack(key + 1, reached)
+    floats = {name: x for name, x in row.items() if x.dtype.is_floating}
+    holds = _any_bad(after, *floats.values())
+    row |= each(_repair, floats)
+    if "novelty" in row:
+        row["novelty"] = finite_novelty(floats["novelty"])
+    return row | {"state": select(holds, before, after), "fault": holds | unknown | _any_bad(state)}
+
+
+def finite_novelty(novelty: tf.Tensor) -> tf.Tensor:
+    """One that overflows is far from the data, so zero cannot stand in for it."""
+    return _repair(novelty, 1e30)
+
+
+def _action(codec: Codec, action: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """With bad entries at the middle of their range or the nearest choice, and [B] if any was."""
+    actions = codec.actions
+    finite = _repair(action, actions.low / 2 + actions.high / 2)
+    repaired = tf.where(codec.spaces.is_choice, actions.clip(finite), finite)
+    return repaired, _any_false(_is_finite(action), tf.equal(repaired, finite))
+
+
+def _readings(codec: Codec, columns: Columns) -> tuple[Columns, tf.Tensor]:
+    """`columns` with every field repaired, and [B] whether any needed it."""
+    readings = {key: _reading(codec, key, columns[key]) for key in codec.spaces.observations}
+    invalid = _any_false(*(valid for _, valid in readings.values()))
+    return columns | {key: repaired for key, (repaired, _) in readings.items()}, invalid
+
+
+def _reading(codec: Codec, key: str, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """A field with its bad entries at their mean, or else zero or the nearest valid value.
 
     Also returns which entries were valid.
     """
-    leaf = policy.codec.spaces.observations[key]
+    leaf = codec.spaces.observations[key]
     if leaf.stored_dtype == "uint8" and leaf.pixel_range == (0, 255):
         return x, tf.ones(tf.shape(x)[:1], tf.bool)
     if not x.dtype.is_floating:
@@ -71,7 +132,7 @@ def _reading(policy: Policy, key: str, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tens
         given = tf.cast(x, tf.int32)
         nearest = tf.minimum(tf.maximum(given, low), high)
         return tf.cast(nearest, x.dtype), tf.equal(given, nearest)
-    moments = policy.codec.observations.moments.get(key)
+    moments = codec.observations.moments.get(key)
     if moments is None:
         return _repair(x), _is_finite(x)
     is_image = leaf.kind == "image"

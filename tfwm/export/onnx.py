@@ -13,30 +13,31 @@ from tfwm.agents.assembly import Assembly
 from tfwm.core.errors import UsageError, import_extra
 from tfwm.core.rows import Rows
 from tfwm.export.destination import require_free_files, write_together
-from tfwm.export.graph import Served, served, signatures
+from tfwm.export.graph import Part, Served, ServedModel, live, served, signatures
 from tfwm.export.lowering import GRADIENTS, lowering
 from tfwm.export.verification import verify
 
 OPSET = 18  # The first with the bitwise operators that the random streams need.
 NEXT_STATE = "next_state"  # In ONNX an output cannot have the name of an input.
+_LAST = ("fault", "novelty")  # Of the outputs, so that the others keep their places.
 _LACKING = ("BroadcastArgs", "Erfc", "Erfinv", "Expm1", "Log1p", "StridedSlice", *GRADIENTS)
 # The functions of each operator, and how many of its first inputs they do not get.
 _CONTROL_FLOW = {"If": (("then_branch", "else_branch"), 1), "While": (("cond", "body"), 0)}
 _FLOAT32 = 1  # In ONNX's numbering of types.
 
 
-def export_onnx(assembly: Assembly, path: Path, task: int) -> None:
-    """Writes `serving_default` at `path`, and the others and the description beside it."""
+def export_onnx(assembly: Assembly, path: Path, task: int, part: Part) -> None:
+    """Writes the first signature at `path`, and the others and the description beside it."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or checking a file would report home.
     runtime = import_extra("onnxruntime", "onnx", "An ONNX export")
     import_extra("tf2onnx", "onnx", "An ONNX export")
     paths = {
         name: path.parent / f"{path.stem}.{name}{path.suffix}" if index else path
-        for index, name in enumerate(signatures(assembly.policy("evaluate", task)))
+        for index, name in enumerate(signatures(live(assembly, task, part)))
     }
     description = require_free_files(list(paths.values()), (b"tfwm_version", NEXT_STATE.encode()))
-    policy = served(assembly, task)
-    contents = {name: _convert(policy, name) for name in paths}
+    graph = served(assembly, task, part)
+    contents = {name: _convert(graph, name) for name in paths}
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = {
@@ -49,23 +50,23 @@ def export_onnx(assembly: Assembly, path: Path, task: int) -> None:
         outputs = dict(zip(names, sessions[signature].run(names, inputs), strict=True))
         return outputs | {"state": outputs[NEXT_STATE]}
 
-    verify(assembly.policy("evaluate", task), serve, rows=2)
+    verify(live(assembly, task, part), serve, rows=2)
     files = {paths[name]: content for name, content in contents.items()}
-    write_together(files | {description: policy.description.encode()})
+    write_together(files | {description: graph.description.encode()})
 
 
-def _convert(policy: Served, signature: str) -> bytes:
+def _convert(part: Served | ServedModel, signature: str) -> bytes:
     import onnx
     from tf2onnx import tf_loader, tfonnx
 
-    specs = policy.input_specs(signature)
-    function = tf.function(lambda *x: policy(**dict(zip(specs, x, strict=True))), autograph=False)
+    specs = part.input_specs(signature)
+    function = tf.function(lambda *x: part(**dict(zip(specs, x, strict=True))), autograph=False)
     with lowering(*_LACKING, "Mul", "Square"):
         traced = function.get_concrete_function(*specs.values())
     inputs = {x.name: name for x, name in zip(traced.inputs, specs, strict=False)}
     names = [NEXT_STATE if x == "state" else x for x in sorted(traced.structured_outputs)]
     outputs = {x.name: name for x, name in zip(traced.outputs, names, strict=True)}
-    outputs = dict(sorted(outputs.items(), key=lambda item: (item[1] == "fault", item[1])))
+    outputs = dict(sorted(outputs.items(), key=lambda item: (item[1] in _LAST, item[1])))
     # Without the converter's own optimiser, which takes a minute over a planner. Runtimes have one.
     with _quiet(), tf.device("/cpu:0"):
         frozen = tf_loader.from_function(traced, list(inputs), list(outputs))
@@ -84,12 +85,12 @@ def _convert(policy: Served, signature: str) -> bytes:
     # The converter passes on what it does not know, and only loading the file would fail.
     if missing := sorted({kind for kind in _operators(model.graph) if not onnx.defs.has(kind)}):
         raise UsageError(
-            f"This policy needs operators that ONNX lacks: {', '.join(missing)}. Export a "
+            f"This export needs operators that ONNX lacks: {', '.join(missing)}. Export a "
             "SavedModel, or write your own parts and functions without them."
         )
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    onnx.helper.set_model_props(model, {"tfwm": policy.description})
+    onnx.helper.set_model_props(model, {"tfwm": part.description})
     return model.SerializeToString()
 
 

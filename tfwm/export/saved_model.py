@@ -8,21 +8,21 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tfwm.agents.assembly import Assembly
 from tfwm.core.rows import Rows
 from tfwm.export.destination import METADATA, drafting, require_free_folder
-from tfwm.export.graph import save_signatures, served
+from tfwm.export.graph import Part, live, save_signatures, served
 from tfwm.export.verification import verify
 
 _XLA_DEMAND = "_XlaMustCompile"
 
 
-def export_saved_model(assembly: Assembly, path: Path, task: int) -> None:
+def export_saved_model(assembly: Assembly, path: Path, task: int, part: Part) -> None:
     """Replaces an earlier export at `path` only once the new one has passed its check."""
     require_free_folder(path)
-    policy = served(assembly, task, for_tensorflow=True)
+    graph = served(assembly, task, part, for_tensorflow=True)
     with drafting(path) as draft:
-        save_signatures(policy, draft)
+        save_signatures(graph, draft)
         _drop_xla_demands(draft)
         (draft / METADATA).parent.mkdir()
-        (draft / METADATA).write_text(policy.description)
+        (draft / METADATA).write_text(graph.description)
 
         loaded = tf.saved_model.load(draft)
 
@@ -30,7 +30,7 @@ def export_saved_model(assembly: Assembly, path: Path, task: int) -> None:
             outputs = loaded.signatures[signature](**inputs)
             return {name: value.numpy() for name, value in outputs.items()}
 
-        verify(assembly.policy("evaluate", task), serve, rows=2)
+        verify(live(assembly, task, part), serve, rows=2)
 
 
 def _drop_xla_demands(folder: Path) -> None:
