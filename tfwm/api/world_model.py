@@ -24,6 +24,7 @@ class DifferentiableModel:
     def __init__(self, imagination: Callable[[], Imagination]) -> None:
         self._imagination = imagination  # `Agent.compile` replaces it.
 
+    @tf.autograph.experimental.do_not_convert
     def encode(self, observations: Any, actions: Any = None) -> State:
         """The state after `observations` [B, T, ...] and the `actions` [B, T - 1, ...] between.
 
@@ -54,6 +55,7 @@ class DifferentiableModel:
         keys = filter_keys(rows, length)
         return imagination.encode(dict(zip(spaces.observations, fields, strict=True)), past, keys)
 
+    @tf.autograph.experimental.do_not_convert
     def rollout(
         self,
         state: State,
