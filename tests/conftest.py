@@ -15,13 +15,27 @@ os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = CACHE.name
 import tfwm  # noqa: E402, F401  Before TensorFlow, as in a user's program.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--plain-tensorflow", action="store_true", help="see tests/quick_graphs.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a great many lasting objects, which the garbage collector need never visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000, 10, 10)
+        gc.enable()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quicker_tracing(request):
-    """The tests' graphs are tiny and short-lived, so building them is most of their time.
+    """Exports, and commands that run in a new process, still meet TensorFlow's rewrites."""
+    if "tensorflow" in sys.modules and not request.config.getoption("--plain-tensorflow"):
+        from tests import quick_graphs
 
-    Exports, and commands that run in a new process, still meet Grappler's rewrites.
-    """
-    if tensorflow := sys.modules.get("tensorflow"):
-        skips = request.path.parent.name != "export"
-        tensorflow.config.optimizer.set_experimental_options({"disable_meta_optimizer": skips})
-    gc.set_threshold(50_000, 10, 10)
+        quick_graphs.skip_bookkeeping()
+        quick_graphs.skip_rewrites(request.path.parent.name != "export")
