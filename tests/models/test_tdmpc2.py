@@ -149,16 +149,14 @@ def test_losses_equal_a_step_by_step_calculation():
     assert_allclose(loss, expected, rtol=1e-5)
 
     guide.targets = lambda *_: targets
-    errors = [
-        0.5**t * -guide.q(experience.features[:, t], batch.action[:, t + 1]).log_prob(targets[:, t])
-        for t in range(3)
-    ]
+    inputs = tf.concat([experience.features[:, :3], batch.action[:, 1:]], -1)
+    errors = [0.5**t * -guide.q(inputs[:, t]).log_prob(targets[:, t]) for t in range(3)]
     assert_allclose(guide.update(experience, NOISE).metrics["q/loss"], 0.1 * np.mean(errors), 1e-5)
 
 
 def test_targets_take_the_lower_target_member_and_each_tasks_discount():
     model, guide = build(TWO_TASKS)
-    guide.target.network.rest.output.bias.assign(100 * tf.one_hot([[60], [55]], 101))
+    guide.target.network.output.bias.assign(100 * tf.one_hot([[60], [55]], 101))
     batch = windows(TWO_TASKS)._replace(is_terminal=at(3))
     future = np.outer([0.9, 0.5, 0.9, 0.5], [1, 1, 0]) * math.expm1(1)
     targets = guide.targets(batch, experience_of(model, batch).states, NOISE)
@@ -277,7 +275,7 @@ def test_plans_that_branch_from_one_state_score_as_they_do_step_by_step(horizon)
 
 def test_a_batchs_targets_share_one_pair_and_every_pair_gets_its_turn():
     model, guide = build(critics=4)
-    guide.target.network.rest.output.bias.assign(100 * tf.one_hot([[50], [55], [60], [65]], 101))
+    guide.target.network.output.bias.assign(100 * tf.one_hot([[50], [55], [60], [65]], 101))
     batch = windows()
     states, lowest = experience_of(model, batch).states, []
     for _ in range(120):

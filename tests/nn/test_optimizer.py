@@ -10,8 +10,10 @@ from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.transforms import orthogonalize
 
+BETAS = (0.9, 0.999)
 
-def make(kind="adam", clip=0, adaptive_clip=0, shrink=0, warmup=0, dtype=tf.float32, betas=()):
+
+def make(kind="adam", clip=0, adaptive_clip=0, shrink=0, warmup=0, dtype=tf.float32, betas=BETAS):
     scope, module = Scope(execution=Execution(dtype)), tf.Module()
     module.weight = scope.variable("weight", [3.0, 4.0])
     config = OptimizerConfig(kind, 1e-20, clip, adaptive_clip, shrink, warmup, *betas)
@@ -36,7 +38,9 @@ def test_adaptive_clipping_holds_each_weight_to_its_own_norm():
     shapes = [(2, 3), (4,), (6,), (), (4,), (3, 2), (5,)]
     values = [rng.normal(size=shape) * 10.0 ** (index - 5) for index, shape in enumerate(shapes)]
     module.weights = [scope.variable(f"w{i}", value) for i, value in enumerate(values)]
-    optimizer = Optimizer(scope / "test", [module], 0.0, OptimizerConfig("adam", 1, 0, 0.3, 0, 0))
+    optimizer = Optimizer(
+        scope / "test", [module], 0.0, OptimizerConfig("adam", 1, 0, 0.3, 0, 0, *BETAS)
+    )
     gradients = {id(weight): 0.1 * rng.normal(size=weight.shape) for weight in module.weights}
     with tf.GradientTape() as tape:
         loss = sum(tf.reduce_sum(weight * gradients[id(weight)]) for weight in module.weights)
@@ -90,7 +94,7 @@ def test_muon_moves_matrices_along_their_momentum_and_leaves_the_rest_to_adam():
     scope, module, rng = Scope(), tf.Module(), np.random.default_rng(0)
     shapes = {"convolution": (2, 2, 9, 16), "thin": (36, 2)}
     module.weights = [scope.variable(name, np.zeros(shape)) for name, shape in shapes.items()]
-    config = OptimizerConfig("adam", 1e-20, 0, 0, 0, 0)
+    config = OptimizerConfig("adam", 1e-20, 0, 0, 0, 0, *BETAS)
     optimizer = Optimizer(scope / "test", [module], 0.1, config, muon=True)
     first, second = rng.normal(size=(2, 36, 16)).astype(np.float32)
     for gradient in (first, np.nan * first, second):

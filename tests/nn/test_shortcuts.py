@@ -80,8 +80,10 @@ def test_the_block_gru_equals_eight_separate_blocks(rows):
         x = tf.concat([cell.deter(deter), cell.stoch(stoch), cell.action(action)], -1)
         blocks = []
         for k, own in enumerate(tf.split(deter, 8, -1)):
-            kernel = tf.concat([cell.own.kernel[k], cell.shared.kernel[:, 2 * k : 2 * k + 2]], 0)
-            blocks.append(tf.concat([own, x], -1) @ kernel + cell.own.bias[k])
+            kernel = tf.concat(
+                [cell.within_blocks.kernel[k], cell.shared.kernel[:, 2 * k : 2 * k + 2]], 0
+            )
+            blocks.append(tf.concat([own, x], -1) @ kernel + cell.within_blocks.bias[k])
         blocks = tf.split(tf.nn.silu(cell.norm(tf.concat(blocks, -1))), 8, -1)
         gates = [y @ cell.gates.kernel[k] + cell.gates.bias[k] for k, y in enumerate(blocks)]
         r, c, u = (tf.concat([g[:, 2 * i : 2 * i + 2] for g in gates], -1) for i in range(3))
