@@ -10,7 +10,7 @@ import pytest
 
 import tfwm
 from tfwm.cli.main import main
-from tfwm.config.loading import _is_method, preset_names
+from tfwm.config.loading import _is_method, load_config, preset_names
 from tfwm.envs.group import open_group
 from tfwm.envs.options import EnvOptions
 from tfwm.replay.buffer import Replay
@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 TOYS = ROOT / "tests" / "toy_envs.py"
 TOY = f"{TOYS}:Toy"
 METHOD_PRESETS = list(filter(_is_method, preset_names()))
+RSSM = {"world_model.dynamics": "rssm"}  # For tests of its insides, whatever the default is.
 
 
 def quick_first(count, cases):
@@ -33,6 +34,16 @@ def tiny_agent(source, *presets, **settings):
     size = 64 if {"dreamer_v1", "dreamer_v2"} & set(presets) else 16
     defaults = {"precision": "float32", "observation.image_size": size, "eval_eps": 0}
     return tfwm.Agent(source, [*presets, "debug"], **{**defaults, **settings})
+
+
+def whole_recipe(env):
+    """Settings that undo what `debug` switches off in the default recipe, at a tiny size."""
+    with open_group(env, EnvOptions()) as group:
+        recipe = load_config(pixels=group.spaces.has_images)
+    return {
+        "actor_critic.lead": min(recipe.actor_critic.lead, 2),
+        "rssm.classes": min(recipe.rssm.classes, 4),
+    }
 
 
 def random_replay(env, rows=200, seed=0):

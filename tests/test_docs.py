@@ -73,9 +73,14 @@ def test_the_commands_of_a_page_run(page, tmp_path, monkeypatch):
             exec(runtime + loop, {})
 
 
-@pytest.mark.parametrize(
-    "page", quick_first(1, ["README.md", "docs/python.md", "docs/extending.md"])
-)
+def test_the_python_of_the_readme_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(shrunk("".join(blocks("README.md", "python"))), {"__name__": "__main__"})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/extending.md"])
 def test_the_python_of_a_page_runs(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     script = "".join(blocks(page, "python"))

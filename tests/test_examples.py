@@ -1,6 +1,7 @@
 """Every example runs as printed, at the `debug` size."""
 
 import math
+import runpy
 
 import gymnasium
 import pytest
@@ -29,9 +30,11 @@ def test_aims_are_given_to_a_saved_agent(tmp_path):
     assert python(EXAMPLES / "aims.py", tmp_path).count("reached") == 2
 
 
-def test_the_deployment_loop_scores_what_predict_scores(tmp_path):
+def test_the_deployment_loop_scores_what_predict_scores(tmp_path, monkeypatch):
     (tmp_path / "whole.yaml").write_text("time_limit: 0\nprecision: float32")
-    python(EXAMPLES / "keras_fit.py", "debug", "whole.yaml", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["keras_fit.py", "debug", "whole.yaml"])
+    runpy.run_path(str(EXAMPLES / "keras_fit.py"), run_name="__main__")
     deployed = python(EXAMPLES / "deployment_loop.py", "pendulum_export", cwd=tmp_path)
     agent, env = tfwm.load(tmp_path / "pendulum_agent"), gymnasium.make("Pendulum-v1")
     total = 0.0

@@ -1,17 +1,20 @@
 """What every behaviour owes the rest of the toolkit. A new one is covered once it is registered."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
 
 from tests.helpers import (
+    RSSM,
     named_weights,
     quick_first,
     random_replay,
     same_weights,
     tiny_agent,
     train_on,
+    whole_recipe,
 )
 from tests.toy_envs import Toy
 from tfwm.config import registry
@@ -36,7 +39,7 @@ CASES = [
 def test_behavior_contract(behavior, observation, action):
     env = Toy(observation, action)
     key = "expl_behavior" if behavior in EXPLORERS and behavior != "random" else "behavior"
-    agent = tiny_agent(env, **{key: behavior}, world_model={"free_nats": 0})
+    agent = tiny_agent(env, **{key: behavior}, **whole_recipe(env), world_model={"free_nats": 0})
     before = named_weights(agent)
     history = agent.fit(env, steps=100, verbose=0).history  # Toy refuses any illegal action.
 
@@ -65,6 +68,16 @@ def test_behavior_contract(behavior, observation, action):
     assert policy.compiled.experimental_get_tracing_count() == 1
 
 
+def trained_in(precision, observation, jit):
+    agent = tiny_agent(Toy(observation), "plan2explore", precision=precision, jit=jit, **RSSM)
+    return agent, train_on(agent, random_replay(Toy(observation)), 100)
+
+
+@functools.cache
+def float32_loss(observation):
+    return trained_in("float32", observation, False)[1]["model/loss"]
+
+
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 @pytest.mark.parametrize(
     ("observation", "jit"),
@@ -72,16 +85,13 @@ def test_behavior_contract(behavior, observation, action):
 )
 def test_mixed_precision_follows_float32(precision, observation, jit):
     env = Toy(observation)
-    replay, results = random_replay(env), {}
-    for name in ("float32", precision):
-        agent = tiny_agent(env, "plan2explore", precision=name, jit=name != "float32" and jit)
-        results[name] = train_on(agent, replay, 100)
+    agent, metrics = trained_in(precision, observation, jit)
     assert all(weight.dtype in (np.float32, np.int64) for weight in agent.get_weights())
     assert (
         agent._assembly.learner.model.dynamics.posterior(np.ones((1, 16))).dtype.name in precision
     )
-    assert results[precision]["model/skipped"] < 20
-    np.testing.assert_allclose(*(r["model/loss"] for r in results.values()), rtol=0.25)
+    assert metrics["model/skipped"] < 20
+    np.testing.assert_allclose(float32_loss(observation), metrics["model/loss"], rtol=0.25)
     assert env.action_space.contains(agent.predict(env.reset(seed=0)[0])[0])
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import named_weights, random_replay, tiny_agent
+from tests.helpers import RSSM, named_weights, random_replay, tiny_agent
 from tests.toy_envs import Toy
 from tfwm.contracts import Trajectory
 from tfwm.ops.nests import detach
@@ -12,7 +12,7 @@ from tfwm.ops.nests import detach
 
 def setting(*presets, env=None, **settings):
     env = env or Toy()
-    agent = tiny_agent(env, *presets, **settings)
+    agent = tiny_agent(env, *presets, **RSSM, **settings)
     assembly = agent._assembly
     rows = assembly.sample([[random_replay(env)]], np.random.default_rng(0))
     return agent, assembly.learner, *assembly._encode(tf.nest.map_structure(tf.constant, rows))
@@ -26,7 +26,7 @@ def moved(before, after):
 
 def kl_gradients(**world_model):
     rssm = {"stoch": 1, "classes": 3, "unimix": world_model.pop("unimix", 0)}
-    model = tiny_agent(Toy(), rssm=rssm, world_model=world_model)._assembly.learner.model
+    model = tiny_agent(Toy(), rssm=rssm, world_model=world_model, **RSSM)._assembly.learner.model
     posterior, prior = (tf.math.log([[p]]) for p in ([0.7, 0.2, 0.1], [0.2, 0.3, 0.5]))
     with tf.GradientTape() as tape:
         tape.watch([posterior, prior])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import quick_first, random_replay, tiny_agent, train_on
+from tests.helpers import RSSM, quick_first, random_replay, tiny_agent, train_on
 from tests.toy_envs import Base, Endless, FiveSteps, ShortEpisodes, Toy, unit_box
 from tfwm.ops.nests import each, merge_axes
 from tfwm.ops.noise import Noise
@@ -44,7 +44,7 @@ def experience_of(agent, replay):
 
 def test_actions_line_up_in_the_model_the_ensemble_and_the_policy():
     own = {"target": "embed", "lr": 5e-3}
-    agent = tiny_agent(Echo(), "plan2explore", plan2explore=own, **QUICK)
+    agent = tiny_agent(Echo(), "plan2explore", plan2explore=own, **QUICK, **RSSM)
     replay = random_replay(Echo(), 2000)
     train_on(agent, replay, 600)
 

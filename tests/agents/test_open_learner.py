@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tfwm
-from tests.helpers import ROOT, named_weights, random_replay, same_weights, tiny_agent
+from tests.helpers import ROOT, RSSM, named_weights, random_replay, same_weights, tiny_agent
 from tests.toy_envs import Toy
 from tfwm.ops.nests import each
 
@@ -130,7 +130,7 @@ def test_a_selector_that_cannot_work_is_refused(presets, selector, message):
 
 
 def model_and_batch(**world_model):
-    assembly = tiny_agent(Toy(), world_model=world_model)._assembly
+    assembly = tiny_agent(Toy(), world_model=world_model, **RSSM)._assembly
     rows = assembly.sample([[random_replay(Toy())]], np.random.default_rng(0))
     return assembly.learner.model, *assembly._encode(rows)
 
@@ -197,7 +197,7 @@ class KerasDecoder(tfwm.Decoder):
 
 def test_a_decoder_and_a_head_from_outside_are_trained_saved_and_used(tmp_path):
     own = {"decoder": KerasDecoder, "heads": [INVERSE], "stored_states": True}
-    agent = tiny_agent(Toy(), world_model=own, selector="prioritized")
+    agent = tiny_agent(Toy(), world_model=own, **RSSM, selector="prioritized")
     before = named_weights(agent)
     history = agent.fit(Toy(), steps=80, verbose=0).history
     assert np.isfinite(history["model/inverse_loss"]).all()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tfwm
-from tests.helpers import cli, metrics_of, named_weights, tiny_agent, toy_dataset
+from tests.helpers import RSSM, cli, metrics_of, named_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Toy
 from tfwm.analysis.prediction_error import prediction_error
 from tfwm.datasets.dataset import split_in_time
@@ -67,7 +67,7 @@ def test_each_predictor_is_scored_by_column_and_step(tmp_path):
 
 
 def test_only_the_world_model_learns_without_rewards():
-    agent = tiny_agent(Toy())
+    agent = tiny_agent(Toy(), **RSSM)
     before = named_weights(agent)
     history = agent.fit(toy_dataset(rewards=False), verbose=0).history
     moved = {name for name, x in named_weights(agent).items() if (x != before[name]).any()}

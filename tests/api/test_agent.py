@@ -8,7 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import tfwm
-from tests.helpers import ROOT, python, quick_first, same_weights, tiny_agent, toy_dataset
+from tests.helpers import ROOT, RSSM, python, quick_first, same_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Toy
 from tests.train.probe import Probe, probe_agent
 
@@ -23,13 +23,13 @@ def source_for(method):
 
 @pytest.fixture(scope="module")
 def agent():
-    agent = tiny_agent(Toy(), eval_every=50, eval_eps=2)
+    agent = tiny_agent(Toy(), eval_every=50, eval_eps=2, **RSSM)
     agent.fit(Toy(), steps=100, verbose=0)
     return agent
 
 
 def test_keras_callbacks_drive_and_record_a_fit(tmp_path):
-    agent, seen = tiny_agent(Toy(), eval_every=50, eval_eps=2), []
+    agent, seen = tiny_agent(Toy(), eval_every=50, eval_eps=2, **RSSM), []
 
     class Scripted(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):

@@ -9,7 +9,7 @@ from keras import callbacks as kc
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tfwm
-from tests.helpers import same_weights, tiny_agent
+from tests.helpers import RSSM, same_weights, tiny_agent
 from tests.toy_envs import Toy
 from tests.train.probe import probe_agent
 from tfwm.storage.checkpoints import read_agent
@@ -57,7 +57,7 @@ def test_every_callback_of_keras_has_been_considered():
 
 
 def test_the_reporting_callbacks_report(tmp_path, monkeypatch, capsys):
-    agent, posted = tiny_agent(Toy(), eval_every=50, eval_eps=1), []
+    agent, posted = tiny_agent(Toy(), eval_every=50, eval_eps=1, **RSSM), []
     monkeypatch.setattr("requests.post", lambda url, json, headers: posted.append(json))
     # Keras also drops an epoch's summaries unless update_freq divides the updates so far, here 6.
     options = {"write_images": True, "write_steps_per_second": True, "update_freq": 3}

@@ -2,12 +2,13 @@ import gymnasium
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
-from tests.helpers import tiny_agent
+from tests.helpers import RSSM, tiny_agent
 from tfwm.ops.noise import Noise
 
 
 def test_half_of_the_starts_move_ahead_and_count_by_their_chance_of_getting_there(monkeypatch):
-    learner = tiny_agent(gymnasium.make("Pendulum-v1"), actor_critic={"lead": 3})._assembly.learner
+    agent = tiny_agent(gymnasium.make("Pendulum-v1"), actor_critic={"lead": 3}, **RSSM)
+    learner = agent._assembly.learner
     model = learner.model
 
     def count_and_halve(state, action, noise):

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import tfwm
 from tests.agents.test_masking import Turns
-from tests.helpers import cli, python, quick_first, random_replay, tiny_agent
+from tests.helpers import RSSM, cli, python, quick_first, random_replay, tiny_agent
 from tests.toy_envs import Base, Box, Dict, Discrete, MultiDiscrete, Toy
 from tfwm.export import verification
 from tfwm.export.graph import served, signatures
@@ -31,7 +31,7 @@ def track(observation, action, context):
 
 CHUNKS = {"offline": {"history": 2, "chunk": 4, "execute": 3}}
 CASES = {
-    "actor": ([], Toy(), {}),
+    "actor": ([], Toy(), RSSM),
     "pixels": (
         ["plan2explore"],
         Toy("image", "discrete"),
@@ -288,7 +288,7 @@ def test_a_full_temporary_folder_is_explained(agent, tmp_path, monkeypatch):
 
 def test_an_export_is_float32_small_and_takes_the_executed_action(tmp_path):
     env = Toy(action="mixed")
-    agent = tiny_agent(env, "plan2explore", precision="mixed_bfloat16")
+    agent = tiny_agent(env, "plan2explore", precision="mixed_bfloat16", **RSSM)
     agent.export(tmp_path / "model")
     model = tf.saved_model.load(tmp_path / "model")
     assert b"BFLOAT16" not in str(model.signatures["serving_default"].graph.as_graph_def()).encode()

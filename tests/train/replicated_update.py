@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import tensorflow as tf
 
+from tests import quick_graphs
 from tests.helpers import random_replay, tiny_agent
 from tests.toy_envs import Toy
 from tfwm.storage.directory import find_worker
@@ -29,6 +30,9 @@ if strategy == "mirrored":
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
+quick_graphs.skip_bookkeeping()
+if methods == ["random"]:  # The longer cases meet TensorFlow's rewrites.
+    quick_graphs.skip_rewrites(True)
 env, results = Toy(), {}
 for method in methods:
     # Adam turns rounding noise in a vanishing gradient into a full step, unless epsilon hides it.

@@ -20,12 +20,18 @@ from tests.toy_envs import Toy
 from tfwm.datasets.dataset import merge
 from tfwm.storage.checkpoints import read_agent
 
+RSSM = ("--world_model.dynamics", "rssm")
+
 
 @pytest.fixture(scope="module")
 def explored(tmp_path_factory):
     path = tmp_path_factory.mktemp("explored") / "run"
     assert (
-        cli(*train_words(path, "--expl_behavior", "random", "--steps", 500, "--eval_every", 500))
+        cli(
+            *train_words(
+                path, "--expl_behavior", "random", *RSSM, "--steps", 500, "--eval_every", 500
+            )
+        )
         == 0
     )
     return path
@@ -53,6 +59,7 @@ def test_online_fine_tuning_follows_the_dataset(explored, tmp_path):
 
 def test_a_new_reward_relabels_the_data_and_scores_evaluations(explored, tmp_path, capsys):
     words = ["--init_from", explored, "--dataset", explored, "--reward", f"{TOYS}:position_reward"]
+    words += RSSM
     assert (
         cli(*train_words(tmp_path, *words, "--world_model.lr", 0, "--actor_critic.actor_layers", 2))
         == 0

@@ -19,6 +19,7 @@ from tfwm.storage.checkpoints import list_checkpoints, read_agent
 from tfwm.storage.directory import RunDirectory, Worker
 
 OPTIONS = ("--expl_behavior", "plan2explore", "--eval_every", 100, "--save_every", 0.3)
+OPTIONS += ("--world_model.dynamics", "rssm")
 
 
 @pytest.fixture(scope="module")
