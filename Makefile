@@ -11,6 +11,8 @@ DRIVER := $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1)
 CUDA := ,cuda
 EXTRAS ?= all,dev$(and $(DRIVER),$(filter x86_64,$(shell uname -m)),$(CUDA))
 DEMO := logdir/demo
+# By default xdist leaves the files with the fewest tests to the end, and those take the longest.
+WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-all lint docs
 
@@ -31,10 +33,10 @@ demo: install
 		$(DEMO)/report.html $(DEMO)/curve.png $(DEMO)/pendulum.gif $(DEMO)/saved_model
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 test-all: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(WORKERS)
 
 lint: install
 	$(BIN)/ruff check .
