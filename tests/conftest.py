@@ -19,6 +19,11 @@ def pytest_addoption(parser):
     parser.addoption("--plain-tensorflow", action="store_true", help="see tests/quick_graphs.py")
 
 
+def pytest_configure(config):
+    if not config.getoption("--plain-tensorflow"):  # XLA still rewrites; only LLVM does less.
+        os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Imports make a great many lasting objects, which the garbage collector need never visit."""
