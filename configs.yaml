@@ -43,7 +43,7 @@ defaults:
 
   dataset: []               # recorded data or another run; nothing is collected unless online
   dataset_args: {}          # the columns of a CSV or Parquet log: observation, action, reward, episode, time
-  updates: 20000            # updates on the dataset
+  updates: 20000            # on the dataset; auto stops a residual RSSM once its held-out forecasts no longer improve
   holdout: 0.05             # share of its episodes, or the end of a log, kept for the held-out error when there is no task
   online: false             # after those updates, collect and fine-tune for `steps` frames
   dataset_share: 0.5        # of each batch while fine-tuning; the rest comes from the replay
@@ -103,9 +103,15 @@ defaults:
     prior_layers: 1         # hidden layers that predict the latent
     act_on: sample          # of the posterior; or its mode, which keeps a controller calm
     boost_action: false     # scale a short action up, to weigh as much as the latent beside it
+    # The residual RSSM reads `hidden` and the keys from here on.
+    memory: 32              # size of its recurrent state
+    context: 96             # rows before each window that warm the memory up
+    horizon: 64             # steps for which it is trained on its own predictions
+    members: 5              # of its ensemble
+    modes: 3                # normals in the mixture that its noise comes from
 
   world_model:
-    dynamics: rssm          # or path.py:Name
+    dynamics: rssm          # residual predicts vectors directly; or path.py:Name
     dynamics_args: {}       # settings for dynamics of your own
     stored_states: false    # windows start from the state that an earlier update left with their row
     objective: reconstruction  # barlow needs no decoder
@@ -128,6 +134,7 @@ defaults:
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
+    rollout_scale: 3        # the residual RSSM's multi-step error
     free_nats: 1            # KL below this is not penalised
     free_nats_per: step     # or batch: the floor applies after averaging
     muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed
@@ -324,6 +331,10 @@ recipe+pixels:
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
   world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full}
+
+recipe+residual:  # The most accurate model of vectors, with a spread that means something.
+  updates: auto
+  world_model: {dynamics: residual, muon: false, lr: 5e-4}
 
 # Domains
 
@@ -755,7 +766,7 @@ debug:
   eval_eps: 1
   jit: false
   network: {units: 16, cnn_depth: 2}
-  rssm: {deter: 16, hidden: 16, stoch: 4, classes: 4}
+  rssm: {deter: 16, hidden: 16, stoch: 4, classes: 4, memory: 4, context: 4, horizon: 3, members: 2, modes: 2}
   world_model: {encoder_layers: 1, decoder_layers: 1, reward_layers: 1, continue_layers: 1}
   actor_critic: {horizon: 3, starts: 8, lead: 0, actor_layers: 1, critic_layers: 1}
   plan2explore: {members: 2, layers: 1}

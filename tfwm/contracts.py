@@ -89,10 +89,14 @@ class Shapes:
 
 
 class Window(NamedTuple):
-    """The batch that a learner wants: `length` rows, with observations at `observed` or at all."""
+    """The batch that a learner wants: `length` rows, with observations at `observed` or at all.
+
+    With a `context`, the batch has that many more rows in front, which only warm up a memory.
+    """
 
     length: int
     observed: tuple[int, ...] | None = None
+    context: int = 0
 
 
 class Batch(NamedTuple):
@@ -153,6 +157,7 @@ class Trajectory(NamedTuple):
             `Head` also finds the observations' embedding there, as `embed`.
         predicted: [B, T, F], the features to expect without each step's observation. With them,
             each entry of the vector is weighed by how well the model itself predicts it.
+        losses: Terms [B, T] in place of the KL's, from dynamics whose `prior` is None.
     """
 
     states: State
@@ -161,6 +166,7 @@ class Trajectory(NamedTuple):
     posterior: tf.Tensor
     latents: Mapping[str, tf.Tensor] = {}
     predicted: tf.Tensor | None = None
+    losses: Mapping[str, tf.Tensor] = {}
 
 
 class Dynamics(tf.Module, abc.ABC):
@@ -168,10 +174,14 @@ class Dynamics(tf.Module, abc.ABC):
 
     Its state is its own: everything else sees features. Its settings are
     `config.world_model.dynamics_args`.
+
+    Attributes:
+        context: The rows in front of each window that `observe_sequence` gets and does not return.
     """
 
     feature_size: int
     latent_sizes: Mapping[str, int] = {}
+    context = 0
 
     @abc.abstractmethod
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -191,9 +201,9 @@ class Dynamics(tf.Module, abc.ABC):
     def features(self, state: State) -> tf.Tensor:
         """[N, feature_size], in float32."""
 
-    @abc.abstractmethod
     def distribution(self, parameters: tf.Tensor) -> Any:
         """The TFP distribution of the stochastic latent, with one event for each [..., P]."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def observe_sequence(
@@ -271,6 +281,7 @@ class WorldModel(tf.Module, abc.ABC):
 
     Attributes:
         stored: As `Learner.stored`.
+        context: As in `Window`.
         knows_limits: Whether it has a `novelty`.
         branches: Whether it has no noise, and its `branch` is quicker than `step`.
     """
@@ -280,6 +291,7 @@ class WorldModel(tf.Module, abc.ABC):
     latent_sizes: dict[str, int]
     stored: Mapping[str, int] = {}
     branches = knows_limits = False
+    context = 0
 
     @abc.abstractmethod
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -357,6 +369,9 @@ class WorldModel(tf.Module, abc.ABC):
     def action_mask(self, state: State) -> tf.Tensor:
         """Broadcasts to [N, A]: zero for entries that a row's task lacks or its state forbids."""
         return tf.ones([1, self.shapes.action])
+
+    def update_statistics(self, batch: Batch) -> None:
+        """Runs before `loss` in each update, for what is learned without gradients."""
 
     def constrain(self) -> None:
         """Runs after each optimiser step."""

@@ -112,3 +112,12 @@ def test_a_model_of_a_log_tells_apart_actions_beyond_those_in_it():
     agent = tiny_agent(log_of(0.2, 0.5))
     futures = agent.imagine(READINGS[:1], None, [[[0.5]], [[0.9]]])["observations"]
     assert np.abs(futures[0] - futures[1]).max() > 1e-3
+
+
+def test_networks_are_not_copied_to_pixels_of_another_range(tmp_path):
+    def env(high):
+        return Base(Box(0, high, (16, 16, 3), np.uint8))
+
+    tiny_agent(env(255)).save(tmp_path)
+    with pytest.raises(tfwm.UsageError, match=r"pixels of 0 to 255, but .* declares 0 to 1"):
+        tiny_agent(env(1), init_from=str(tmp_path))

@@ -15,7 +15,7 @@ def setting(*presets, env=None, **settings):
     agent = tiny_agent(env, *presets, **RSSM, **settings)
     assembly = agent._assembly
     rows = assembly.sample([[random_replay(env)]], np.random.default_rng(0))
-    return agent, assembly.learner, *assembly._encode(tf.nest.map_structure(tf.constant, rows))
+    return agent, assembly.learner, *assembly.encode(tf.nest.map_structure(tf.constant, rows))
 
 
 def moved(before, after):

@@ -39,7 +39,7 @@ class Echo(Base):
 def experience_of(agent, replay):
     assembly = agent._assembly
     rows = each(tf.constant, assembly.sample([[replay]], np.random.default_rng(1)))
-    return assembly.learner.model.loss(*assembly._encode(rows))[1]
+    return assembly.learner.model.loss(*assembly.encode(rows))[1]
 
 
 def test_actions_line_up_in_the_model_the_ensemble_and_the_policy():

@@ -132,7 +132,7 @@ def test_a_selector_that_cannot_work_is_refused(presets, selector, message):
 def model_and_batch(**world_model):
     assembly = tiny_agent(Toy(), world_model=world_model, **RSSM)._assembly
     rows = assembly.sample([[random_replay(Toy())]], np.random.default_rng(0))
-    return assembly.learner.model, *assembly._encode(rows)
+    return assembly.learner.model, *assembly.encode(rows)
 
 
 class Constant(tfwm.Head):

@@ -12,6 +12,7 @@ from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import squared_change
 from tfwm.ops.planning import roughness
 from tfwm.preprocess.costs import CostPenalty
+from tfwm.replay.buffer import Replay
 
 
 class Throttle(Base):
@@ -113,3 +114,18 @@ def test_smoothness_calms_the_actions(behavior):
             actions.append(action)
         changes.append(np.abs(np.diff(actions, axis=0)).mean())
     assert changes[0] > 0.1 and changes[1] < changes[0] / 2
+
+
+def test_episodes_count_towards_the_multiplier_only_once_learning_has_begun():
+    assembly = tiny_agent(Throttle(), cost_limit=1)._assembly
+    replay, rng = Replay(assembly.tasks[0].spaces, 100, 1), np.random.default_rng(0)
+
+    def recent_cost_after_an_episode(cost):
+        rows = replay.spaces.blank_rows(2, 1)
+        rows["is_first"][0], rows["is_last"][1], rows["cost"][1] = True, True, cost
+        replay.extend(rows)
+        return assembly.sample([[replay]], rng)[0]["recent_cost"][0]
+
+    assert np.isnan([recent_cost_after_an_episode(9), recent_cost_after_an_episode(9)]).all()
+    assembly.draw([[replay]], rng)
+    assert recent_cost_after_an_episode(2) == 2

@@ -266,7 +266,7 @@ def test_history_repeats_the_first_observation_of_an_episode():
     assembly = tiny_agent(env, "diffusion_bc", **settings)._assembly
     rows = each(tf.constant, assembly.sample([[random_replay(env, 20)]], np.random.default_rng(0)))
     trained_on = {
-        tuple(row) for row in assembly._encode(rows)[0].observation["vector"][:, 0, ::3].numpy()
+        tuple(row) for row in assembly.encode(rows)[0].observation["vector"][:, 0, ::3].numpy()
     }
     expected = [(0, 0, 0), (0, 0, 1), (0, 1, 2), (1, 2, 3), (2, 3, 4)]
     assert trained_on == set(expected)

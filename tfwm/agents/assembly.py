@@ -30,6 +30,7 @@ from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
 from tfwm.preprocess.codec import build_codecs
 from tfwm.preprocess.observations import Columns
+from tfwm.replay.buffer import Replay
 
 
 class Draw(NamedTuple):
@@ -94,6 +95,9 @@ class Assembly:
 
     def draw(self, sources: TaskSources, rng: np.random.Generator) -> Draw:
         """Rows to learn from, as `selector` chooses them. `sample` is always uniform."""
+        for *_, newest in sources:
+            if isinstance(newest, Replay):
+                newest.costs.watch()
         draws = []
         for sampler in (self.sample, *self._small_samplers):
             selections = sampler.select(sources, rng) if self._notebook.is_needed else []
@@ -214,11 +218,11 @@ class Assembly:
 
     def _trace_small(self, batches: list[Columns]) -> tuple[tf.Tensor, Columns]:
         with training():
-            inputs = self._encode(batches, self._small_samplers[0].window)
+            inputs = self.encode(batches, self._small_samplers[0].window)
             return self._outputs("small", self.learner.small_update(*inputs))
 
     def _sampler(self, size: int, window: Window) -> Sampler:
-        past = self.codecs[0].history - 1
+        past = self.codecs[0].history - 1 + window.context
         return Sampler(self._notebook, size, window, past, self.tasks, self.execution)
 
     def _run(self, compiled: Callable[..., Any], sampler: Sampler, draw: Draw) -> tf.Tensor:
@@ -232,7 +236,7 @@ class Assembly:
         batches = each(tf.convert_to_tensor, batches)  # An eager call passes arrays as they are.
         for codec, rows in zip(self.codecs, batches, strict=True):
             codec.update(rows)
-        return self._encode(batches)
+        return self.encode(batches)
 
     def _outputs(self, kind: str, result: Metrics | Update) -> tuple[tf.Tensor, Columns]:
         metrics, priority, extras = result if isinstance(result, Update) else Update(result)
@@ -277,9 +281,9 @@ class Assembly:
         )
 
     def _error(self, batches: list[Columns]) -> tuple[tf.Tensor, Columns]:
-        return self.learner.error(*self._encode(batches)), {}
+        return self.learner.error(*self.encode(batches)), {}
 
-    def _encode(self, batches: list[Columns], window: Window | None = None) -> tuple[Batch, Noise]:
+    def encode(self, batches: list[Columns], window: Window | None = None) -> tuple[Batch, Noise]:
         batches = each(tf.convert_to_tensor, batches)
         parts = [
             (codec.encode_batch(rows, window or self.learner.window), Noise(rows["key"]))

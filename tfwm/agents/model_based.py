@@ -65,7 +65,8 @@ class ModelBased(Learner):
         self, scope: Scope, config: Config, model: WorldModel, optimizer: TwoPhaseOptimizer
     ) -> None:
         super().__init__()
-        self.window, self.model, self.optimizer = Window(config.batch_length), model, optimizer
+        self.model, self.optimizer = model, optimizer
+        self.window = Window(config.batch_length, context=model.context)
         self.masking = MaskedModel(scope / "masks", config, model) if model.shapes.masked else None
         self.stored = model.stored
         if model.shapes.penalized and can_decode(config):
@@ -80,10 +81,11 @@ class ModelBased(Learner):
         idles = not model.shapes.rewarded and config.behavior in TASK_BEHAVIORS
         self._idle = {"task"} if idles else set()
         self.execution = scope.execution
-        if not (scope.parts or any(x.trains_model for x in self.behaviors.values())):
+        if not (scope.parts or idles or any(x.trains_model for x in self.behaviors.values())):
             self.concurrent_update = self._update_concurrently
 
     def update(self, batch: Batch, noise: Noise) -> Update:
+        self.model.update_statistics(batch)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(self.optimizer.weights))
             loss, experience, metrics = self._model_loss(batch, noise)
@@ -115,6 +117,7 @@ class ModelBased(Learner):
             assert not gradients, "A behaviour trains the model, and its trains_model is false."
             return metrics
 
+        self.execution.compile(self.model.update_statistics)(batch)
         proposal, update = self.execution.compile(model_step)(batch, noise)
         metrics = update.metrics | self.execution.compile(behavior_steps)(batch, noise)
         metrics |= self.optimizer.accept(proposal)

@@ -87,7 +87,7 @@ class Sampler:
     """Makes this worker's part of each batch of `size` windows.
 
     Args:
-        past: The rows before each window that only fill the learner's history.
+        past: The rows before each window that only fill the learner's history or context.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class Sampler:
                 rows[name] = np.full(share, value, np.float32)
             if "cost" in rows:
                 newest = sources[index][-1]
-                recent = newest.costs.watch() if isinstance(newest, Replay) else np.nan
+                recent = newest.costs.mean() if isinstance(newest, Replay) else np.nan
                 rows["recent_cost"] = np.full(share, recent, np.float32)
             batches.append(self._nothing_stored(share) | rows)
         return batches

@@ -47,6 +47,7 @@ def trace_parts(assembly: "Assembly") -> None:
             optimizer.build()
     copies = tf.distribute.get_strategy() if execution.strategy is None else execution.strategy
     budgets = [optimizer.decay_variable() for optimizer in assembly.optimizers]
+    budgets += [getattr(optimizer, "running", None) for optimizer in assembly.optimizers]
     known = {
         id(copy)
         for variable in (*assembly.scope.variables.values(), *budgets)

@@ -12,7 +12,7 @@ from tfwm.config.registry import method_of
 from tfwm.config.schema import Config
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array
-from tfwm.core.spaces import bounds
+from tfwm.core.spaces import Spaces, bounds
 from tfwm.core.tasks import Task
 
 _OF_THE_TASK = ("/reward", "/episodes", "/cost")
@@ -66,6 +66,17 @@ def transfer(
     log.info("From %s: %s", source, ", ".join(copied))
     if fresh := [module for module in modules if module not in copied]:
         log.info("New: %s", ", ".join(fresh))
+
+
+def require_same_pixels(source: str, before: Spaces, now: Spaces) -> None:
+    """Copied networks would misread bytes that are scaled from another range."""
+    for key, leaf in now.observations.items():
+        if (known := before.observations.get(key, leaf).pixel_range) != leaf.pixel_range:
+            raise UsageError(
+                f"init_from is {source}, which learned from pixels of {known[0]} to {known[1]}, "
+                f"but {leaf} declares {leaf.pixel_range[0]} to {leaf.pixel_range[1]}. Declare the "
+                "first range, or drop init_from."
+            )
 
 
 def cover_action_bounds(assembly: Assembly, tasks: Sequence[Task], updates: int) -> None:

@@ -166,7 +166,7 @@ class Agent:
         if progress.step and (stored or trainer.replays):
             require_same_code(path or "This agent", trainer.provenance, config, trust=trust)
         frames = read_count("steps", config.steps if steps is None else steps)
-        count = read_count("updates", config.updates if updates is None else updates)
+        count = read_count("updates", config.most_updates if updates is None else updates)
         with open_training(
             config,
             stored,
@@ -180,10 +180,10 @@ class Agent:
             keras = KerasCallbacks(self, callbacks or (), int(bool(verbose)))
             if sources.collection and method_of(config).reads("offline") and not config.online:
                 trainer.rebuild(override(config, {"online": True}))  # Its rates must not decay.
-            elif updates:
+            elif updates and method_of(config).reads("offline"):
                 done = (stored.checkpoint.progress if stored else progress).offline_updates
                 planned = (
-                    self._request.chosen.get("updates", 0) if self._request else config.updates
+                    self._request.chosen.get("updates", 0) if self._request else config.most_updates
                 )
                 trainer.decay_rates_over(max(planned, max(done, progress.offline_updates) + count))
             self.history = keras.history
@@ -192,6 +192,7 @@ class Agent:
                 count,
                 frames,
                 more=True,
+                stops_early=updates is None and config.updates == "auto",
                 path=path,
                 request=self._request,
                 listeners=[keras],

@@ -112,5 +112,5 @@ def _trial(path: Path, words: list[str]) -> Trial:
     if stored := stored_run(path):
         config = stored.resume(Request.read(presets, overrides), trust=trust)
     frames = config.steps if config.online or not config.dataset else 0
-    updates = config.updates if config.dataset else 0
+    updates = config.most_updates if config.dataset else 0
     return Trial(path, (*words, f"--logdir={path}"), frames, updates)

@@ -63,9 +63,10 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
         log.info("Running on %s", describe(trainer.assembly.execution))
         trainer.train(
             sources,
-            config.updates,
+            config.most_updates,
             config.steps,
             more=False,
+            stops_early=config.updates == "auto",
             path=path,
             request=request,
             listeners=listeners,

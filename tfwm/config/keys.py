@@ -32,6 +32,11 @@ def key_types() -> dict[str, Any]:
 
 
 @functools.cache
+def sections() -> set[str]:
+    return {key.partition(".")[0] for key in key_types() if "." in key}
+
+
+@functools.cache
 def text_keys() -> list[str]:
     """The keys that hold names and paths."""
     return [key for key, hint in key_types().items() if hint in (str, Names)]
@@ -42,7 +47,7 @@ def flatten(mapping: Mapping[Any, Any], source: str = "", prefix: str = "") -> S
     settings: Settings = {}
     for name, value in mapping.items():
         key = prefix + str(name).replace("-", "_")
-        is_section = any(known.startswith(f"{key}.") for known in key_types())
+        is_section = key in sections()
         if is_section and (value is None or isinstance(value, Mapping)):
             found = flatten(value or {}, source, f"{key}.")
         else:
@@ -74,10 +79,10 @@ def nest(settings: Settings) -> dict[str, Any]:
 
 
 def to_config(settings: Settings) -> Config:
-    sections = typing.get_type_hints(Config)
+    hints = typing.get_type_hints(Config)
     return Config(
         **{
-            name: sections[name](**value) if dataclasses.is_dataclass(sections[name]) else value
+            name: hints[name](**value) if dataclasses.is_dataclass(hints[name]) else value
             for name, value in nest(settings).items()
         }
     )

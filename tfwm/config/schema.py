@@ -86,6 +86,11 @@ class RSSMConfig:
     prior_layers: Depth
     act_on: Literal["mode", "sample"]
     boost_action: bool
+    memory: Width
+    context: Steps
+    horizon: Length
+    members: Depth
+    modes: Depth
 
     def __post_init__(self) -> None:
         if self.cell == "block_gru" and self.deter % 8:
@@ -117,6 +122,7 @@ class WorldModelConfig:
     continue_scale: Scale
     dynamics_scale: Scale
     representation_scale: Scale
+    rollout_scale: Scale
     free_nats: Scale
     free_nats_per: Literal["step", "batch"]
     muon: bool
@@ -398,7 +404,7 @@ class Config:
     expl_hold: Length
     dataset: Names
     dataset_args: Arguments
-    updates: Natural
+    updates: Auto | Natural
     holdout: Annotated[float, Range("from 0 to 0.5", 0, 0.5)]
     online: bool
     dataset_share: Fraction
@@ -431,3 +437,8 @@ class Config:
     q_chunking: QChunkingConfig
     ibc: IBCConfig
     proposal: ProposalConfig
+
+    @property
+    def most_updates(self) -> int:
+        """On a dataset. With `updates` auto, a world model may stop sooner."""
+        return 20_000 if self.updates == "auto" else self.updates

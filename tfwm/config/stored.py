@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfwm.config.keys import Settings, flatten, key_types, text_keys, to_settings
+from tfwm.config.keys import Settings, flatten, sections, text_keys, to_settings
 from tfwm.config.schema import Config
 from tfwm.config.yaml_files import plain, read_mapping
 from tfwm.core.literals import decode, encode
@@ -51,8 +51,7 @@ def read_run_config(path: Path) -> RunConfig | None:
     content = plain(read_mapping(path, text_keys()))
     if "format_version" not in content:
         return None
-    sections = {key.partition(".")[0] for key in key_types() if "." in key}
-    for section in sections & content.keys():
+    for section in sections() & content.keys():
         if isinstance(content[section], dict):
             content |= {f"{section}.{key}": x for key, x in content.pop(section).items()}
     values, retired = upgrade_run_config(content, path)

@@ -42,7 +42,7 @@ def upgrade_header(header: Json, path: Path) -> Json:
         _upgrade_settings(header["config"], version, header["tasks"][0]["spaces"])
         header["provenance"]["environments"] = []
         periods = header["progress"]["evaluated"] / header["config"]["eval_every"]
-        header["progress"]["epochs"] = math.ceil(periods)
+        header["progress"] |= {"epochs": math.ceil(periods), "converged": False}
     return header
 
 
@@ -191,6 +191,12 @@ def _entries(leaf: Json) -> int:
 
 # Each key that a format added, with the value under which an older agent behaves as it did.
 _ADDED_IN_3: Json = {
+    "rssm.memory": 32,
+    "rssm.context": 96,
+    "rssm.horizon": 64,
+    "rssm.members": 5,
+    "rssm.modes": 3,
+    "world_model.rollout_scale": 3,
     "selector": "uniform",
     "selector_args": {},
     "world_model.stored_states": False,

@@ -12,7 +12,6 @@ from tfwm.config.values import Scale, coerce
 from tfwm.contracts import (
     Batch,
     Decoder,
-    Dynamics,
     Experience,
     Head,
     Losses,
@@ -26,12 +25,33 @@ from tfwm.contracts import (
 from tfwm.core.errors import UsageError, suggest
 from tfwm.models.decoders import StandardDecoder
 from tfwm.models.heads import BarlowTwins, ContinueHead, Reconstruction, RewardHead
+from tfwm.models.residual_rssm import Readout, ResidualRSSM
 from tfwm.models.rssm import RSSM
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import balanced_kl
 from tfwm.ops.nests import by_rows, each
 from tfwm.ops.noise import Noise
+
+_CORES = {"rssm": RSSM, "residual": ResidualRSSM}
+
+
+def _require_plain_vectors(config: Config, shapes: Shapes) -> None:
+    model = config.world_model
+    obstacles = {
+        "an observation with images": shapes.image,
+        f"observation.normalize {config.observation.normalize}": config.observation.normalize
+        != "standard",
+        "network.encoder": config.network.encoder != "auto",
+        "world_model.decoder": model.decoder != "auto",
+        "world_model.objective barlow": model.objective == "barlow",
+        "world_model.stored_states": model.stored_states,
+    }
+    if found := [name for name, is_there in obstacles.items() if is_there]:
+        raise UsageError(
+            f"The residual RSSM predicts standardised vectors directly, so it cannot take "
+            f"{' or '.join(found)}. Drop that, or use the default dynamics."
+        )
 
 
 class DreamerModel(WorldModel):
@@ -41,13 +61,17 @@ class DreamerModel(WorldModel):
         super().__init__()
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         settings, self.acts_on_mode = config.world_model, config.rssm.act_on == "mode"
-        layers = settings.encoder_layers
+        self.knows_limits = is_residual = settings.dynamics == "residual"
+        if is_residual:
+            _require_plain_vectors(config, shapes)
+        layers = 0 if is_residual else settings.encoder_layers
         self.encoder = make_encoder(scope / "encoder", config, shapes, layers=layers)
-        embed, is_rssm = self.encoder.size, settings.dynamics == "rssm"
-        core = RSSM if is_rssm else import_callable(settings.dynamics, "dynamics")
-        home = scope / ("rssm" if is_rssm else "dynamics")
-        self.dynamics: Dynamics = home.make(core, config, shapes, embed)
+        embed, is_built_in = self.encoder.size, settings.dynamics in _CORES
+        core = _CORES.get(settings.dynamics) or import_callable(settings.dynamics, "dynamics")
+        home = scope / (settings.dynamics if is_built_in else "dynamics")
+        self.dynamics: Any = home.make(core, config, shapes, embed)
         self.feature_size = size = self.dynamics.feature_size
+        self.context = self.dynamics.context
         self.latent_sizes = {"embed": embed, **self.dynamics.latent_sizes, "feat": size}
         if settings.stored_states:
             self.stored = {"state": sum(self._state_sizes())}
@@ -57,8 +81,10 @@ class DreamerModel(WorldModel):
         if settings.continue_scale:
             self.continues = ContinueHead(scope / "continue", config, self)
         self.decoder: Decoder | None = None
-        representation: Head
-        if settings.objective == "barlow":
+        representation: Head | None = None
+        if is_residual:
+            self.decoder = Readout(shapes.vector)
+        elif settings.objective == "barlow":
             representation = BarlowTwins(scope / "projection", config, self)
         else:
             make: Any = StandardDecoder
@@ -117,9 +143,18 @@ class DreamerModel(WorldModel):
     def decode_features(self, features: tf.Tensor) -> Observation:
         return {} if self.decoder is None else self.decoder(features)
 
+    def novelty(self, state: State, action: tf.Tensor) -> tf.Tensor:
+        return self.dynamics.novelty(state, action)
+
+    def update_statistics(self, batch: Batch) -> None:
+        if self.knows_limits:
+            breaks = batch.is_first | batch.is_padding
+            self.dynamics.update_statistics(batch.action, batch.observation["vector"], breaks)
+
     def loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
-        seen, real = self._observe_windows(batch, noise), tf.cast(~batch.is_padding, tf.float32)
-        kl, losses = self._kl_losses(seen, real)
+        batch, seen = self.filter(batch, noise)
+        real = tf.cast(~batch.is_padding, tf.float32)
+        kl, losses, metrics = self._dynamics_losses(seen, real)
         for name, head in self.heads.items():
             for term, loss in head.losses(batch, seen, noise.split(name)).items():
                 if term in (*losses, "kl", "total") or loss.shape != real.shape:
@@ -131,17 +166,14 @@ class DreamerModel(WorldModel):
         scales = self._scales(losses)
         total = real * tf.add_n([scale * losses[name] for name, scale in scales.items() if scale])
 
-        metrics = {f"{name}_loss": tf.reduce_mean(real * loss) for name, loss in losses.items()}
-        metrics["kl"] = tf.reduce_mean(kl)
-        for name, parameters in (("prior", seen.prior), ("posterior", seen.posterior)):
-            entropy = self.dynamics.distribution(parameters).entropy()
-            metrics[f"{name}_entropy"] = tf.reduce_mean(entropy)
+        metrics |= {f"{name}_loss": tf.reduce_mean(real * loss) for name, loss in losses.items()}
         losses |= {"kl": kl, "total": total}
         extras = {"state": self._states_before(batch, seen)} if self.stored else {}
         experience = Experience(batch, seen.states, seen.features, {**seen.latents}, losses, extras)
         return tf.reduce_mean(total), experience, metrics
 
-    def _observe_windows(self, batch: Batch, noise: Noise) -> Trajectory:
+    def filter(self, batch: Batch, noise: Noise) -> tuple[Batch, Trajectory]:
+        """The rows after the context, and the states that their observations lead to."""
         embed, given = by_rows(self.encoder, batch.observation), {}
         if self.stored:
             blank = self.initial(1)
@@ -151,8 +183,11 @@ class DreamerModel(WorldModel):
                 lambda x, like: tf.reshape(x, [-1, *like.shape[1:]]), parts, blank
             )
         noise = noise.expand(batch.reward.shape[1])
-        seen = self.dynamics.observe_sequence(batch.action, embed, batch.is_first, noise, **given)
-        return seen._replace(latents={"embed": embed, **seen.latents, "feat": seen.features})
+        # A padding row repeats a reading, which a model of changes would take for a real one.
+        breaks = batch.is_first | batch.is_padding if self.knows_limits else batch.is_first
+        seen = self.dynamics.observe_sequence(batch.action, embed, breaks, noise, **given)
+        batch, embed = each(lambda x: x[:, self.context :], (batch, embed))
+        return batch, seen._replace(latents={"embed": embed, **seen.latents, "feat": seen.features})
 
     def _states_before(self, batch: Batch, seen: Trajectory) -> tf.Tensor:
         """[B, T, S]: for each row, the state that a window which begins there starts from."""
@@ -176,6 +211,19 @@ class DreamerModel(WorldModel):
             scales[name] = coerce(f"world_model.scales.{name}", scale, Scale)
         # With auto, `weighted_vector` is trained in the vector's place.
         return {name: 0.0 if scale == "auto" else scale for name, scale in scales.items()}
+
+    def _dynamics_losses(
+        self, seen: Trajectory, real: tf.Tensor
+    ) -> tuple[tf.Tensor, Losses, Metrics]:
+        """How much each observation told the model [B, T], and the terms that train the core."""
+        if seen.prior is None:
+            return seen.losses["dynamics"], dict(seen.losses), {}
+        kl, losses = self._kl_losses(seen, real)
+        metrics = {"kl": tf.reduce_mean(kl)}
+        for name, parameters in (("prior", seen.prior), ("posterior", seen.posterior)):
+            entropy = self.dynamics.distribution(parameters).entropy()
+            metrics[f"{name}_entropy"] = tf.reduce_mean(entropy)
+        return kl, losses, metrics
 
     def _kl_losses(self, seen: Trajectory, real: tf.Tensor) -> tuple[tf.Tensor, Losses]:
         """Each step's KL [B, T], and its two balanced losses above the free nats."""

@@ -124,6 +124,9 @@ class Symlog(Head):
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
         return {"loc": _Tensor(event_ndims=0)}
 
+    def _sample_n(self, n: int, seed: Any = None) -> tf.Tensor:
+        return symexp(self.normal.sample(n, seed))
+
     def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
         return self.normal.log_prob(symlog(value))
 

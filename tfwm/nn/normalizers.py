@@ -34,11 +34,11 @@ class Moments(tf.Module):
         constant = tf.sqrt(self.variance) <= 0.1 * self.std
         score = tf.where(constant & (tf.abs(score) > 0.1), 0.0, score)
         # Infinity stays an error, and does not pass for a large reading.
-        return _LINEAR_RANGE * symlog(score / _LINEAR_RANGE) * tf.where(tf.abs(x) < np.inf, 1.0, x)
+        return squash(score) * tf.where(tf.abs(x) < np.inf, 1.0, x)
 
     def restore(self, x: tf.Tensor) -> tf.Tensor:
         """The inverse of `standardize`."""
-        return symexp(x / _LINEAR_RANGE) * (self.std * _LINEAR_RANGE) + self.mean
+        return unsquash(x) * self.std + self.mean
 
     def update(self, values: tf.Tensor) -> None:
         """Takes in `values` [..., size]."""
@@ -169,6 +169,14 @@ class Spread(tf.Module):
         low, high = tf.unstack(percentiles(values, 5, 95))
         assign_finite(self.value, 0.99 * self.value + 0.01 * tf.maximum(self.floor, high - low))
         return tf.maximum(1.0, self.value)
+
+
+def squash(score: tf.Tensor) -> tf.Tensor:
+    return _LINEAR_RANGE * symlog(score / _LINEAR_RANGE)
+
+
+def unsquash(x: tf.Tensor) -> tf.Tensor:
+    return _LINEAR_RANGE * symexp(x / _LINEAR_RANGE)
 
 
 def stray_rewards(deviations: tf.Tensor) -> tf.Tensor:

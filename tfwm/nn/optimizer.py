@@ -246,6 +246,16 @@ class Proposal(NamedTuple):
 class TwoPhaseOptimizer(Optimizer):
     """Can work out a step while the weights are being read elsewhere, and take it afterwards."""
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.running = tf.Variable(1.0, trainable=False)  # Not stored: a pause ends with its run.
+
+    def pause(self, paused: bool) -> None:
+        self.running.assign(float(not paused))
+
+    def _rate(self, count: tf.Tensor) -> tf.Tensor:
+        return self.running * super()._rate(count)
+
     def propose(self, tape: tf.GradientTape, loss: tf.Tensor) -> Proposal:
         return Proposal(loss, *self._next_values(*self._differentiate(tape, loss, [])))
 

@@ -46,7 +46,7 @@ def warm_decay(updates: tf.Tensor, limit: float) -> tf.Tensor:
 def decay_steps(config: Config) -> int:
     """Over how many updates the offline methods' rates decay; zero if they do not."""
     # Fine-tuning follows the last of `updates`, and needs the full rate.
-    return config.updates if config.offline.lr_decay and not config.online else 0
+    return config.most_updates if config.offline.lr_decay and not config.online else 0
 
 
 def scheduled_optimizer(scope: Scope, network: tf.Module, lr: float, config: Config) -> Optimizer:

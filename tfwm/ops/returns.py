@@ -31,6 +31,17 @@ def lambda_returns(
     return total
 
 
+def linear_recurrence(keep: tf.Tensor, add: tf.Tensor) -> tf.Tensor:
+    """h_t = keep_t * h_{t-1} + add_t along axis 1 of [B, T, F], from zeros, in log2(T) passes."""
+    reach = 1
+    while reach < add.shape[1]:
+        padding = [[0, 0], [reach, 0], [0, 0]]
+        add += keep * tf.pad(add[:, :-reach], padding)
+        keep *= tf.pad(keep[:, :-reach], padding)
+        reach *= 2
+    return add
+
+
 def survival(discount: tf.Tensor) -> tf.Tensor:
     """[T + 1, ...]: the weight of each state, given the `discount` [T, ...] of each move."""
     weights = [tf.ones(discount.shape[1:])]

@@ -45,12 +45,12 @@ class Costs:
         self._totals: collections.deque[float] = collections.deque(maxlen=max(5, streams))
         self._counts = False
 
-    def watch(self) -> float:
-        """The mean over the last few episodes, or NaN while none has ended.
-
-        Those from before the first call do not count: no learned policy made them.
-        """
+    def watch(self) -> None:
+        """Episodes that end before the first call do not count: no learned policy made them."""
         self._counts = True
+
+    def mean(self) -> float:
+        """Over the last few episodes, or NaN while none has ended."""
         return float(np.mean(self._totals)) if self._totals else np.nan
 
     def extend(self, is_first: Array, is_last: Array, cost: Array) -> None:

@@ -43,6 +43,7 @@ class Progress:
         updates: All updates, including `offline_updates`.
         evaluated: The step of the last evaluation.
         epochs: The evaluation periods that have ended, which Keras's callbacks count.
+        converged: Whether `updates: auto` has ended the updates on the dataset.
         replay_position: How much of the replay on disk belongs to this state.
     """
 
@@ -57,6 +58,7 @@ class Progress:
     best_return: float | None = None
     replay_position: int = 0
     epochs: int = 0
+    converged: bool = False
 
     @property
     def step(self) -> int:

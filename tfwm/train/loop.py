@@ -25,6 +25,7 @@ from tfwm.train.listeners import Listener
 from tfwm.train.reporter import Reporter
 from tfwm.train.sources import Sources, is_live
 from tfwm.train.state import TrainingState
+from tfwm.train.stopping import AVERAGE_EVERY, EarlyStopping
 from tfwm.train.updates import UpdateQueue
 
 LOG_EVERY = 200  # Steps.
@@ -81,16 +82,21 @@ class Loop:
         lines = read_metrics(run.path) if run and config.cost_limit != "none" else []
         self._least_cost = min(map(_cost, lines), default=math.inf)
 
-    def train(self, offline_updates: int, frames: int) -> None:
+    def train(self, offline_updates: int, frames: int, *, stops_early: bool = False) -> None:
         """Runs until the counters reach these totals or it is asked to stop, and saves."""
         progress = self.progress
         if progress.frames < frames < self.prefill:
             log.warning("Nothing is learned before frame %d, the end of the prefill.", self.prefill)
         try:
             with contextlib.suppress(Stop):
-                while progress.offline_updates < offline_updates:
-                    self._update(offline=True, background=True)
-                    self._report(final=progress.offline_updates == offline_updates)
+                model = getattr(self.assembly.learner, "model", None)
+                can_stop = self.sources.held_out and getattr(model, "knows_limits", False)
+                if stops_early and can_stop and progress.offline_updates < offline_updates:
+                    self._train_until_best(offline_updates)
+                else:
+                    while progress.offline_updates < offline_updates:
+                        self._update(offline=True, background=True)
+                        self._report(final=progress.offline_updates == offline_updates)
                 self._train_online(frames)
                 if progress.evaluated < progress.step:
                     self._report(final=True)  # The last evaluation was interrupted.
@@ -140,6 +146,25 @@ class Loop:
         if self.config.overlap == "auto":
             return any(len(group) > 1 for group in self.sources.collection)
         return self.config.overlap
+
+    def _train_until_best(self, most: int) -> None:
+        progress = self.progress
+        stopping = EarlyStopping(self.assembly, self.sources.held_out, progress)
+        try:
+            while not (stopping.is_done or progress.offline_updates >= most):
+                self._update(offline=True, background=True)
+                is_last = progress.offline_updates == most
+                if is_last or progress.updates % AVERAGE_EVERY == 0:
+                    self._settle()
+                    self.reporter.add(stopping.observe(is_last=is_last))
+                progress.converged = stopping.is_done
+                self._report(final=stopping.is_done or is_last)
+        except Stop:  # A resumed run then goes on from the best.
+            self._wind_down()
+            stopping.keep_best(calibrated=False)
+            raise
+        finally:
+            stopping.close()
 
     def _train_online(self, frames: int) -> None:
         progress = self.progress

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tfwm.agents.assembly import Assembly
-from tfwm.agents.transfer import cover_action_bounds, transfer
+from tfwm.agents.transfer import cover_action_bounds, require_same_pixels, transfer
 from tfwm.config.keys import flatten, override, to_settings
 from tfwm.config.registry import method_of
 from tfwm.config.schema import Config
@@ -39,6 +39,7 @@ class TrainingState:
         self.assembly.require_trainable()
         if config.init_from:
             other = read_agent(config.init_from)
+            require_same_pixels(config.init_from, other.tasks[0].spaces, tasks[0].spaces)
             same_reward = (other.config.reward, other.tasks) == (config.reward, tuple(tasks))
             transfer(self.assembly, other.weights, other.config, same_reward=same_reward)
         self.provenance.code = describe_code(config)

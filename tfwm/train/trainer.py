@@ -46,6 +46,7 @@ class Trainer(TrainingState):
         frames: int,
         *,
         more: bool,
+        stops_early: bool = False,
         path: Path | None,
         request: Request | None,
         listeners: Sequence[Listener] = (),
@@ -55,6 +56,7 @@ class Trainer(TrainingState):
 
         Args:
             more: Whether those add to what has been done. If not, they are totals.
+            stops_early: Whether held-out data may end the updates sooner.
             path: A run directory. A run that is there is resumed, if this agent can be its own.
         """
         config = self.assembly.config
@@ -77,6 +79,8 @@ class Trainer(TrainingState):
             updates, frames = updates if sources.datasets else 0, frames if collects else 0
             if more:
                 updates, frames = progress.offline_updates + updates, progress.frames + frames
+            elif stops_early and progress.converged:
+                updates = progress.offline_updates
             if run and collects:
                 _announce_pruning(config, run, frames)
             epochs = max(math.ceil((updates + frames) / every) - progress.step // every, 0)
@@ -91,7 +95,7 @@ class Trainer(TrainingState):
             with signals.deferred(), signals.last_resort(loop.rescue), sources.driving():
                 for listener in listeners:
                     listener.begin_training(progress.epochs if is_resumed else 0, epochs)
-                loop.train(updates, frames)
+                loop.train(updates, frames, stops_early=stops_early)
 
     @contextlib.contextmanager
     def _open_run(

@@ -1,0 +1,197 @@
+"""The residual RSSM against plants whose equations are known."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfwm
+from tests.helpers import cli, named_weights, tiny_agent
+from tests.toy_envs import Toy
+from tfwm.models.linear import RunningRegression
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import each
+from tfwm.ops.noise import Noise
+from tfwm.ops.returns import linear_recurrence
+from tfwm.storage.checkpoints import read_agent
+from tfwm.train import stopping
+
+DELAY, NOISE = 6, 0.05
+
+
+def respond(actions, rng=None):
+    """A first-order lag behind a dead time, from rest: the readings [T + 1, 1] around 300."""
+    level = [0.0]
+    for action in np.r_[np.zeros(DELAY), actions[:, 0]][: len(actions)]:
+        level.append(0.8 * level[-1] + action + (rng.normal(0, NOISE) if rng else 0))
+    return np.float32(level)[:, None] + 300
+
+
+def log(rows, seed):
+    rng = np.random.default_rng(seed)
+    actions = np.float32(rng.uniform(-1, 1, (rows, 1)))
+    return respond(actions, rng)[:-1], actions
+
+
+def core_and_batch(env=None, **rssm):
+    env = env or Toy()
+    assembly = tiny_agent(env, "residual", rssm=rssm)._assembly
+    rng, shapes = np.random.default_rng(0), assembly.codecs[0].shapes
+    core = assembly.learner.model.dynamics
+    for weight in core.trainable_variables:
+        weight.assign_add(np.float32(rng.normal(0, 0.2, weight.shape)))
+    action, embed = (
+        tf.constant(rng.normal(size=(3, 20, n)), "float32") for n in (shapes.action, shapes.vector)
+    )
+    is_first = rng.random((3, 20)) < 0.15
+    is_first[:, 0] = True
+    return core, action, embed, tf.constant(is_first)
+
+
+@pytest.mark.parametrize("length", [1, 2, 13])
+def test_the_parallel_recurrence_equals_the_loop(length):
+    keep, add = np.float32(np.random.default_rng(length).random((2, 2, length, 3)))
+    expected = [add[:, 0]]
+    for time in range(1, length):
+        expected.append(keep[:, time] * expected[-1] + add[:, time])
+    result = linear_recurrence(tf.constant(keep), tf.constant(add))
+    np.testing.assert_allclose(result, np.stack(expected, 1), rtol=1e-5)
+
+
+def test_the_running_regression_is_least_squares_and_survives_a_broken_batch():
+    rng, fit = np.random.default_rng(0), RunningRegression(Scope(), 3, 2, located=2)
+    inputs = np.float32(rng.normal(5, [1, 10, 0.1], (4, 500, 3)))
+    targets = np.float32(inputs @ rng.normal(size=(3, 2)) + rng.normal(7, [0.1, 1], (4, 500, 2)))
+    for x, y in [*zip(inputs, targets, strict=True), (inputs[0] + np.inf, targets[0])]:
+        fit.update(tf.constant(x), tf.constant(y), tf.ones(500))
+    x, y = inputs.reshape(-1, 3), targets.reshape(-1, 2)
+    design = np.c_[x, np.ones(len(x))]
+    expected = design @ np.linalg.lstsq(design, y, rcond=None)[0]
+    np.testing.assert_allclose(fit(x), expected, atol=0.05)
+    np.testing.assert_allclose(fit.residual_std, [0.1, 1], rtol=0.1)
+    near, far = fit.distance(tf.constant([[6, 15, 99], [13, 5, 5]], "float32")).numpy()
+    assert near < 1 < far and far / near == pytest.approx(8 / np.sqrt(2), rel=0.1)
+
+
+def test_a_window_is_filtered_as_its_steps_are_one_by_one():
+    core, action, embed, is_first = core_and_batch()
+    seen = core.observe_sequence(action, embed, is_first, Noise.from_seed(0).expand(3).expand(20))
+    state, features = core.initial(3), []
+    for time in range(20):
+        keep = 1 - tf.cast(is_first[:, time], "float32")
+        state, taken = each(
+            lambda x, keep=keep: x * tf.reshape(keep, [3] + [1] * (x.shape.rank - 1)),
+            (state, action[:, time]),
+        )
+        state = core.observe(state, taken, embed[:, time], None)
+        features.append(core.features(state))
+    np.testing.assert_allclose(seen.features, np.stack(features, 1)[:, core.context :], atol=1e-4)
+
+
+def test_gradients_reach_the_context_but_not_across_a_reset():
+    core, action, embed, _ = core_and_batch(context=12)
+    is_first = tf.constant([[False] * 20, [False] * 20, [t == 12 for t in range(20)]])
+    with tf.GradientTape() as tape:
+        tape.watch(embed)
+        noise = Noise.from_seed(0).expand(3).expand(20)
+        last = core.observe_sequence(action, embed, is_first, noise).states.memory[:, -1]
+    reached = np.abs(tape.gradient(last, embed)[:, 0]).max(-1)
+    assert reached[:2].min() > 1e-3 and reached[2] == 0
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    data, run = tfwm.Dataset.from_arrays(*log(1500, 0)), tmp_path_factory.mktemp("run")
+    sizes = {"batch_size": 16, "batch_length": 16, "rssm.context": 16, "rssm.horizon": 8}
+    agent = tiny_agent(data, "residual", updates="auto", **sizes, **{"world_model.lr": 3e-3})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stopping, "_PATIENCE", 100)
+        patch.setattr(stopping, "_LEAST_GAIN", 0.05)
+        history = agent.fit(data, logdir=run, verbose=0).history
+    return agent, data, run, history
+
+
+def test_training_stops_by_itself_and_the_run_holds_the_result(trained):
+    agent, _, run, history = trained
+    stored = read_agent(run)
+    assert 200 <= history["updates"][-1] == stored.progress.updates < 1000
+    assert stored.progress.converged
+    np.testing.assert_array_equal(
+        stored.weights["model/residual/0/kernel"], named_weights(agent)["model/residual/0/kernel"]
+    )
+
+
+def test_it_finds_a_dead_time_and_goes_on_linearly_beyond_its_data(trained):
+    rest, step = np.zeros((30, 1), "f"), np.ones((25, 1), "f")
+    future = trained[0].imagine(respond(rest), rest, step, samples=256)
+    # The step ends at 4.9, and the log's readings have a std of 1.
+    np.testing.assert_allclose(future["observations"], respond(step)[1:], atol=0.25)
+
+
+def test_its_intervals_hold_and_its_novelty_is_for_ignorance_and_not_for_noise(trained):
+    readings, actions = (x.reshape(40, 40, 1) for x in log(1600, 1))
+    given = readings[:, :20], actions[:, :19], actions[:, 19:-1]
+    future = trained[0].imagine(*given, samples=64)
+    inside = np.abs(future["observations"] - readings[:, 20:]) < 1.645 * future["observations_std"]
+    assert 0.8 < inside.mean() < 0.99 and (future["novelty"] < 1).mean() > 0.98
+    assert future["observations_std"][:, 0].mean() == pytest.approx(NOISE, rel=0.35)
+    celsius = trained[0].imagine(given[0] - 273, *given[1:], samples=64)
+    assert celsius["novelty"][:, 0].min() > 1
+    assert celsius["observations_std"].mean() > 2 * future["observations_std"].mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["savedmodel", "litert", "onnx"])
+def test_the_model_and_a_policy_export(trained, format, tmp_path):
+    name = {"savedmodel": "a", "litert": "a.tflite", "onnx": "a.onnx"}[format]
+    trained[0].export(tmp_path / name, format, part="model")  # Each is checked against the agent.
+    agent = tiny_agent(Toy(), "residual")
+    agent.fit(Toy(), steps=80, verbose=0)
+    agent.export(tmp_path / f"policy-{name}", format)
+    assert len(list(tmp_path.iterdir())) >= 2
+
+
+@pytest.mark.slow
+def test_outcomes_with_two_modes_are_imagined_as_two():
+    rng = np.random.default_rng(0)
+    readings = np.float32(rng.choice([-1, 1], (3000, 1)) + rng.normal(0, 0.05, (3000, 1)))
+    data = tfwm.Dataset.from_arrays(readings, np.float32(rng.uniform(-1, 1, (3000, 1))))
+    agent = tiny_agent(data, "residual", batch_size=32, world_model={"lr": 1e-2})
+    agent.fit(data, updates=1000, verbose=0)
+    drawn = agent.imagine(np.ones((500, 1, 1)), None, np.zeros((500, 1, 1)))["observations"]
+    assert np.mean(np.abs(np.abs(drawn) - 1) < 0.3) > 0.9 and 0.35 < np.mean(drawn > 0) < 0.65
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("behavior", ["mppi", "plan2explore", "model_loss"])
+def test_every_behaviour_runs_on_it(behavior):
+    env = Toy(action="mixed")
+    history = tiny_agent(env, "residual", behavior).fit(env, steps=100, verbose=0).history
+    assert np.isfinite(list(history.values())).all()
+    assert not any(values[-1] for name, values in history.items() if name.endswith("skipped"))
+
+
+@pytest.mark.slow
+def test_a_finished_command_does_not_train_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(stopping, "_PATIENCE", 100)
+    monkeypatch.setattr(stopping, "_LEAST_GAIN", 0.9)
+    np.savetxt(
+        tmp_path / "log.csv", np.hstack(log(600, 0)), delimiter=",", header="y,u", comments=""
+    )
+    words = [
+        "train",
+        "--configs",
+        "residual",
+        "debug",
+        "--updates=auto",
+        "--logdir",
+        tmp_path / "run",
+    ]
+    words += ["--dataset", tmp_path / "log.csv", "--dataset_args", "{observation: y, action: u}"]
+    for _ in range(2):
+        assert cli(*words) == 0
+        assert read_agent(tmp_path / "run").progress.updates == 200
+
+
+def test_what_it_cannot_take_is_named():
+    with pytest.raises(tfwm.UsageError, match="cannot take an observation with images"):
+        tiny_agent(Toy("image"), "residual")
