@@ -106,7 +106,7 @@ defaults:
     # The residual RSSM reads `hidden` and the keys from here on.
     memory: 32              # size of its recurrent state
     context: 96             # rows before each window that warm the memory up
-    horizon: 64             # steps for which it is trained on its own predictions
+    rollout: 64             # steps for which it is trained on its own predictions
     members: 5              # of its ensemble
     modes: 3                # normals in the mixture that its noise comes from
 
@@ -766,7 +766,7 @@ debug:
   eval_eps: 1
   jit: false
   network: {units: 16, cnn_depth: 2}
-  rssm: {deter: 16, hidden: 16, stoch: 4, classes: 4, memory: 4, context: 4, horizon: 3, members: 2, modes: 2}
+  rssm: {deter: 16, hidden: 16, stoch: 4, classes: 4, memory: 4, context: 4, rollout: 3, members: 2, modes: 2}
   world_model: {encoder_layers: 1, decoder_layers: 1, reward_layers: 1, continue_layers: 1}
   actor_critic: {horizon: 3, starts: 8, lead: 0, actor_layers: 1, critic_layers: 1}
   plan2explore: {members: 2, layers: 1}

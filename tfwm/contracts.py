@@ -89,14 +89,10 @@ class Shapes:
 
 
 class Window(NamedTuple):
-    """The batch that a learner wants: `length` rows, with observations at `observed` or at all.
-
-    With a `context`, the batch has that many more rows in front, which only warm up a memory.
-    """
+    """The batch that a learner wants: `length` rows, with observations at `observed` or at all."""
 
     length: int
     observed: tuple[int, ...] | None = None
-    context: int = 0
 
 
 class Batch(NamedTuple):
@@ -281,7 +277,7 @@ class WorldModel(tf.Module, abc.ABC):
 
     Attributes:
         stored: As `Learner.stored`.
-        context: As in `Window`.
+        context: As `Learner.context`.
         knows_limits: Whether it has a `novelty`.
         branches: Whether it has no noise, and its `branch` is quicker than `step`.
     """
@@ -461,12 +457,15 @@ class Learner(tf.Module, abc.ABC):
 
     Attributes:
         window: The rows of each example. By default one observation and the action taken there.
+        context: How many of the window's first rows only warm up a memory. An `Update` is about
+            the others.
         stored: The size of each vector that it keeps with a row, such as a recurrent state, by
             name. `Update.extras` writes them, and they come back in `Batch.extras`.
         small_updates: A `SmallUpdates`, if a cheap part should learn more often than the rest.
     """
 
     window = Window(2, observed=(0,))
+    context = 0
     stored: Mapping[str, int] = {}
     small_updates: SmallUpdates | None = None
     penalty: Any = None  # Predicts a move's `Batch.extras["penalty"]`, for `imagine`.

@@ -101,7 +101,7 @@ def test_gradients_reach_the_context_but_not_across_a_reset():
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     data, run = tfwm.Dataset.from_arrays(*log(1500, 0)), tmp_path_factory.mktemp("run")
-    sizes = {"batch_size": 16, "batch_length": 16, "rssm.context": 16, "rssm.horizon": 8}
+    sizes = {"batch_size": 16, "batch_length": 16, "rssm.context": 16, "rssm.rollout": 8}
     agent = tiny_agent(data, "residual", updates="auto", **sizes, **{"world_model.lr": 3e-3})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stopping, "_PATIENCE", 100)

@@ -62,7 +62,7 @@ class Assembly:
         inputs = (self.scope / "inputs").variables
         self._first_inputs = {name: variable.numpy() for name, variable in inputs.items()}
         self._notebook = Notebook(config, self.learner.stored)
-        self.sample = self._sampler(config.batch_size, self.learner.window)
+        self.sample = self._sampler(config.batch_size, self.learner.window, self.learner.context)
         self._metric_names: dict[str, list[str]] = {"update": [], "small": []}
         self.is_concurrent = bool(self.execution.concurrent and self.learner.concurrent_update)
         self.compiled_update = (
@@ -221,8 +221,9 @@ class Assembly:
             inputs = self.encode(batches, self._small_samplers[0].window)
             return self._outputs("small", self.learner.small_update(*inputs))
 
-    def _sampler(self, size: int, window: Window) -> Sampler:
-        past = self.codecs[0].history - 1 + window.context
+    def _sampler(self, size: int, window: Window, context: int = 0) -> Sampler:
+        past = self.codecs[0].history - 1 + context
+        window = window._replace(length=window.length - context)
         return Sampler(self._notebook, size, window, past, self.tasks, self.execution)
 
     def _run(self, compiled: Callable[..., Any], sampler: Sampler, draw: Draw) -> tf.Tensor:

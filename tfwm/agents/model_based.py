@@ -66,7 +66,7 @@ class ModelBased(Learner):
     ) -> None:
         super().__init__()
         self.model, self.optimizer = model, optimizer
-        self.window = Window(config.batch_length, context=model.context)
+        self.window, self.context = Window(model.context + config.batch_length), model.context
         self.masking = MaskedModel(scope / "masks", config, model) if model.shapes.masked else None
         self.stored = model.stored
         if model.shapes.penalized and can_decode(config):

@@ -88,7 +88,7 @@ class RSSMConfig:
     boost_action: bool
     memory: Width
     context: Steps
-    horizon: Length
+    rollout: Length
     members: Depth
     modes: Depth
 

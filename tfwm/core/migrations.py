@@ -193,7 +193,7 @@ def _entries(leaf: Json) -> int:
 _ADDED_IN_3: Json = {
     "rssm.memory": 32,
     "rssm.context": 96,
-    "rssm.horizon": 64,
+    "rssm.rollout": 64,
     "rssm.members": 5,
     "rssm.modes": 3,
     "world_model.rollout_scale": 3,

@@ -194,7 +194,7 @@ class ResidualRSSM(Dynamics):
     def _rollout_loss(self, window: tuple[tf.Tensor, ...], noise: Noise) -> tf.Tensor:
         """[B]: the error of one member's mean, fed its own predictions from a random row on."""
         readings, action, is_first, _ = window
-        horizon = min(self.config.horizon, is_first.shape[1] - 1)
+        horizon = min(self.config.rollout, is_first.shape[1] - 1)
         first = noise.split("start").integers(is_first.shape[1] - horizon, 1)
         member = tf.one_hot(
             noise.split("member").integers(self.config.members), self.config.members

@@ -65,7 +65,7 @@ class Codec(tf.Module):
         """From windows [B, history - 1 + T, ...], whose first rows only fill the history."""
         columns = {key: rows[key] for key in self.spaces.observations}
         size, past = rows["reward"].shape[0], self.history - 1
-        times = tf.constant(window.observed or list(range(window.context + window.length))) + past
+        times = tf.constant(window.observed or list(range(window.length))) + past
         times = tf.tile(times[None], [size, 1])
         frames: list[Observation] = []
         for _ in range(self.history):
