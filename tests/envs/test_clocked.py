@@ -23,7 +23,9 @@ class Time:
         self.now += seconds
 
 
-def test_steps_keep_to_their_ticks_and_never_rush(monkeypatch):
+def test_steps_keep_to_their_ticks_and_never_rush(monkeypatch, request):
+    gc.unfreeze()  # As in a user's program; conftest has frozen what collection imported.
+    request.addfinalizer(gc.freeze)
     time, starts, lateness = Time(), [], []
     monkeypatch.setattr(clocked, "time", time)
     env, before = Toy(), (sys.getswitchinterval(), gc.get_freeze_count())

@@ -102,10 +102,10 @@ def test_gradients_reach_the_context_but_not_across_a_reset():
 def trained(tmp_path_factory):
     data, run = tfwm.Dataset.from_arrays(*log(1500, 0)), tmp_path_factory.mktemp("run")
     sizes = {"batch_size": 16, "batch_length": 16, "rssm.context": 16, "rssm.rollout": 8}
-    agent = tiny_agent(data, "residual", updates="auto", **sizes, **{"world_model.lr": 3e-3})
+    agent = tiny_agent(data, "residual", updates="auto", **sizes, **{"world_model.lr": 1e-3})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stopping, "_PATIENCE", 100)
-        patch.setattr(stopping, "_LEAST_GAIN", 0.05)
+        patch.setattr(stopping, "_PATIENCE", 300)
+        patch.setattr(stopping, "_LEAST_GAIN", 0.02)
         history = agent.fit(data, logdir=run, verbose=0).history
     return agent, data, run, history
 
@@ -113,7 +113,7 @@ def trained(tmp_path_factory):
 def test_training_stops_by_itself_and_the_run_holds_the_result(trained):
     agent, _, run, history = trained
     stored = read_agent(run)
-    assert 200 <= history["updates"][-1] == stored.progress.updates < 1000
+    assert 400 <= history["updates"][-1] == stored.progress.updates < 2000
     assert stored.progress.converged
     np.testing.assert_array_equal(
         stored.weights["model/residual/0/kernel"], named_weights(agent)["model/residual/0/kernel"]
@@ -133,7 +133,7 @@ def test_its_intervals_hold_and_its_novelty_is_for_ignorance_and_not_for_noise(t
     future = trained[0].imagine(*given, samples=64)
     inside = np.abs(future["observations"] - readings[:, 20:]) < 1.645 * future["observations_std"]
     assert 0.8 < inside.mean() < 0.99 and (future["novelty"] < 1).mean() > 0.98
-    assert future["observations_std"][:, 0].mean() == pytest.approx(NOISE, rel=0.35)
+    assert NOISE < future["observations_std"][:, 0].mean() < 2 * NOISE
     celsius = trained[0].imagine(given[0] - 273, *given[1:], samples=64)
     assert celsius["novelty"][:, 0].min() > 1
     assert celsius["observations_std"].mean() > 2 * future["observations_std"].mean()

@@ -180,11 +180,10 @@ class Agent:
             keras = KerasCallbacks(self, callbacks or (), int(bool(verbose)))
             if sources.collection and method_of(config).reads("offline") and not config.online:
                 trainer.rebuild(override(config, {"online": True}))  # Its rates must not decay.
-            elif updates and method_of(config).reads("offline"):
+            elif updates:
                 done = (stored.checkpoint.progress if stored else progress).offline_updates
-                planned = (
-                    self._request.chosen.get("updates", 0) if self._request else config.most_updates
-                )
+                was_planned = not self._request or "updates" in self._request.chosen
+                planned = config.most_updates if was_planned else 0
                 trainer.decay_rates_over(max(planned, max(done, progress.offline_updates) + count))
             self.history = keras.history
             trainer.train(

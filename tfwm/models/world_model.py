@@ -61,9 +61,10 @@ class DreamerModel(WorldModel):
         super().__init__()
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         settings, self.acts_on_mode = config.world_model, config.rssm.act_on == "mode"
-        self.knows_limits = is_residual = settings.dynamics == "residual"
+        self.is_residual = is_residual = settings.dynamics == "residual"
         if is_residual:
             _require_plain_vectors(config, shapes)
+            self.knows_limits = True
         layers = 0 if is_residual else settings.encoder_layers
         self.encoder = make_encoder(scope / "encoder", config, shapes, layers=layers)
         embed, is_built_in = self.encoder.size, settings.dynamics in _CORES
@@ -147,7 +148,7 @@ class DreamerModel(WorldModel):
         return self.dynamics.novelty(state, action)
 
     def update_statistics(self, batch: Batch) -> None:
-        if self.knows_limits:
+        if self.is_residual:
             breaks = batch.is_first | batch.is_padding
             self.dynamics.update_statistics(batch.action, batch.observation["vector"], breaks)
 
@@ -184,7 +185,7 @@ class DreamerModel(WorldModel):
             )
         noise = noise.expand(batch.reward.shape[1])
         # A padding row repeats a reading, which a model of changes would take for a real one.
-        breaks = batch.is_first | batch.is_padding if self.knows_limits else batch.is_first
+        breaks = batch.is_first | batch.is_padding if self.is_residual else batch.is_first
         seen = self.dynamics.observe_sequence(batch.action, embed, breaks, noise, **given)
         batch, embed = each(lambda x: x[:, self.context :], (batch, embed))
         return batch, seen._replace(latents={"embed": embed, **seen.latents, "feat": seen.features})

@@ -90,7 +90,7 @@ class Loop:
         try:
             with contextlib.suppress(Stop):
                 model = getattr(self.assembly.learner, "model", None)
-                can_stop = self.sources.held_out and getattr(model, "knows_limits", False)
+                can_stop = self.sources.held_out and getattr(model, "is_residual", False)
                 if stops_early and can_stop and progress.offline_updates < offline_updates:
                     self._train_until_best(offline_updates)
                 else:
