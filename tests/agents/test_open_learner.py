@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tfwm
-from tests.helpers import ROOT, RSSM, named_weights, random_replay, same_weights, tiny_agent
+from tests.helpers import ROOT, RSSM, named_weights, python, random_replay, same_weights, tiny_agent
 from tests.toy_envs import Toy
 from tfwm.ops.nests import each
 
@@ -231,3 +231,25 @@ def test_the_examples_use_public_names_only(name):
     attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
     used = {x.attr for x in attributes if getattr(x.value, "id", "") == "tfwm"}
     assert used and used <= set(tfwm.__all__)
+
+
+@pytest.mark.slow
+def test_replicas_write_back_to_their_own_rows_and_share_the_residual_models_statistics():
+    script = """if True:
+        import numpy as np, tfwm, tensorflow as tf
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        two = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, two)
+        from tests.agents.test_open_learner import numbered, probed, tiny_agent
+        data = numbered()
+        agent = probed(data, strategy="mirrored", selector="prioritized")
+        history = agent.fit(data, updates=60, verbose=0).history
+        print(agent._assembly.execution.replicas, history["marked"][-1], max(history["misplaced"]))
+        kernels = []
+        for strategy in ("single", "mirrored"):
+            agent = tiny_agent(data, "residual", strategy=strategy, holdout=0)
+            agent.fit(data, updates=3, verbose=0)
+            kernels.append(agent._assembly.get_weights()["model/residual/linear/covariance"])
+        print(np.allclose(*kernels, atol=1e-3))
+    """
+    assert python("-c", script, cwd=ROOT).split() == ["2", "1.0", "0.0", "True"]

@@ -22,9 +22,7 @@ _READ_NO_CONFIG = (
 log = logging.getLogger("tfwm")
 
 
-def warn_of_unused(
-    config: Config, keys: Iterable[str], *, has_images: bool = False, fixed_sources: bool = False
-) -> None:
+def warn_of_unused(config: Config, keys: Iterable[str], *, fixed_sources: bool = False) -> None:
     """With `fixed_sources`, nothing is learned from but the config's own task or dataset."""
     for key in keys:
         if not is_read(config, key):
