@@ -223,7 +223,10 @@ class Head(tf.Module, abc.ABC):
 
     @abc.abstractmethod
     def losses(self, batch: Batch, seen: Trajectory, noise: Noise) -> Losses:
-        """Terms [B, T] by name. Padding rows are left out for you. `noise` has keys [B]."""
+        """A dict of terms [B, T], given the `Trajectory` that the model has `seen`.
+
+        Padding rows are left out for you. `noise` has keys [B].
+        """
 
 
 class Decoder(tf.Module, abc.ABC):

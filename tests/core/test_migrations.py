@@ -109,3 +109,8 @@ def test_weights_that_would_mean_something_else_are_refused(tmp_path):
         other.load_weights(tmp_path / "a.weights.h5")
     assert same_weights(before, other.get_weights())
     tiny_agent(Toy(), world_model={"lr": 1}).load_weights(tmp_path / "a.weights.h5")
+
+
+def test_a_removed_key_is_named_with_what_replaces_it():
+    with pytest.raises(tfwm.UsageError, match=r"'top_up'\. It was removed .* preset residual"):
+        load_config([], {"top_up": 0})

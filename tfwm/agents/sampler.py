@@ -10,7 +10,7 @@ import numpy as np
 
 from tfwm.config.schema import Config
 from tfwm.contracts import Window
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import UsageError, choose
 from tfwm.core.images import sized_like
 from tfwm.core.rows import STORED, Array, Rows, concatenate_rows, index_rows
 from tfwm.core.tasks import Task
@@ -36,6 +36,7 @@ class DatasetRows:
         self._table, self.capacity, self.held = dataset._table, len(dataset), range(len(dataset))
 
     def column(self, key: str, rows: Array) -> Array:
+        key = choose(key, self._table.columns, "column")
         return self._table.columns[key][self._table.locate(rows)]
 
     def sample(self, count: int, length: int, rng: np.random.Generator, starts: Array) -> Rows:

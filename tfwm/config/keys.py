@@ -12,6 +12,7 @@ from tfwm.config.schema import Config
 from tfwm.config.values import Arguments, Names, coerce
 from tfwm.config.yaml_files import plain
 from tfwm.core.errors import UsageError, suggest
+from tfwm.core.migrations import advice_on_key
 
 Settings: TypeAlias = dict[str, Any]
 
@@ -117,7 +118,7 @@ def _setting(key: str, value: Any, is_section: bool) -> Settings:
     hint = (
         f"Did you mean {' or '.join(map(repr, sectioned))}?" if sectioned else suggest(key, types)
     )
-    raise UsageError(f"Unknown key '{key}'. {hint}")
+    raise UsageError(f"Unknown key '{key}'. {advice_on_key(key) or hint}")
 
 
 def _clashes(settings: Settings, later: Settings) -> Iterator[tuple[str, Any, Any]]:

@@ -116,6 +116,13 @@ def advice_on_misfit(weights: Mapping[str, Array]) -> str:
     return ""
 
 
+def advice_on_key(key: str) -> str:
+    """What to do about a key that an earlier release had. Empty for any other."""
+    if key not in _REMOVED_KEYS:
+        return ""
+    return f"It was removed after tfwm 0.2.0. Delete it, and if need be use {_REMOVED_KEYS[key]}."
+
+
 def _checked(version: Any, path: Path) -> int:
     if not isinstance(version, numbers.Integral) or int(version) < 1:
         raise UsageError(f"{path} has the format version {version!r}, which tfwm never wrote.")
@@ -188,6 +195,13 @@ def _entries(leaf: Json) -> int:
         return sum(int(high - low) + 1 for low, high in zip(leaf["low"], leaf["high"], strict=True))
     return math.prod(leaf["shape"])
 
+
+_REMOVED_KEYS = {
+    "top_up": "the preset residual for a short log",
+    "auto_discount.measure": "a number for discount",
+    "observation.frame_stacks": "observation.layouts",
+    "world_model.vector_weights": "a number for world_model.vector_scale",
+}
 
 # Each key that a format added, with the value under which an older agent behaves as it did.
 _ADDED_IN_3: Json = {

@@ -1,7 +1,7 @@
 """A dynamics core with its encoder and heads: the world model of the Dreamer family."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -157,7 +157,9 @@ class DreamerModel(WorldModel):
         real = tf.cast(~batch.is_padding, tf.float32)
         kl, losses, metrics = self._dynamics_losses(seen, real)
         for name, head in self.heads.items():
-            for term, loss in head.losses(batch, seen, noise.split(name)).items():
+            if not isinstance(terms := head.losses(batch, seen, noise.split(name)), Mapping):
+                raise UsageError(f"{name} must return its losses as a dict, as in {{name: loss}}.")
+            for term, loss in terms.items():
                 if term in (*losses, "kl", "total") or loss.shape != real.shape:
                     raise UsageError(
                         f"Each loss of a head needs a new name and the shape {real.shape}, but "

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tfwm.core.errors import UsageError
+from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Spaces
 from tfwm.replay.hindsight import Hindsight
@@ -52,6 +52,7 @@ class Replay:
         return range(self.oldest * self.streams, self.added * self.streams)
 
     def column(self, key: str, rows: Array) -> Array:
+        key = choose(key, self.spaces.recorded_columns, "column")
         return self._records[key][rows % len(self._records)]
 
     def add(self, rows: Rows) -> None:
