@@ -102,7 +102,7 @@ class Batch(NamedTuple):
         extras: Further columns. Where `Shapes.masked`, `action_mask` [B, T, K] has a one for each
             value that a choice may take next, or all zeros if that is unknown. Where
             `Shapes.penalized`, `penalty` is what `cost_limit` has taken off the reward. Each name
-            of `Learner.stored` has what an earlier update stored with the row, or zeros.
+            of `Learner.stored_sizes` has what an earlier update stored with the row, or zeros.
     """
 
     observation: Observation
@@ -170,14 +170,10 @@ class Dynamics(tf.Module, abc.ABC):
 
     Its state is its own: everything else sees features. Its settings are
     `config.world_model.dynamics_args`.
-
-    Attributes:
-        context: The rows in front of each window that `observe_sequence` gets and does not return.
     """
 
     feature_size: int
     latent_sizes: Mapping[str, int] = {}
-    context = 0
 
     @abc.abstractmethod
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -252,7 +248,7 @@ class Experience(NamedTuple):
         features: What its heads were trained on.
         latents: Named vectors to predict: `embed`, `stoch`, `deter`, `feat`.
         losses: Each step's unweighted losses by name, and their weighted sum as `total`.
-        extras: What the model stores with each row; see `Learner.stored`.
+        extras: What the model stores with each row; see `Learner.stored_sizes`.
     """
 
     batch: Batch
@@ -279,8 +275,8 @@ class WorldModel(tf.Module, abc.ABC):
     """Filters observations into a state, and imagines how actions change it.
 
     Attributes:
-        stored: As `Learner.stored`.
-        context: As `Learner.context`.
+        stored_sizes: As `Learner.stored_sizes`.
+        burn_in_rows: As `Learner.burn_in_rows`.
         knows_limits: Whether it has a `novelty`.
         branches: Whether it has no noise, and its `branch` is quicker than `step`.
     """
@@ -288,9 +284,9 @@ class WorldModel(tf.Module, abc.ABC):
     shapes: Shapes
     feature_size: int
     latent_sizes: dict[str, int]
-    stored: Mapping[str, int] = {}
+    stored_sizes: Mapping[str, int] = {}
     branches = knows_limits = False
-    context = 0
+    burn_in_rows = 0
 
     @abc.abstractmethod
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -437,7 +433,7 @@ class Update(NamedTuple):
     Attributes:
         priority: How much is left to learn, for a `Selector` that needs it: [B, T] for every row,
             or [B] for the first row of each window.
-        extras: [B, T, size] for names of `Learner.stored`.
+        extras: [B, T, size] for names of `Learner.stored_sizes`.
     """
 
     metrics: Metrics
@@ -460,18 +456,18 @@ class Learner(tf.Module, abc.ABC):
 
     Attributes:
         window: The rows of each example. By default one observation and the action taken there.
-        context: How many of the window's first rows only warm up a memory. An `Update` is about
-            the others.
-        stored: The size of each vector that it keeps with a row, such as a recurrent state, by
+        burn_in_rows: How many of the window's first rows only warm up a memory. An `Update` is
+            about the others.
+        stored_sizes: Of each vector that it keeps with a row, such as a recurrent state, by
             name. `Update.extras` writes them, and they come back in `Batch.extras`.
         small_updates: A `SmallUpdates`, if a cheap part should learn more often than the rest.
     """
 
     window = Window(2, observed=(0,))
-    context = 0
-    stored: Mapping[str, int] = {}
+    burn_in_rows = 0
+    stored_sizes: Mapping[str, int] = {}
     small_updates: SmallUpdates | None = None
-    penalty: Any = None  # Predicts a move's `Batch.extras["penalty"]`, for `imagine`.
+    penalty_head: Any = None  # Predicts a move's `Batch.extras["penalty"]`, for `imagine`.
     concurrent_update: Any = None  # `update` as programs that may run side by side.
 
     @abc.abstractmethod

@@ -25,7 +25,7 @@ def numbered(rows=40):
 class Probe(tfwm.Learner):
     """Stores each row's number plus one, and has a priority for row 7 alone."""
 
-    window, stored = tfwm.Window(3), {"mark": 1}
+    window, stored_sizes = tfwm.Window(3), {"mark": 1}
 
     def __init__(self, scope, config, shapes):
         super().__init__()

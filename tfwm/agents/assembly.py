@@ -61,8 +61,10 @@ class Assembly:
                 )
         inputs = (self.scope / "inputs").variables
         self._first_inputs = {name: variable.numpy() for name, variable in inputs.items()}
-        self._notebook = Notebook(config, self.learner.stored)
-        self.sample = self._sampler(config.batch_size, self.learner.window, self.learner.context)
+        self._notebook = Notebook(config, self.learner.stored_sizes)
+        self.sample = self._sampler(
+            config.batch_size, self.learner.window, self.learner.burn_in_rows
+        )
         self._metric_names: dict[str, list[str]] = {"update": [], "small": []}
         self.is_concurrent = bool(self.execution.concurrent and self.learner.concurrent_update)
         self.compiled_update = (
@@ -176,7 +178,9 @@ class Assembly:
         """The world model as a simulator, if there is one that decodes its states."""
         if not can_decode(self.config):
             return None
-        return Imagination(self.learner.model, self.codecs[0], self.execution, self.learner.penalty)
+        return Imagination(
+            self.learner.model, self.codecs[0], self.execution, self.learner.penalty_head
+        )
 
     def get_weights(self) -> dict[str, Array]:
         """Every variable by name, in order: weights, targets, optimisers and normalisers."""
@@ -250,10 +254,10 @@ class Assembly:
                 metrics["cost_multiplier"] = tf.identity(penalty.multiplier)
         by_row = {}
         for name, value in extras.items():
-            if value.shape[2:] != [self.learner.stored.get(name, 0)]:
+            if value.shape[2:] != [self.learner.stored_sizes.get(name, 0)]:
                 raise UsageError(
                     f"The update stores {name} with shape {value.shape}. Make that [B, T, size], "
-                    "and give the size in the learner's `stored`."
+                    "and give the size in the learner's `stored_sizes`."
                 )
             by_row[STORED + name] = value
         if priority is not None and self._notebook.needs_priorities:

@@ -66,11 +66,12 @@ class ModelBased(Learner):
     ) -> None:
         super().__init__()
         self.model, self.optimizer = model, optimizer
-        self.window, self.context = Window(model.context + config.batch_length), model.context
+        self.burn_in_rows = model.burn_in_rows
+        self.window = Window(self.burn_in_rows + config.batch_length)
         self.masking = MaskedModel(scope / "masks", config, model) if model.shapes.masked else None
-        self.stored = model.stored
+        self.stored_sizes = model.stored_sizes
         if model.shapes.penalized and can_decode(config):
-            self.penalty = PenaltyHead(scope / "penalty", config, model)
+            self.penalty_head = PenaltyHead(scope / "penalty", config, model)
         roles = {"task": config.behavior, "explore": config.expl_behavior}
         self.behaviors: dict[str, Behavior] = {
             role: (scope / role).make(find_behavior(config, name), config, self.masking or model)
@@ -173,7 +174,7 @@ class ModelBased(Learner):
 
     def _update_behaviors(self, seen: Experience, noise: Noise) -> tuple[Metrics, list[tf.Tensor]]:
         """Also returns the gradients of those that train the model, with respect to features."""
-        metrics, gradients = self.penalty.update(seen) if self.penalty else {}, []
+        metrics, gradients = self.penalty_head.update(seen) if self.penalty_head else {}, []
         if self.masking:
             seen, mask_metrics = self.masking.update(seen)
             metrics |= mask_metrics

@@ -65,7 +65,7 @@ class Notebook:
     """The `Notes` on each source, for as long as that source lives.
 
     Args:
-        stored: As `Learner.stored`.
+        stored: As `Learner.stored_sizes`.
     """
 
     def __init__(self, config: Config, stored: Mapping[str, int]) -> None:

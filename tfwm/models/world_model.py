@@ -72,10 +72,10 @@ class DreamerModel(WorldModel):
         home = scope / (settings.dynamics if is_built_in else "dynamics")
         self.dynamics: Any = home.make(core, config, shapes, embed)
         self.feature_size = size = self.dynamics.feature_size
-        self.context = self.dynamics.context
+        self.burn_in_rows = config.rssm.context if is_residual else 0
         self.latent_sizes = {"embed": embed, **self.dynamics.latent_sizes, "feat": size}
         if settings.stored_states:
-            self.stored = {"state": sum(self._state_sizes())}
+            self.stored_sizes = {"state": sum(self._state_sizes())}
 
         self.reward = RewardHead(scope / "reward", config, self)
         self.continues = None
@@ -171,14 +171,14 @@ class DreamerModel(WorldModel):
 
         metrics |= {f"{name}_loss": tf.reduce_mean(real * loss) for name, loss in losses.items()}
         losses |= {"kl": kl, "total": total}
-        extras = {"state": self._states_before(batch, seen)} if self.stored else {}
+        extras = {"state": self._states_before(batch, seen)} if self.stored_sizes else {}
         experience = Experience(batch, seen.states, seen.features, {**seen.latents}, losses, extras)
         return tf.reduce_mean(total), experience, metrics
 
     def filter(self, batch: Batch, noise: Noise) -> tuple[Batch, Trajectory]:
         """The rows after the context, and the states that their observations lead to."""
         embed, given = by_rows(self.encoder, batch.observation), {}
-        if self.stored:
+        if self.stored_sizes:
             blank = self.initial(1)
             parts = tf.split(batch.extras["state"][:, 0], self._state_sizes(), -1)
             parts = tf.nest.pack_sequence_as(blank, parts)
@@ -189,7 +189,7 @@ class DreamerModel(WorldModel):
         # A padding row repeats a reading, which a model of changes would take for a real one.
         breaks = batch.is_first | batch.is_padding if self.is_residual else batch.is_first
         seen = self.dynamics.observe_sequence(batch.action, embed, breaks, noise, **given)
-        batch, embed = each(lambda x: x[:, self.context :], (batch, embed))
+        batch, embed = each(lambda x: x[:, self.burn_in_rows :], (batch, embed))
         return batch, seen._replace(latents={"embed": embed, **seen.latents, "feat": seen.features})
 
     def _states_before(self, batch: Batch, seen: Trajectory) -> tf.Tensor:
