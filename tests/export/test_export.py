@@ -194,7 +194,7 @@ def test_onnx_reproduces_predict(name, tmp_path):
 @pytest.mark.parametrize("format", ["savedmodel", "litert", "onnx"])
 @pytest.mark.slow
 def test_a_context_is_an_input_and_bad_inputs_are_flagged(format, tmp_path):
-    agent = build("actor", mppi={"objective": track, "samples": 64})[0]
+    agent = build("actor", mppi={"objective": track, "samples": 64, "context": [0, 0]})[0]
     agent.export(tmp_path / "policy", format)
     run = runner(tmp_path / "policy", format, "with_previous_action")
     obs, goal = np.zeros([1, 3], np.float32), np.float32([[0.5, -0.3]])
