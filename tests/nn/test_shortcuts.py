@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfwm.config.loading import load_config
 from tfwm.contracts import Shapes
-from tfwm.execution.graphs import Execution, few_rows
+from tfwm.execution.graphs import Execution, QuickCall, few_rows
 from tfwm.execution.loops import rate_rows, scan
 from tfwm.models.cells import GRU, BlockGRU
 from tfwm.models.rssm import RSSM
@@ -271,3 +271,14 @@ def test_a_scan_has_the_gradients_of_a_plain_loop_and_stores_no_weight(reverse):
     stacks = [op for op in graph.get_operations() if op.type == "EmptyTensorList"]
     stored = {tuple(np.ravel(tf.get_static_value(op.inputs[0]))) for op in stacks}
     assert (2, 7) in stored and not stored & {(3, 7), (7, 3)}
+
+
+def test_a_quick_call_equals_the_public_one_and_traces_once_for_each_form():
+    function = tf.function(lambda batches: (batches[0]["b"] - 2 * batches[1]["a"], {}))
+    quick = QuickCall(function)
+    for rows in (2, 3, 2):
+        a, b = np.float32(np.random.default_rng(rows).normal(size=(2, rows)))
+        result, rest = quick([{"b": b, "a": 0 * a}, {"a": a}])
+        np.testing.assert_allclose(result, b - 2 * a)
+        assert rest == {}
+    assert quick.experimental_get_tracing_count() == 2

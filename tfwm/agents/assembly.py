@@ -21,7 +21,7 @@ from tfwm.core.errors import UsageError, require_memory
 from tfwm.core.migrations import complete_weights
 from tfwm.core.rows import Array, Rows
 from tfwm.core.tasks import Task
-from tfwm.execution.graphs import Execution, training
+from tfwm.execution.graphs import Execution, QuickCall, training
 from tfwm.execution.hardware import choose_execution
 from tfwm.execution.program_cache import caching_programs
 from tfwm.nn.optimizer import Optimizer
@@ -67,7 +67,7 @@ class Assembly:
         )
         self._metric_names: dict[str, list[str]] = {"update": [], "small": []}
         self.is_concurrent = bool(self.execution.concurrent and self.learner.concurrent_update)
-        self.compiled_update = (
+        self.compiled_update = QuickCall(
             self.execution.link(self._trace_concurrent)
             if self.is_concurrent
             else self.execution.compile_replicated(self.trace)
@@ -75,7 +75,7 @@ class Assembly:
         self._small_samplers: list[Sampler] = []
         if small := self.learner.small_updates:
             self._small_samplers = [self._sampler(small.batch_size, small.window)] * small.number
-        self._compiled_small = self.execution.compile_replicated(self._trace_small)
+        self._compiled_small = QuickCall(self.execution.compile_replicated(self._trace_small))
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
         self._lagged: tuple[dict[tuple[Mode, int], Policy], Snapshot] | None = None

@@ -62,6 +62,32 @@ def _setting(flag: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
         flag.reset(token)
 
 
+class QuickCall:
+    """A `tf.function` of a list of dicts of arrays, called without binding its arguments anew.
+
+    The public call spends a millisecond on that, a third of a small update.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self._graphs: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, batches: list[dict[str, Any]]) -> Any:
+        if tf.config.functions_run_eagerly():
+            return self.function(batches)
+        columns = [item for batch in batches for item in sorted(batch.items())]
+        form = tuple((key, column.dtype, *column.shape) for key, column in columns)
+        if form not in self._graphs:
+            self._graphs[form] = self.function.get_concrete_function(batches)
+        graph = self._graphs[form]
+        return graph._call_flat(
+            [tf.convert_to_tensor(column) for _, column in columns], graph.captured_inputs
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+
 @dataclasses.dataclass(frozen=True)
 class Execution:
     """One agent's execution policy. The default is plain float32 on one device.
