@@ -332,7 +332,7 @@ recipe+pixels:
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
   world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full}
 
-recipe+residual:  # The most accurate model of vectors, with a spread that means something.
+recipe+residual:  # Predicts vectors directly, with a spread and a novelty.
   updates: auto
   world_model: {dynamics: residual, muon: false, lr: 5e-4}
 
