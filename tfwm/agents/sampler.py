@@ -18,7 +18,6 @@ from tfwm.datasets.dataset import Dataset
 from tfwm.execution.graphs import Execution
 from tfwm.replay.buffer import Replay
 from tfwm.replay.selectors import Selector, SideColumn, Uniform, make_selector
-from tfwm.replay.windows import sample_windows
 
 PRIORITY = "priority"  # Among what an update sends back, beside the `STORED` columns.
 _EXTREMES = {"longest": max, "shortest_terminated": min}  # Of the episodes' lengths.
@@ -40,10 +39,7 @@ class DatasetRows:
         return self._table.columns[key][self._table.locate(rows)]
 
     def sample(self, count: int, length: int, rng: np.random.Generator, starts: Array) -> Rows:
-        table, shape = self._table, (self.capacity, 1)
-        return sample_windows(
-            table.columns, lambda step, _: table.locate(step), shape, count, length, rng, starts
-        )
+        return self._table.sample(count, length, rng, starts)
 
 
 class Notes(NamedTuple):

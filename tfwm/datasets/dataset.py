@@ -27,7 +27,6 @@ from tfwm.envs.gym_spaces import action_leaves, label, observation_leaf, select_
 from tfwm.envs.options import EnvOptions
 from tfwm.envs.reward import load_reward
 from tfwm.replay.lengths import Lengths
-from tfwm.replay.windows import sample_windows
 
 TAIL_ROWS, FEWEST_TAIL_ROWS = 120, 20
 CHECKED_ROWS, CHECKED_BYTES = 4096, 2**24
@@ -123,10 +122,7 @@ class Dataset:
 
     def sample(self, count: int, length: int, rng: np.random.Generator) -> Rows:
         """Windows of consecutive rows, [count, length, ...]; see `tfwm.replay.windows`."""
-        table = self._table
-        return sample_windows(
-            table.columns, lambda step, _: table.locate(step), (len(self), 1), count, length, rng
-        )
+        return self._table.sample(count, length, rng)
 
     def as_tf_dataset(self) -> Any:
         """A `tf.data.Dataset` of whole episodes, which `tfwm.load_dataset` reads back.

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tfwm.core.rows import Array
+from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.datasets.frames import FrameColumn
+from tfwm.replay.windows import sample_windows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +42,15 @@ class Table:
     def locate(self, rows: Array) -> Array:
         """Where the dataset's rows are in `columns`."""
         return rows if self.order is None else self.order[rows]
+
+    def sample(
+        self, count: int, length: int, rng: np.random.Generator, starts: Array | None = None
+    ) -> Rows:
+        """Windows [count, length, ...] of its rows as one stream; see `sample_windows`."""
+        shape = len(self), 1
+        return sample_windows(
+            self.columns, lambda step, _: self.locate(step), shape, count, length, rng, starts
+        )
 
     def column(self, key: str) -> Array:
         """One column in sequence. It may be a copy, so this is not for images."""
