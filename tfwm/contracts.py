@@ -277,7 +277,7 @@ class WorldModel(tf.Module, abc.ABC):
     Attributes:
         stored_sizes: As `Learner.stored_sizes`.
         burn_in_rows: As `Learner.burn_in_rows`.
-        knows_limits: Whether it has a `novelty`.
+        knows_limits: Whether it has `novelty` and `expect`.
         branches: Whether it has no noise, and its `branch` is quicker than `step`.
     """
 
@@ -325,6 +325,10 @@ class WorldModel(tf.Module, abc.ABC):
 
     def novelty(self, state: State, action: tf.Tensor) -> tf.Tensor:
         """[N]: how far a move lies from the training data. Above 1, it is outside."""
+        raise NotImplementedError
+
+    def expect(self, state: State, action: tf.Tensor, offset: tf.Tensor | None = None) -> State:
+        """`transition` without noise or ignorance. `offset` [N, D] is added to its vector."""
         raise NotImplementedError
 
     def branch(

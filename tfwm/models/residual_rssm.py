@@ -144,6 +144,12 @@ class ResidualRSSM(Dynamics):
         state = state._replace(doubt=doubt, offset=offset)
         return self._push(state, action, tf.clip_by_value(reading, -_FURTHEST, _FURTHEST))
 
+    def expect(self, state: Readings, action: tf.Tensor, offset: tf.Tensor | None) -> Readings:
+        average = tf.ones_like(state.member) / self.config.members
+        reading = self._predict(state._replace(member=average), action)[0]
+        reading = reading if offset is None else reading + offset
+        return self._push(state, action, tf.clip_by_value(reading, -_FURTHEST, _FURTHEST))
+
     def novelty(self, state: Readings, action: tf.Tensor) -> tf.Tensor:
         return self.linear.distance(tf.concat([state.readings[:, 0], action], -1)) / self.reach
 

@@ -147,6 +147,9 @@ class DreamerModel(WorldModel):
     def novelty(self, state: State, action: tf.Tensor) -> tf.Tensor:
         return self.dynamics.novelty(state, action)
 
+    def expect(self, state: State, action: tf.Tensor, offset: tf.Tensor | None = None) -> State:
+        return self.dynamics.expect(state, action, offset)
+
     def update_statistics(self, batch: Batch) -> None:
         if self.is_residual:
             breaks = batch.is_first | batch.is_padding
