@@ -73,3 +73,15 @@ def test_an_action_lies_beside_the_observation_that_it_was_taken_at(caplog):
 def test_what_is_not_episodes_is_refused(make, message):
     with pytest.raises(tfwm.UsageError, match=message):
         tfwm.load_dataset(make())
+
+
+def test_disturbances_go_out_and_come_back_apart_from_the_actions():
+    data = tfwm.Dataset.from_arrays(
+        np.zeros((2, 1)), [[0.5], [1.5]], terminals=[0, 1], disturbances=[[7, 8], [9, 10]]
+    )
+    (episode,) = data.as_tf_dataset().as_numpy_iterator()
+    assert episode["action"][:2].tolist() == [[0.5], [1.5]]
+    assert episode["disturbance"][:2].tolist() == [[7, 8], [9, 10]]
+    again = tfwm.load_dataset(data.as_tf_dataset())
+    assert again.spaces == data.spaces
+    assert again._table.column("action")[1:].tolist() == [[0.5, 7, 8], [1.5, 9, 10]]

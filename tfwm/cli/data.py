@@ -50,7 +50,8 @@ def _summary(tasks: list[Dataset]) -> dict[str, Any]:
         "steps": sum(task.steps for task in tasks),
         "mean_return": first.mean_return if alone else rewards / episodes,
         "observation": _leaves(first.spaces.observation, "obs") if alone else None,
-        "action": _leaves(first.spaces.action, "action") if alone else None,
+        "action": _leaves(first.spaces.controls().action, "action") if alone else None,
+        **(_leaves(first.spaces.action[-1:], "") if first.spaces.disturbances else {}),
         "episode_length": first.spaces.episode_length if alone else None,
         **({} if alone else {"tasks": [_summary([task]) for task in tasks]}),
     }
@@ -70,7 +71,7 @@ def _leaves(leaves: Sequence[Leaf], root: str) -> dict[str, Any]:
 
 
 def _text(dataset: Dataset) -> str:
-    spaces = dataset.spaces
+    spaces = dataset.spaces.controls()
     low = min(min(leaf.low) for leaf in spaces.action)
     high = max(max(leaf.high) for leaf in spaces.action)
     continuous = any(leaf.kind != "discrete" for leaf in spaces.action)
@@ -84,6 +85,8 @@ def _text(dataset: Dataset) -> str:
         "action": outline(spaces.action) + (f" within [{low:g}, {high:g}]" if continuous else ""),
     }
     lines["action"] = f"{lines['action']}{_columns(spaces.action)}"
+    if leaf := dataset.spaces.disturbance:
+        lines["disturbance"] = f"vector {list(leaf.shape)}{_columns([leaf])}"
     return "\n".join(f"{name:<13}{value}" for name, value in lines.items())
 
 

@@ -58,10 +58,9 @@ def upgrade_run_config(content: Json, path: Path) -> tuple[Json, list[str]]:
 
 
 def upgrade_spaces(spaces: Json, version: int, path: Path) -> Json:
-    if _checked(version, path) >= 3:
-        return spaces
+    _checked(version, path)
     added: Json = {"rewarded": True, "signals": [], "mask_order": [], "bounds_from_data": False}
-    spaces = added | spaces
+    spaces = added | {"disturbances": 0} | spaces
     unset = {"elements": [], "categories": [], "pixel_range": [0, 255]}
     for part in ("observation", "action"):
         spaces[part] = [unset | leaf for leaf in spaces[part]]

@@ -125,6 +125,9 @@ class Spaces:
         mask_order: The action's leaves, by index, as its space lists them. Empty if by path.
         bounds_from_data: Whether the action's bounds were read off a dataset, and no environment
             has given them.
+        disturbances: How many of the last entries of a flat action are measured inputs that are
+            not ours to set. If any are, `action` is a dict of the real `action` and the vector
+            `disturbance`. That one's bounds are only the range of the data, so never clip to them.
     """
 
     observation: tuple[Leaf, ...]
@@ -135,6 +138,7 @@ class Spaces:
     signals: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     mask_order: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     bounds_from_data: bool = dataclasses.field(default=False, compare=False)
+    disturbances: int = 0
 
     def __post_init__(self) -> None:
         for name, prefix in (("observation", "obs"), ("action", "action")):
@@ -150,6 +154,24 @@ class Spaces:
     @property
     def action_size(self) -> int:
         return sum(leaf.size for leaf in self.action)
+
+    @property
+    def disturbance(self) -> Leaf | None:
+        """The vector of disturbances, with their columns' names as its `elements`."""
+        return self.action[-1] if self.disturbances else None
+
+    def controls(self) -> "Spaces":
+        """Without the disturbances: the action as users know it, and the start of a flat one."""
+        if not self.disturbances:
+            return self
+        action = tuple(dataclasses.replace(x, path=x.path[1:]) for x in self.action[:-1])
+        return dataclasses.replace(self, action=action, disturbances=0)
+
+    def with_disturbance(self, leaf: Leaf) -> "Spaces":
+        """The inverse of `controls`."""
+        action = [dataclasses.replace(x, path=("action", *x.path)) for x in self.action]
+        action.append(dataclasses.replace(leaf, path=("disturbance",)))  # It sorts last.
+        return dataclasses.replace(self, action=tuple(action), disturbances=leaf.size)
 
     @property
     def choices(self) -> tuple[int, ...]:
@@ -226,13 +248,14 @@ class Spaces:
         return np.concatenate(parts, axis=-1)
 
     def nest_action(self, action: Array) -> Any:
-        """The native action in float32 [..., A], always inside the declared space."""
+        """The native action in float32 [..., A], with all but disturbances inside their bounds."""
         edges = np.cumsum([leaf.size for leaf in self.action])[:-1]
         values = []
         for leaf, part in zip(self.action, np.split(action, edges, axis=-1), strict=True):
             whole = not np.issubdtype(leaf.dtype, np.floating)
-            inside = np.clip(np.rint(part) if whole else part, leaf.low, leaf.high)
-            values.append(inside.reshape(action.shape[:-1] + leaf.shape))
+            if leaf is not self.disturbance:
+                part = np.clip(np.rint(part) if whole else part, leaf.low, leaf.high)
+            values.append(part.reshape(action.shape[:-1] + leaf.shape))
         return _nest(self.action, values)
 
     def require_same(self, other: "Spaces", name: str, other_name: str) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from tfwm.datasets.frames import FrameColumn, is_large
 from tfwm.datasets.table import Table
 from tfwm.envs.gym_spaces import observation_leaf
 from tfwm.envs.options import EnvOptions
+
+_FLOATS = ("reward", "disturbance")  # Stored as such, whatever type they come in.
 
 log = logging.getLogger("tfwm")
 
@@ -41,6 +44,8 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
     infos = _observation_leaves(first.infos, first.observation_leaves)
     leaves = spaces.observations | {leaf.key("info"): leaf for leaf in infos}
     layout = {key: (leaf.shape, leaf.stored_dtype) for key, leaf in leaves.items()}
+    if first.disturbances is not None:
+        layout["disturbance"] = (math.prod(first.disturbances.shape[1:]),), "float32"
     writers = column_writers(spaces, pixels, **layout, unfinished=((), "bool"))
     # Large frames stay in their files. Their columns only say which frame each row has.
     cameras: dict[str, list[tuple[Any, Array]]] = {
@@ -60,6 +65,7 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
     }
     kept = {leaf: columns.pop(key) for leaf in infos if (key := leaf.key("info")) in columns}
     unfinished = columns.pop("unfinished")
+    disturbances = columns.pop("disturbance", None)
     if unused := [x.label for x in infos if not x.categories and x.path not in first.observations]:
         log.warning(
             "Leaving out %s in %s (not observations), unless a task, an agent or "
@@ -77,8 +83,20 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
     has_rewards = first.rewards is not None
     table = Table(format, spaces, columns, has_rewards, unfinished, infos=kept)
     if first.action_leaves:
-        return fit_actions(table, first.action_leaves, str(source), "its action space")
-    return mark_normalized(table) if first.normalized_actions else table
+        table = fit_actions(table, first.action_leaves, str(source), "its action space")
+    elif first.normalized_actions:
+        table = mark_normalized(table)
+    if first.disturbances is None:
+        return table
+    return _with_disturbances(table, disturbances, first.disturbances.elements)
+
+
+def _with_disturbances(table: Table, values: Array, names: tuple[str, ...]) -> Table:
+    """They follow the actions in one column, so that a world model sees them as further inputs."""
+    leaf = Leaf((), "vector", values.shape[1:], "float32", elements=names)
+    (leaf,) = with_bounds([leaf], *extremes(table.columns | {"action": values}))
+    table = table.with_columns(action=np.hstack([table.columns["action"], values]))
+    return dataclasses.replace(table, spaces=table.spaces.with_disturbance(leaf))
 
 
 def _observables(part: Episodes, leaves: dict[str, Leaf]) -> dict[str, tuple[Field, Field | None]]:
@@ -121,11 +139,12 @@ def _describe(part: Episodes, source: object) -> Spaces:
 
 def _require_like(first: Episodes, part: Episodes) -> None:
     def outline(episodes: Episodes) -> dict[tuple[str, FieldPath], Field]:
+        optional = {"reward": episodes.rewards, "disturbance": episodes.disturbances}
         return {
             **{("observation", path): field for path, field in episodes.observations.items()},
             **{("info", path): field for path, field in episodes.infos.items()},
             **{("action", path): field for path, field in episodes.actions.items()},
-            **({} if episodes.rewards is None else {("reward", ()): episodes.rewards}),
+            **{(role, ()): field for role, field in optional.items() if field is not None},
         }
 
     expected, found = outline(first), outline(part)
@@ -137,7 +156,7 @@ def _require_like(first: Episodes, part: Episodes) -> None:
         )
     for key, field in found.items():
         like = expected[key]
-        narrows = like.dtype.kind != "f" and field.dtype.kind == "f" and key[0] != "reward"
+        narrows = like.dtype.kind != "f" and field.dtype.kind == "f" and key[0] not in _FLOATS
         if field.shape[1:] != like.shape[1:] or narrows:
             raise UsageError(
                 f"{field} has rows of {field.dtype} {list(field.shape[1:])}, but {like} has "
@@ -148,6 +167,8 @@ def _require_like(first: Episodes, part: Episodes) -> None:
 def _write_steps(part: Episodes, spaces: Spaces, writers: dict[str, ColumnWriter]) -> None:
     """Adds N + E rows to the actions, the rewards and the flags."""
     _write_outcomes(part, [part.actions[leaf.path] for leaf in spaces.action], writers["action"])
+    if part.disturbances is not None:
+        _write_outcomes(part, [part.disturbances], writers["disturbance"])
     rewards = part.rewards
     if rewards is None:
         actions = first_field(part.actions)

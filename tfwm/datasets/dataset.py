@@ -51,6 +51,7 @@ class Dataset:
         timeouts: Any = None,
         next_observations: Any = None,
         action_space: Any = None,
+        disturbances: Any = None,
     ) -> "Dataset":
         """Copies N steps, in which `actions[t]` was taken at `observations[t]`.
 
@@ -63,6 +64,8 @@ class Dataset:
                 of either kind are an unfinished episode.
             next_observations: Like `observations`; it supplies each episode's final observation.
             action_space: A Gymnasium space. Without it, the actions' extremes are their bounds.
+            disturbances: [N, D], measured inputs that are not ours to set. Each row acts together
+                with the action beside it.
         """
         following = next_observations
         episodes = from_transitions(
@@ -75,6 +78,9 @@ class Dataset:
         )
         if action_space is not None:
             episodes = dataclasses.replace(episodes, action_leaves=action_leaves(action_space))
+        if disturbances is not None:
+            measured = arrays.field("disturbances", disturbances)
+            episodes = dataclasses.replace(episodes, disturbances=measured)
         return cls(assemble([episodes], "arrays", arrays.SOURCE))
 
     @property
@@ -129,17 +135,18 @@ class Dataset:
 
         Each is a dict of tensors [T, ...] with RLDS's names: `observation`, `action`, any `reward`,
         `is_first`, `is_last` and `is_terminal`. A step with `is_last` has only an observation.
+        Any disturbances are under `disturbance`.
         """
         return tf_data.write(self._table)
 
     def __repr__(self) -> str:
         score = f"mean return {self.mean_return:.6g}" if self.has_rewards else "no rewards"
-        observation, action = (
-            ", ".join(map(str, leaves)) for leaves in (self.spaces.observation, self.spaces.action)
-        )
+        spaces = self.spaces.controls()
+        observation, action = (", ".join(map(str, x)) for x in (spaces.observation, spaces.action))
+        measured = f", {self.spaces.disturbance}" if self.spaces.disturbances else ""
         return (
             f"<Dataset ({self.format}): {self.episodes:,} episodes, {self.steps:,} steps, {score}; "
-            f"observation ({observation}), action ({action})>"
+            f"observation ({observation}), action ({action}){measured}>"
         )
 
 
@@ -174,11 +181,13 @@ def split_in_time(dataset: Dataset, fraction: float) -> tuple[Dataset, Dataset |
 def relabel(dataset: Dataset, reward_reference: str) -> Dataset:
     """The same steps, with rewards from the user's function at `path.py:name`."""
     table = dataset._table
-    function = load_reward(reward_reference, table.spaces)
+    controls = table.spaces.controls()
+    function = load_reward(reward_reference, controls)
     reward = np.zeros_like(table.columns["reward"])
     places = table.locate(np.flatnonzero(~table.column("is_first")))
     for slab in slabs((len(places), table.spaces.row_bytes // 16)):
         rows = index_rows(table.columns, places[slab])
+        rows["action"] = rows["action"][:, : controls.action_size]
         reward[places[slab]] = [function(index_rows(rows, i)) for i in range(len(rows["reward"]))]
     return Dataset(dataclasses.replace(table.with_columns(reward=reward), has_rewards=True))
 
@@ -190,12 +199,20 @@ def conform(dataset: Dataset, spaces: Spaces, dataset_name: str, task_name: str)
     choices = all(leaf.kind == "discrete" for leaf in recorded)
     if choices and any(np.issubdtype(leaf.dtype, np.floating) for leaf in spaces.action):
         raise action_mismatch(recorded, spaces.action, dataset_name, task_name)
-    is_comparable = table.spaces.action_size == spaces.action_size and not table.normalized_actions
-    if spaces.bounds_from_data and is_comparable:  # Clipping to a guess would mislabel actions.
+    if table.spaces.disturbances != spaces.disturbances:
+        raise UsageError(
+            f"{dataset_name} has {table.spaces.disturbances} disturbance(s), but {task_name} has "
+            f"{spaces.disturbances}. Name the same columns as disturbance for both. An "
+            "environment has none, so learn from a log with disturbances without a task."
+        )
+    if table.spaces.action_size == spaces.action_size and not table.normalized_actions:
+        # Clipping to a guess would mislabel actions.
+        is_guess = ~spaces.is_choice & spaces.bounds_from_data
+        is_guess[spaces.controls().action_size :] = True
         (low, high), (lowest, highest) = bounds(spaces.action), bounds(recorded)
         widest = np.minimum(low, lowest), np.maximum(high, highest)
-        action = with_bounds(spaces.action, *np.where(spaces.is_choice, (low, high), widest))
-        spaces = dataclasses.replace(spaces, action=action)
+        action = with_bounds(spaces.action, *np.where(is_guess, widest, (low, high)))
+        spaces = dataclasses.replace(spaces, action=action) if is_guess.any() else spaces
     table = fit_actions(table, spaces.action, dataset_name, task_name)
     return Dataset(dataclasses.replace(table, spaces=spaces, infos={}))
 

@@ -39,6 +39,7 @@ class Episodes:
         normalized_actions: Whether actions are one-hot or in [-1, 1], whatever the task takes.
         infos: Like `observations`; see `Table.infos`.
         unfinished: [E] bool or one for all, whether the recording stopped in mid-episode.
+        disturbances: [N, D], measured inputs that act together with the action in the same row.
     """
 
     observations: Fields
@@ -53,11 +54,12 @@ class Episodes:
     normalized_actions: bool = False
     infos: Fields = dataclasses.field(default_factory=dict)
     unfinished: Array | bool = False
+    disturbances: Field | None = None
 
     def __post_init__(self) -> None:
         actions = first_field(self.actions)
         actions.require_rows(int(self.lengths.sum()), "the length of its episodes")
-        actions.require_beside(self.rewards, *self.actions.values())
+        actions.require_beside(self.rewards, self.disturbances, *self.actions.values())
         if not self.observations:
             raise UsageError(f"{actions.source} has no numeric observations.")
         if not len(actions) and not self.includes_final:

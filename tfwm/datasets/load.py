@@ -87,6 +87,7 @@ def load_dataset(
     *,
     observation: Names | Mapping[str, Names] | None = None,
     action: Names | Mapping[str, Names] | None = None,
+    disturbance: Names | None = None,
     reward: str | int | None = None,
     episode: Names | None = None,
     time: Names | None = None,
@@ -102,14 +103,17 @@ def load_dataset(
         observation: The readings, which become one vector in this order. A dict of such lists
             gives a dict of vectors. For another format, fields to observe besides its own.
         action: Likewise, what was done on the readings of the same row.
-        reward: What that action earned.
+        disturbance: What acts on the plant from this row to the next, and is measured but is not
+            ours to set, such as the weather.
+        reward: What the row's action earned.
         episode: A label that the rows of an episode share.
         time: Numbers or dates. A gap in them starts a new episode.
         options: What a log leaves open: `separator`, `decimal`, `header`, `skip_rows`, `encoding`,
             `sheet`, `time_format` and `missing`. A refusal names the one that is needed.
     """
-    columns = {"observation": observation, "action": action, "reward": reward}
-    tasks = load_tasks(path, arguments=columns | {"episode": episode, "time": time} | options)
+    columns = {"observation": observation, "action": action, "disturbance": disturbance}
+    columns |= {"reward": reward, "episode": episode, "time": time}
+    tasks = load_tasks(path, arguments=columns | options)
     if len(tasks) > 1:
         raise UsageError(
             f"{path} holds {len(tasks)} tasks. Choose one by its folder, such as episodes/task-0."

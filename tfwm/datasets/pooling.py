@@ -118,4 +118,5 @@ def _common_spaces(tables: Sequence[Table]) -> Spaces:
         max(limits) if all(limits) else None,
         max(repeats, default=None),
         bounds_from_data=first.bounds_from_data,
+        disturbances=first.disturbances,
     )

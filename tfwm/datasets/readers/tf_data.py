@@ -21,6 +21,7 @@ _SOURCE = "the tf.data.Dataset"
 _INFINITE = -1  # tf.data.INFINITE_CARDINALITY
 _ENDS = ("is_last", "is_terminal")
 _FLAGS = ("is_first", *_ENDS, "is_unfinished")
+_OPTIONAL = ("reward", "disturbance", *_FLAGS)
 
 log = logging.getLogger("tfwm")
 
@@ -39,8 +40,11 @@ def _episodes(dataset: Any, spaces: Spaces | None) -> Iterator[Episodes]:
         for episode in dataset:
             steps = _steps(episode)
             observations, actions = (arrays.tree(x, steps[x]) for x in ("observation", "action"))
-            fields = {x: arrays.field(x, steps[x]) for x in ("reward", *_FLAGS) if x in steps}
+            fields = {x: arrays.field(x, steps[x]) for x in _OPTIONAL if x in steps}
             rewards, count = fields.get("reward"), len(first_field(actions))
+            if (measured := fields.get("disturbance")) is not None:
+                names = spaces.disturbance.elements if spaces and spaces.disturbance else ()
+                measured = dataclasses.replace(measured, elements=names)
             terminated = ends_set(fields.get("is_terminal"))
             ended = terminated or ends_set(fields.get("is_last"))
             if any(x.flags()[:-1].any() for name, x in fields.items() if name in _ENDS):
@@ -48,6 +52,8 @@ def _episodes(dataset: Any, spaces: Spaces | None) -> Iterator[Episodes]:
             has_final = len(first_field(observations)) > count
             if ended and not has_final:  # The last step holds only the final observation.
                 actions = _but_last(actions)
+                if measured is not None:
+                    measured = measured.found(measured.read()[:-1])
                 if rewards is not None:
                     dropped += bool(rewards.scalars()[-1])
                     rewards = rewards.found(rewards.scalars()[:-1])
@@ -59,7 +65,8 @@ def _episodes(dataset: Any, spaces: Spaces | None) -> Iterator[Episodes]:
                 *one_episode(first_field(actions), terminated),
                 includes_final=ended or has_final,
                 observation_leaves=spaces.observation if spaces else (),
-                action_leaves=spaces.action if spaces else (),
+                action_leaves=spaces.controls().action if spaces else (),
+                disturbances=measured,
                 unfinished=not (ended or has_final) if unfinished is None else ends_set(unfinished),
             )
     if dropped:
@@ -85,7 +92,9 @@ def write(table: Table) -> Any:
             steps = _as_steps(spaces, {key: x[places] for key, x in columns.items()})
             yield {name: steps[name] for name in signature}
 
-    signature = {"observation": specs(spaces.observation), "action": specs(spaces.action)}
+    action = specs(spaces.action)
+    signature = {"observation": specs(spaces.observation)}
+    signature |= action if spaces.disturbances else {"action": action}
     signature |= {"reward": tf.TensorSpec([None])} if table.has_rewards else {}
     signature |= dict.fromkeys(_FLAGS, tf.TensorSpec([None], tf.bool))
     dataset = tf.data.Dataset.from_generator(episodes, output_signature=signature)
@@ -99,7 +108,8 @@ def _as_steps(spaces: Spaces, rows: Rows) -> dict[str, Any]:
     rows |= {key: np.roll(rows[key], -1, 0) for key in ("action", "reward")}
     rows = {key: x[~rows["is_padding"]] for key, x in rows.items()}
     action = spaces.nest_action(rows["action"])
-    return rows | {"observation": spaces.nest_observation(rows), "action": action}
+    inputs = action if spaces.disturbances else {"action": action}
+    return rows | {"observation": spaces.nest_observation(rows)} | inputs
 
 
 def _steps(episode: Any) -> Mapping[str, Any]:

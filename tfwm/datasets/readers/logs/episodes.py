@@ -150,9 +150,13 @@ def _join(recording: Recording, order: Array, is_end: Array, columns: Columns) -
             fields[path] = Field(source, ", ".join(names), joined, elements)
         return fields
 
-    rewards = vectors({(): columns.reward})[()] if columns.reward else None
+    rewards, measured = (
+        vectors({(): names})[()] if names else None
+        for names in (columns.reward, columns.disturbance)
+    )
     never = np.zeros(len(lengths), bool)
-    return Episodes(vectors(columns.observation), vectors(columns.action), rewards, lengths, never)
+    observations, actions = vectors(columns.observation), vectors(columns.action)
+    return Episodes(observations, actions, rewards, lengths, never, disturbances=measured)
 
 
 def _elements(name: str, values: Array) -> list[str]:

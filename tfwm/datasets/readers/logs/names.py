@@ -14,7 +14,7 @@ from tfwm.datasets.readers.logs.options import OPTIONS
 Names: TypeAlias = str | int | Sequence[str | int]
 Groups: TypeAlias = dict[FieldPath, tuple[str, ...]]
 
-ROLES = ("observation", "action", "reward", "episode", "time")
+ROLES = ("observation", "action", "disturbance", "reward", "episode", "time")
 KEYS = (*ROLES, *OPTIONS)
 EXAMPLE = (
     "--dataset_args.observation NAME... --dataset_args.action NAME..., or in Python "
@@ -29,6 +29,7 @@ class Columns:
 
     observation: Groups = dataclasses.field(default_factory=dict)
     action: Groups = dataclasses.field(default_factory=dict)
+    disturbance: tuple[str, ...] = ()
     reward: tuple[str, ...] = ()
     episode: tuple[str, ...] = ()
     time: tuple[str, ...] = ()
@@ -41,7 +42,7 @@ class Columns:
         columns = cls(
             _groups("observation", arguments.get("observation")),
             _groups("action", arguments.get("action")),
-            *(_names(role, arguments.get(role)) for role in ("reward", "episode", "time")),
+            *(_names(role, arguments.get(role)) for role in ROLES[2:]),
         )
         if len(columns.reward) > 1:
             raise UsageError(f"reward names {len(columns.reward)} columns. Name one.")
@@ -50,6 +51,12 @@ class Columns:
                 f"'{name}' is named as an observation and as an action, so the agent would see "
                 "each action before taking it. Name it once."
             )
+        for role in ("observation", "action"):
+            for name in set(columns.disturbance) & set(_members(getattr(columns, role))):
+                raise UsageError(
+                    f"'{name}' is named as an {role} and as a disturbance. Name it once: as a "
+                    "disturbance if it acts on the plant, and the actions do not change it."
+                )
         return columns
 
     def to_arguments(self) -> dict[str, Any]:
@@ -63,7 +70,7 @@ class Columns:
     @property
     def quantities(self) -> list[str]:
         """Those that must hold numbers."""
-        groups = (_members(self.observation), _members(self.action), self.reward)
+        groups = (_members(self.observation), _members(self.action), self.disturbance, self.reward)
         return list(dict.fromkeys(name for group in groups for name in group))
 
     @property
