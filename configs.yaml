@@ -193,6 +193,9 @@ defaults:
     objective: ""           # path.py:name of f(observation, action, context), maximised in place of the reward
     constraint: ""          # likewise, kept at or below zero
     context: []             # the numbers that they get wherever no context is passed
+    preview: false          # an export's context has a row for each step of the plan
+    move_cost: []           # weight of each action entry's squared change, in its own units; one number is for all
+    max_move: []            # the most that each may change in a step, likewise; none is no limit
     guide: actor_critic     # proposes plans and values their ends; or path.py:Name
     horizon: 12             # decisions in a plan
     iterations: 2           # two more with 20 or more action entries
@@ -206,6 +209,10 @@ defaults:
     min_std: 0.05
     max_std: 0.5            # the spread that a search starts with
     correlation: 0          # of a plan's noise from one step to the next
+    # The keys from here on need a model that knows its limits.
+    caution: 0.1            # weight of a penalty on moving further out of the training data
+    offset_rate: 0.05       # share of each one-step error that is taken for a lasting load; 0 is off
+    gauss_newton: true      # with an objective, refine the last plan in the linearised model
 
   tdmpc2:
     encoder_units: 256

@@ -1,10 +1,10 @@
 """Config keys as flags: `--key value`, `--key=value`, dashes or underscores, dotted if nested."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_origin
 
 from tfwm.config.keys import key_types
-from tfwm.config.values import Arguments, Names, Numbers
+from tfwm.config.values import Arguments
 from tfwm.config.yaml_files import parse, plain
 from tfwm.core.errors import UsageError
 
@@ -33,7 +33,7 @@ def parse_flags(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
 def _value(key: str, values: list[str]) -> Any:
     hint = key_types().get(key)
-    if hint in (Names, Numbers):
+    if get_origin(hint) is tuple:
         return values
     if hint not in (None, Arguments) and len(values) > 1:
         raise UsageError(f"--{key} takes one value, but was given: {' '.join(values)}.")

@@ -35,6 +35,9 @@ _PLANNER_FLAGS: dict[str, Any] = {
     },
     "mppi.constraint": {"metavar": "FILE:NAME", "help": "plan to keep it at or below zero"},
     "mppi.context": {"metavar": "X", "nargs": "+", "help": "the numbers that they get as context"},
+    "mppi.preview": {"nargs": "?", "const": True, "help": "export a context for each planned step"},
+    "mppi.move_cost": {"metavar": "X", "nargs": "+", "help": "weights of squared action changes"},
+    "mppi.max_move": {"metavar": "X", "nargs": "+", "help": "limits on each action entry's change"},
 }
 _TRUST_HELP = "run whatever code it names, also if that was edited since"
 _SWEEP_HELP = """\

@@ -195,6 +195,9 @@ class MPPIConfig:
     objective: str
     constraint: str
     context: Numbers
+    preview: bool
+    move_cost: tuple[Scale, ...]
+    max_move: tuple[Literal["none"] | Positive, ...]
     guide: str
     horizon: Length
     iterations: Length
@@ -208,6 +211,9 @@ class MPPIConfig:
     min_std: Scale
     max_std: Positive
     correlation: Fraction
+    caution: Scale
+    offset_rate: Fraction
+    gauss_newton: bool
 
     def __post_init__(self) -> None:
         for key in ("elites", "guided"):

@@ -218,6 +218,12 @@ _ADDED_IN_3: Json = {
     "world_model.heads": [],
     "world_model.head_args": {},
     "world_model.scales": {},
+    "mppi.preview": False,
+    "mppi.move_cost": [],
+    "mppi.max_move": [],
+    "mppi.caution": 0,
+    "mppi.offset_rate": 0,
+    "mppi.gauss_newton": False,
 }
 _ADDED_IN_2: Json = {
     "dataset_args": {},
