@@ -406,7 +406,7 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(tmp_path):
 def test_a_dataframe_reads_like_its_file_and_is_left_as_it_was(tmp_path):
     expected = load(tmp_path)._table.columns
     frame = pd.read_csv(tmp_path / "log.csv")
-    frame.index = pd.to_datetime([0, 1, 2, 7, 8, 9], unit="s")
+    frame.index = pd.Index([0, 1, 2, 7, 8, 9])
     before = frame.copy()
     for kind in (
         frame,

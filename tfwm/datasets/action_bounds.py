@@ -47,7 +47,8 @@ def plausible_extremes(columns: Rows, source: object) -> tuple[Array, Array]:
     log.warning(
         "%s has outliers among its actions, such as %g in element %d at step %d of episode %d, "
         "where the rest lie in [%g, %g]. The action bounds leave them out, and training clips "
-        "them. If they are real, give a task or an action_space with the true bounds.",
+        "them. If they are real, give the true bounds: as action_bounds for a log, or else "
+        "with a task or an action_space.",
         source,
         absurd,
         index,

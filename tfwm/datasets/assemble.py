@@ -76,9 +76,15 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
 
     if columns["is_first"].all():
         raise UsageError(f"{source} holds no steps.")
-    low, high = extremes(columns) if first.action_leaves else plausible_extremes(columns, source)
+    is_known = bool(first.action_leaves) or len(first.action_bounds) == spaces.action_size
+    low, high = extremes(columns) if is_known else plausible_extremes(columns, source)
+    for index, name in enumerate(name for leaf in spaces.action for name in leaf.elements):
+        low[index], high[index] = first.action_bounds.get(name, (low[index], high[index]))
     spaces = dataclasses.replace(
-        spaces, action=with_bounds(spaces.action, low, high), episode_length=_limit(columns)
+        spaces,
+        action=with_bounds(spaces.action, low, high),
+        episode_length=_limit(columns),
+        bounds_from_data=not is_known,
     )
     has_rewards = first.rewards is not None
     table = Table(format, spaces, columns, has_rewards, unfinished, infos=kept)

@@ -39,7 +39,7 @@ class Dataset:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._file: tuple[str, dict[str, Any]] | None = None  # Its path and `dataset_args`.
+        self._file: tuple[str | list[str], dict[str, Any]] | None = None  # With `dataset_args`.
 
     @classmethod
     def from_arrays(

@@ -40,6 +40,7 @@ class Episodes:
         infos: Like `observations`; see `Table.infos`.
         unfinished: [E] bool or one for all, whether the recording stopped in mid-episode.
         disturbances: [N, D], measured inputs that act together with the action in the same row.
+        action_bounds: The true range of any elements of the action, by their names.
     """
 
     observations: Fields
@@ -55,6 +56,7 @@ class Episodes:
     infos: Fields = dataclasses.field(default_factory=dict)
     unfinished: Array | bool = False
     disturbances: Field | None = None
+    action_bounds: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         actions = first_field(self.actions)

@@ -3,7 +3,7 @@
 import logging
 import os
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -83,7 +83,7 @@ log = logging.getLogger("tfwm")
 
 
 def load_dataset(
-    path: "str | os.PathLike[str] | pandas.DataFrame | tf.data.Dataset",
+    path: "str | os.PathLike[str] | pandas.DataFrame | tf.data.Dataset | list[Any]",
     *,
     observation: Names | Mapping[str, Names] | None = None,
     action: Names | Mapping[str, Names] | None = None,
@@ -91,13 +91,16 @@ def load_dataset(
     reward: str | int | None = None,
     episode: Names | None = None,
     time: Names | None = None,
+    action_bounds: Mapping[Any, Sequence[float]] | Sequence[float] | None = None,
+    period: float | None = None,
+    episodes: Iterable[str | int] | None = None,
     **options: Any,
 ) -> Dataset:
     """Reads a file or folder of recorded episodes, the replay of a run, or data in memory.
 
     That is a pandas DataFrame, or a `tf.data.Dataset` of episodes like `Dataset.as_tf_dataset`'s.
-    The keywords name the columns of a log: text, a workbook, Parquet, a folder of them, or the
-    DataFrame. Numbers count the columns from 0.
+    The keywords name the columns of a log: text, a workbook, Parquet, the DataFrame, or a folder
+    or list of them. Numbers count the columns from 0.
 
     Args:
         observation: The readings, which become one vector in this order. A dict of such lists
@@ -107,12 +110,18 @@ def load_dataset(
             ours to set, such as the weather.
         reward: What the row's action earned.
         episode: A label that the rows of an episode share.
-        time: Numbers or dates. A gap in them starts a new episode.
+        time: Numbers or dates. A gap in them starts a new episode. By default, a DataFrame's
+            `DatetimeIndex`.
+        action_bounds: The actuators' true range, as `{column: [low, high]}`.
+        period: The seconds to resample to. Files that have different columns are then joined by
+            time. Readings are interpolated, and actions and disturbances averaged over each step.
+        episodes: Those to keep: labels of the `episode` column, or else numbers from 0.
         options: What a log leaves open: `separator`, `decimal`, `header`, `skip_rows`, `encoding`,
             `sheet`, `time_format` and `missing`. A refusal names the one that is needed.
     """
     columns = {"observation": observation, "action": action, "disturbance": disturbance}
     columns |= {"reward": reward, "episode": episode, "time": time}
+    options |= {"action_bounds": action_bounds, "period": period, "episodes": episodes}
     tasks = load_tasks(path, arguments=columns | options)
     if len(tasks) > 1:
         raise UsageError(
@@ -122,7 +131,7 @@ def load_dataset(
 
 
 def load_tasks(
-    path: "str | os.PathLike[str] | pandas.DataFrame | tf.data.Dataset",
+    path: "str | os.PathLike[str] | pandas.DataFrame | tf.data.Dataset | list[Any]",
     pixels: bool = True,
     arguments: Mapping[str, Any] | None = None,
 ) -> list[Dataset]:
@@ -137,25 +146,57 @@ def load_tasks(
     if hasattr(path, "element_spec"):
         if columns.names:
             raise UsageError("A tf.data.Dataset has no columns to name. Choose fields with map().")
-        return [Dataset(tf_data.read(path))]
-    if not isinstance(path, str | os.PathLike):
-        episodes = logs.read_frame(path, columns, options)
+        return [_chosen(Dataset(tf_data.read(path)), options)]
+    sources: Sequence[Any] = path if isinstance(path, list | tuple) and path else [path]
+    if not all(isinstance(source, str | os.PathLike) for source in sources):
+        episodes = logs.read_frames(sources, columns, options)
         return [Dataset(assemble(episodes, "dataframe", "the DataFrame"))]
-    tasks = _read(path, columns, options, pixels)
+    places = [str(Path(source).expanduser().absolute()) for source in sources]
+    if len(sources) == 1:
+        tasks = _read(sources[0], columns, options, pixels)
+    else:
+        tasks = [_read_logs(sources, columns, options)]
     stored = columns.to_arguments() | options.to_arguments()
     for dataset in tasks:
-        dataset._file = str(Path(path).expanduser().absolute()), stored
+        dataset._file = places if places[1:] else places[0], stored
     return tasks
+
+
+def _read_logs(paths: Sequence[Any], columns: Columns, options: Options) -> Dataset:
+    source, files = " and ".join(map(str, paths)), []
+    with reading(source):
+        for path in paths:
+            if not (found := _log_files(_existing(path), columns)):
+                raise UsageError(f"{path} is not a log, and only logs can be read as a list.")
+            files += found
+        episodes = logs.read(files, columns, options)
+        return Dataset(assemble(episodes, logs.format_of(files[0]), source))
+
+
+def _existing(path: str | os.PathLike[str]) -> Path:
+    require_target(source := Path(path).expanduser())
+    if not os.fspath(path) or not (source.is_file() or source.is_dir()):
+        raise UsageError(f"There is no dataset at '{path}': no such file or folder.")
+    return source
+
+
+def _chosen(dataset: Dataset, options: Options) -> Dataset:
+    """Applies the options to data that is not a log."""
+    if options.period:
+        raise UsageError(
+            f"Only a log can be resampled, not {dataset.format} data. Leave out period."
+        )
+    if not options.episodes:
+        return dataset
+    numbers = dataset._table.column("is_first").cumsum() - 1
+    return Dataset(dataset._table.subset(options.chosen_among(dataset.episodes)[numbers]))
 
 
 def _read(
     path: str | os.PathLike[str], columns: Columns, options: Options, pixels: bool
 ) -> list[Dataset]:
-    source = Path(path).expanduser()
-    with reading(source):
-        require_target(source)
-        if not os.fspath(path) or not (source.is_file() or source.is_dir()):
-            raise UsageError(f"There is no dataset at '{path}': no such file or folder.")
+    with reading(Path(path).expanduser()):
+        source = _existing(path)
         if files := _log_files(source, columns):
             episodes = logs.read(files, columns, options)
             return [Dataset(assemble(episodes, logs.format_of(files[0]), source))]
@@ -167,6 +208,7 @@ def _read(
                 warn_of_outward_links(source)
             format = reader.__name__.rpartition(".")[2]
             datasets = [Dataset(assemble(reader.read(source), format, source, pixels))]
+    datasets = [_chosen(dataset, options) for dataset in datasets]
     if columns.observation and not columns.action:
         return [observe(dataset, columns.quantities) for dataset in datasets]
     if columns.names:

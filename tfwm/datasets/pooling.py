@@ -117,6 +117,6 @@ def _common_spaces(tables: Sequence[Table]) -> Spaces:
         with_bounds(first.action, low, high),
         max(limits) if all(limits) else None,
         max(repeats, default=None),
-        bounds_from_data=first.bounds_from_data,
+        bounds_from_data=any(table.spaces.bounds_from_data for table in tables),
         disturbances=first.disturbances,
     )

@@ -37,7 +37,8 @@ class Provenance:
     Attributes:
         data: A `fingerprint` of each dataset.
         version: Of the tfwm that read the datasets.
-        files: The absolute path and the `dataset_args` of each, if all came from files.
+        files: The absolute path and the `dataset_args` of each, if all came from files. Logs that
+            were read as one dataset have a list of paths.
         is_split: Whether a part of them was held out.
         environments: Tells apart the tasks that were given as objects, and so have no name.
     """
@@ -45,7 +46,7 @@ class Provenance:
     code: Code = dataclasses.field(default_factory=dict)
     data: list[str] = dataclasses.field(default_factory=list)
     version: str = __version__
-    files: list[tuple[str, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    files: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
     is_split: bool = False
     environments: list[str] = dataclasses.field(default_factory=list)
 
@@ -115,7 +116,8 @@ def require_same_data(run: Path, stored: Provenance, data: Sequence[str]) -> Non
 def recorded_data(stored: Provenance, config: Config) -> list[Dataset]:
     """What a run learned from: where it was, or else by its name from here. Empty if it changed."""
     for files in (stored.files, [(path, config.dataset_args) for path in config.dataset]):
-        if files and all(Path(path).expanduser().exists() for path, _ in files):
+        paths = [x for path, _ in files for x in ([path] if isinstance(path, str) else path)]
+        if files and all(Path(path).expanduser().exists() for path in paths):
             data = [x for path, columns in files for x in load_tasks(path, arguments=columns)]
             return data if stored.data in ([], list(map(fingerprint, data))) else []
     return []

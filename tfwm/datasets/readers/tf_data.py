@@ -31,7 +31,9 @@ def read(dataset: Any) -> Table:
         raise UsageError(f"{_SOURCE} never ends. Leave out repeat(), or add take().")
     spaces, normalized = getattr(dataset, "_tfwm", (None, False))
     table = assemble(_episodes(dataset, spaces), "tf.data", _SOURCE)
-    return dataclasses.replace(table, normalized_actions=normalized)
+    is_guess = (spaces or table.spaces).bounds_from_data
+    spaces = dataclasses.replace(table.spaces, bounds_from_data=is_guess)
+    return dataclasses.replace(table, spaces=spaces, normalized_actions=normalized)
 
 
 def _episodes(dataset: Any, spaces: Spaces | None) -> Iterator[Episodes]:

@@ -3,8 +3,9 @@
 Only `names` and `options` may be imported before pandas is known to be installed.
 """
 
+import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,23 +49,31 @@ def format_of(path: Path) -> str:
     return "parquet" if is_parquet else "xlsx" if path.suffix.lower() in WORKBOOKS else "csv"
 
 
-def read(files: list[Path], columns: Columns, options: Options) -> Iterator[Episodes]:
+def read(files: Sequence[Path], columns: Columns, options: Options) -> Iterator[Episodes]:
     for module in ("pandas", "pyarrow"):
         import_extra(module, "datasets", f"Reading {files[0]}")
     from tfwm.datasets.readers.logs import episodes, tables, text
 
+    columns = dataclasses.replace(columns, files=len(files), are_joined=bool(options.period))
     readers = {"csv": text.read_csv, "xlsx": text.read_workbook, "parquet": tables.read_parquet}
     each = (readers[format_of(path)](path, columns, options) for path in files)
     return episodes.from_tables(each, columns, options)
 
 
-def read_frame(frame: Any, columns: Columns, options: Options) -> Iterator[Episodes]:
-    if not any(kind.__name__ == "DataFrame" for kind in type(frame).__mro__):
-        raise UsageError(
-            f"load_dataset takes a path or a pandas DataFrame, not a {type(frame).__name__}. "
-            "Pass arrays to tfwm.Dataset.from_arrays."
-        )
+def read_frames(frames: Sequence[Any], columns: Columns, options: Options) -> Iterator[Episodes]:
+    for frame in frames:
+        if not any(kind.__name__ == "DataFrame" for kind in type(frame).__mro__):
+            raise UsageError(
+                f"load_dataset takes a path or a pandas DataFrame, not a {type(frame).__name__}. "
+                "A list must be all paths or all DataFrames. Pass arrays to "
+                "tfwm.Dataset.from_arrays."
+            )
     import_extra("pyarrow", "datasets", "Reading a DataFrame")
     from tfwm.datasets.readers.logs import episodes, tables
 
-    return episodes.from_tables([tables.from_frame(frame, columns)], columns, options)
+    columns = dataclasses.replace(columns, files=len(frames), are_joined=bool(options.period))
+    names = [f"DataFrame {i}" for i in range(len(frames))] if frames[1:] else ["the DataFrame"]
+    each = [tables.from_frame(x, name, columns) for x, name in zip(frames, names, strict=True)]
+    if not columns.time and all(map(tables.is_timed, frames)):
+        columns = dataclasses.replace(columns, time=(tables.INDEX,))
+    return episodes.from_tables(each, columns, options)

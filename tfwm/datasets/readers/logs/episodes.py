@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,44 +13,48 @@ from tfwm.core.rows import Array
 from tfwm.datasets.boundaries import last_rows, lengths_between
 from tfwm.datasets.episodes import Episodes
 from tfwm.datasets.fields import Field, Fields
-from tfwm.datasets.readers.logs.names import Columns, Groups
-from tfwm.datasets.readers.logs.numbers import decimal_mark, read_quantity
+from tfwm.datasets.readers.logs.names import LISTED, Columns, Groups
 from tfwm.datasets.readers.logs.options import Options
+from tfwm.datasets.readers.logs.recording import Recording, parse, plain_labels, read_labels
+from tfwm.datasets.readers.logs.resampling import resample
 from tfwm.datasets.readers.logs.steps import find_gaps
-from tfwm.datasets.readers.logs.tables import LogTable, as_text
-from tfwm.datasets.readers.logs.times import read_times
+from tfwm.datasets.readers.logs.tables import LogTable
 
 SAME_RATE = 1.2  # The greatest ratio between the periods of logs that are pooled.
 
 log = logging.getLogger("tfwm")
 
 
-@dataclasses.dataclass(frozen=True)
-class Recording:
-    """A log as numbers, whatever it was written as, in the order of its N rows.
-
-    Attributes:
-        rows: [N], their numbers in the source.
-        values: [N] or [N, D] float32 for each named quantity. NaN is a lost reading.
-        labels: [N], a number for each label in the episode column.
-        times: [N] float64, if a column holds them.
-    """
-
-    source: object
-    rows: Array
-    values: dict[str, Array]
-    labels: Array
-    times: Array | None
-
-
 def from_tables(
     tables: Iterable[LogTable], columns: Columns, options: Options
 ) -> Iterator[Episodes]:
-    periods: dict[float, object] = {}
+    if options.period and not columns.time:
+        raise UsageError("period needs to know when each row was logged. Name that column as time.")
+    if options.episodes and columns.episode:
+        tables = _with_labels(tables, columns, options.episodes)
+    recordings = _recordings(tables, columns, options)
+    if options.period:
+        recorded = list(recordings)
+        for recording in recorded:
+            _require_one_machine(recording, recording.in_sequence(), columns)
+        recordings = iter([resample(recorded, columns, options.period)])
+    parts = _episodes(recordings, columns)
+    return _with_numbers(parts, options) if options.episodes and not columns.episode else parts
+
+
+def _recordings(
+    tables: Iterable[LogTable], columns: Columns, options: Options
+) -> Iterator[Recording]:
     for table in tables:
-        recording = _parse(table, columns, options)
+        recording = parse(table, columns, options)
         del table  # Its text takes several times the memory of the numbers.
         pyarrow.default_memory_pool().release_unused()
+        yield recording
+
+
+def _episodes(recordings: Iterable[Recording], columns: Columns) -> Iterator[Episodes]:
+    periods: dict[float, object] = {}
+    for recording in recordings:
         order, is_end, period = _arrange(recording, " ".join(columns.time))
         if period:
             _require_one_machine(recording, order, columns)
@@ -59,7 +63,7 @@ def from_tables(
             if high > SAME_RATE * low:
                 raise UsageError(
                     f"{periods[low]} has steps of {low:.3g}, but {periods[high]} of {high:.3g}. "
-                    "Each row counts as an equal step, so resample them to one rate."
+                    "Each row counts as an equal step, so give the period to resample them to."
                 )
         yield _join(recording, order, is_end, columns)
     if periods:
@@ -70,24 +74,47 @@ def from_tables(
         )
 
 
-def _parse(table: LogTable, columns: Columns, options: Options) -> Recording:
-    decimal = options.decimal or decimal_mark(table, [*columns.quantities, *columns.time])
-    values = {name: read_quantity(table, name, decimal, options) for name in columns.quantities}
-    times = read_times(table, columns.time, decimal, options) if columns.time else None
-    labels = _labels(table, columns.episode)
-    return Recording(table.source, table.cells.index.to_numpy(), values, labels, times)
+def _with_labels(
+    tables: Iterable[LogTable], columns: Columns, labels: Sequence[str]
+) -> Iterator[LogTable]:
+    """Only the rows that have these labels. The others' cells may hold anything."""
+    wanted, seen = plain_labels(pd.Index(labels)), dict[str, None]()
+    for table in tables:
+        numbers, names = read_labels(table, columns)
+        seen |= dict.fromkeys(names)
+        if not names:  # It is joined to every episode.
+            yield table
+        elif (is_kept := pd.Index(names).isin(wanted)[numbers]).any():
+            yield dataclasses.replace(table, cells=table.cells[is_kept])
+        del table
+    for label in wanted.difference(seen):
+        raise UsageError(
+            f"episodes has '{label}', which is not a label in '{' '.join(columns.episode)}'. The "
+            f"labels are {', '.join(list(seen)[:LISTED])}{', ...' if len(seen) > LISTED else '.'}"
+        )
 
 
-def _labels(table: LogTable, names: tuple[str, ...]) -> Array:
-    """[N], a number for each label in order of appearance. People type one in several ways."""
-    labels = np.zeros(len(table.cells), int)
-    for name in names:
-        cells = as_text(table.cells[name])
-        table.refuse(cells, cells == "", "is not a label", "Give each row its episode's.")
-        places, spellings = pd.factorize(cells)
-        kinds, _ = pd.factorize(spellings.str.normalize("NFKC").str.casefold().str.rstrip("."))
-        labels, _ = pd.factorize(labels * len(spellings) + kinds[places])
-    return labels
+def _with_numbers(parts: Iterable[Episodes], options: Options) -> Iterator[Episodes]:
+    """Only the episodes that are chosen by number, so that the others set no bounds."""
+    every = list(parts)
+    counts = [len(part.lengths) for part in every]
+    chosen = np.split(options.chosen_among(sum(counts)), np.cumsum(counts)[:-1])
+    return (_only(part, keep) for part, keep in zip(every, chosen, strict=True) if keep.any())
+
+
+def _only(part: Episodes, keep: Array) -> Episodes:
+    def kept(field: Field) -> Field:
+        return field.found(field.array[keep.repeat(part.lengths)])
+
+    return dataclasses.replace(
+        part,
+        observations={path: kept(field) for path, field in part.observations.items()},
+        actions={path: kept(field) for path, field in part.actions.items()},
+        rewards=part.rewards and kept(part.rewards),
+        disturbances=part.disturbances and kept(part.disturbances),
+        lengths=part.lengths[keep],
+        terminated=part.terminated[keep],
+    )
 
 
 def _arrange(recording: Recording, time: str) -> tuple[Array, Array, float | None]:
@@ -95,10 +122,7 @@ def _arrange(recording: Recording, time: str) -> tuple[Array, Array, float | Non
     labels, times = recording.labels, recording.times
     if times is None:
         return np.arange(len(labels)), np.diff(labels) != 0, None
-    order = np.argsort(labels, kind="stable")  # Several machines may take turns in one log.
-    steps = np.diff(times[order])[np.diff(labels[order]) == 0]
-    if (steps < 0).sum() > (steps > 0).sum():  # Newest first.
-        order = order[::-1]
+    order = recording.in_sequence()
     is_end = np.diff(labels[order]) != 0
     if is_end.all():
         return order, is_end, None
@@ -113,7 +137,7 @@ def _require_one_machine(recording: Recording, order: Array, columns: Columns) -
     turns = round(len(order) / (1 + np.count_nonzero(np.diff(recording.times[order]))))
     if turns < 2 or len(order) < 4 * turns:
         return
-    for name in (name for names in columns.observation.values() for name in names):
+    for name in (name for name in columns.readings if name in recording.values):
         values = recording.values[name][order].astype(float)
         near, far = (np.nansum(np.abs(values[lag:] - values[:-lag])) for lag in (1, turns))
         if far < near / 2:
@@ -156,7 +180,14 @@ def _join(recording: Recording, order: Array, is_end: Array, columns: Columns) -
     )
     never = np.zeros(len(lengths), bool)
     observations, actions = vectors(columns.observation), vectors(columns.action)
-    return Episodes(observations, actions, rewards, lengths, never, disturbances=measured)
+    ranges = {
+        element: ends
+        for name, ends in columns.action_bounds.items()
+        for element in _elements(name, values[name])
+    }
+    return Episodes(
+        observations, actions, rewards, lengths, never, disturbances=measured, action_bounds=ranges
+    )
 
 
 def _elements(name: str, values: Array) -> list[str]:

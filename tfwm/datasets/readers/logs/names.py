@@ -15,17 +15,24 @@ Names: TypeAlias = str | int | Sequence[str | int]
 Groups: TypeAlias = dict[FieldPath, tuple[str, ...]]
 
 ROLES = ("observation", "action", "disturbance", "reward", "episode", "time")
-KEYS = (*ROLES, *OPTIONS)
+KEYS = (*ROLES, "action_bounds", *OPTIONS)
 EXAMPLE = (
     "--dataset_args.observation NAME... --dataset_args.action NAME..., or in Python "
     "load_dataset(path, observation=[...], action=[...])"
 )
 LISTED = 40
+LARGEST = 1e38  # It fits a float32.
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """What each column is to an agent. A group of columns is one vector, in the order given."""
+    """What each column is to an agent. A group of columns is one vector, in the order given.
+
+    Attributes:
+        action_bounds: The true range of those action columns for which it is known.
+        files: How many are read together.
+        are_joined: Whether those are joined by time, so that each may have only some columns.
+    """
 
     observation: Groups = dataclasses.field(default_factory=dict)
     action: Groups = dataclasses.field(default_factory=dict)
@@ -33,16 +40,20 @@ class Columns:
     reward: tuple[str, ...] = ()
     episode: tuple[str, ...] = ()
     time: tuple[str, ...] = ()
+    action_bounds: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    files: int = 1
+    are_joined: bool = False
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Columns":
         for key in arguments:
             if key not in KEYS:
                 raise UsageError(f"dataset_args has no key '{key}'. {suggest(key, KEYS)}")
+        names: dict[str, Any] = {role: _names(role, arguments.get(role)) for role in ROLES[2:]}
         columns = cls(
             _groups("observation", arguments.get("observation")),
             _groups("action", arguments.get("action")),
-            *(_names(role, arguments.get(role)) for role in ROLES[2:]),
+            **names,
         )
         if len(columns.reward) > 1:
             raise UsageError(f"reward names {len(columns.reward)} columns. Name one.")
@@ -57,7 +68,8 @@ class Columns:
                     f"'{name}' is named as an {role} and as a disturbance. Name it once: as a "
                     "disturbance if it acts on the plant, and the actions do not change it."
                 )
-        return columns
+        ranges = _ranges(arguments.get("action_bounds"), _members(columns.action))
+        return dataclasses.replace(columns, action_bounds=ranges)
 
     def to_arguments(self) -> dict[str, Any]:
         def plain(names: Groups | tuple[str, ...]) -> Any:
@@ -65,7 +77,13 @@ class Columns:
                 return list(names)
             return plain(names[()]) if () in names else {k[0]: list(v) for k, v in names.items()}
 
-        return {role: plain(getattr(self, role)) for role in ROLES if getattr(self, role)}
+        given = {role: plain(getattr(self, role)) for role in ROLES if getattr(self, role)}
+        ranges = {name: list(ends) for name, ends in self.action_bounds.items()}
+        return given | ({"action_bounds": ranges} if ranges else {})
+
+    @property
+    def readings(self) -> list[str]:
+        return _members(self.observation)
 
     @property
     def quantities(self) -> list[str]:
@@ -105,19 +123,54 @@ class Columns:
         for name in self.names:
             found = [i for i, other in enumerate(header) if other == _trimmed(name)]
             found = found or [i for i, x in enumerate(header) if _loosely(x) == _loosely(name)]
+            if not found and self.are_joined and self.files > 1:
+                continue
             if not found:
-                raise UsageError(f"{source} has no column '{name}'. {listed}")
+                fix = " To join files by time, give a period." if self.files > 1 else ""
+                raise UsageError(f"{source} has no column '{name}'. {listed}{fix}")
             if len(found) > 1:
                 raise UsageError(f"{source} has {len(found)} columns '{name}'. Rename all but one.")
             for other in (other for other, place in places.items() if place == found[0]):
                 raise UsageError(f"'{other}' and '{name}' are one column in {source}. {listed}")
             places[name] = found[0]
+        for names in (self.quantities, self.time):
+            if names and not places.keys() & names:
+                raise UsageError(
+                    f"{source} has no column {' or '.join(map(repr, names))}. {listed}"
+                )
         return places
 
 
 def _groups(role: str, value: Any) -> Groups:
     named = {(str(k),): v for k, v in value.items()} if isinstance(value, Mapping) else {(): value}
     return {path: names for path, each in named.items() if (names := _names(role, each))}
+
+
+def _ranges(value: Any, actions: list[str]) -> dict[str, tuple[float, float]]:
+    """One pair serves for every action."""
+    if value is None:
+        return {}
+    if not actions:
+        raise UsageError("action_bounds is for the action columns of a log. Name those as action.")
+    ranges, known = {}, {_loosely(name): name for name in actions} | {x: x for x in actions}
+    for key, ends in (
+        value if isinstance(value, Mapping) else dict.fromkeys(actions, value)
+    ).items():
+        if not (name := known.get(str(key)) or known.get(_loosely(str(key)))):
+            raise UsageError(
+                f"action_bounds has '{key}', which is not one of the actions {actions}."
+            )
+        try:
+            low, high = map(float, () if isinstance(ends, str) else ends)
+        except (TypeError, ValueError, OverflowError):
+            low = high = 0
+        if not -LARGEST < low < high < LARGEST:
+            raise UsageError(
+                f"action_bounds has {ends!r:.80} for '{key}'. Give [low, high], two finite numbers "
+                "with the lower first."
+            )
+        ranges[name] = low, high
+    return ranges
 
 
 def _names(role: str, value: Any) -> tuple[str, ...]:

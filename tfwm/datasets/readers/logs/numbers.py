@@ -18,6 +18,7 @@ PLAIN = rf"{SIGN}(?:\d+\.?\d*|\.\d+){EXPONENT}"
 MARKED = rf"{SIGN}(?:\d{{1,3}}(?:[.,]\d{{3}})+|\d*)[.,]\d+{EXPONENT}"
 THOUSANDS = rf"{SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}"
 SAMPLED = 1000
+EMPTY = ("", "nan", "na")
 # What loggers and historians write for a sensor that gave no reading.
 NINES = [10**digits - 10**-decimals for digits in range(3, 8) for decimals in range(4)]
 CODES = [*NINES, *(-x for x in NINES), -99, -99.9, -99.99, -999.25, -32768, -32767, 32767, 65535]
@@ -75,7 +76,7 @@ def to_numbers(cells: pd.Series, decimal: str) -> Array:
 
 
 def read_quantity(table: LogTable, name: str, decimal: str, options: Options) -> Array:
-    """[N] float32, or [N, D] from a column of lists. It is NaN where `options.missing` says."""
+    """[N] float32, or [N, D] from a column of lists. It is NaN where it is lost or not sampled."""
     cells, shape = table.cells[name], ()
     if (
         cells.dtype.kind == "O"
@@ -91,6 +92,8 @@ def read_quantity(table: LogTable, name: str, decimal: str, options: Options) ->
     if options.missing:
         codes = to_numbers(pd.Series(options.missing), ".")
         is_missing = _is_among(values, codes) | as_text(cells).isin(options.missing).to_numpy(bool)
+    if options.period and np.isnan(values).any():  # Columns of other rates leave cells empty.
+        is_missing |= as_text(cells).str.lower().isin(EMPTY).to_numpy(bool)
     fits = np.abs(values) <= np.finfo(np.float32).max
     table.refuse(cells, ~(fits | is_missing), "is not a finite number", FIX)
     if options.missing is None:

@@ -39,8 +39,9 @@ def find_gaps(steps: Array, rows: Array, where: str) -> tuple[Array, float]:
     if is_gap.sum() > max(MOST_GAPS * len(steps), 3):
         raise UsageError(
             f"{where} jumps, repeats or goes back at {is_gap.sum():,} of {len(steps) + 1:,} rows, "
-            f"first at row {rows[is_gap][0]}. Sort the log by time and resample it to a steady "
-            "rate. If it holds several machines, name the column that tells them apart as episode."
+            f"first at row {rows[is_gap][0]}. Sort the log by time, and give a period to "
+            "resample it to. If it holds several machines, name the column that tells them apart "
+            "as episode."
         )
     is_step = ~is_gap & ~np.isnan(steps)
     period = _one_period(steps[is_step], usual, rows[is_step], where)
@@ -88,6 +89,6 @@ def _one_period(steps: Array, usual: float, rows: Array, where: str) -> float:
         early, late = sorted([means.argmin(), means.argmax()])
         raise UsageError(
             f"{where} has steps of {means[early]:.3g} near row {rows[early * size]}, but of "
-            f"{means[late]:.3g} near row {rows[late * size]}. Split it, or resample it."
+            f"{means[late]:.3g} near row {rows[late * size]}. Give a period to resample it to."
         )
     return period

@@ -1,6 +1,7 @@
 """The named columns of a log, and how to take them out of a DataFrame or a Parquet file."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from tfwm.datasets.readers.logs.options import Options
 from tfwm.datasets.readers.parquet import open_parquet
 
 TEXT = pd.StringDtype("pyarrow")
-DATAFRAME = "the DataFrame"
+INDEX = "the index"
 TAIL_ROWS, FOOT_ROWS = 50, 10
 NUMBER_OR_DATE = r"[-+\x{2212}]?[.,]?[0-9]"  # How they start.
 TOTAL = r"(?:(?:.* )?(?:sub)?totals?|sum|mean|average):?"
@@ -41,6 +42,9 @@ class LogTable:
             raise UsageError(
                 f"{self.source} has {len(self.cells)} row(s) of data. A log needs at least two."
             )
+
+    def having(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.cells]
 
     def refuse(self, cells: pd.Series, wrong: Any, problem: str, fix: str) -> None:
         """Names the first of a column's cells that is `wrong` [N], if any is."""
@@ -82,7 +86,12 @@ def summary_row(source: object, row: int, label: str) -> UsageError:
     )
 
 
-def from_frame(frame: Any, columns: Columns) -> LogTable:
+def is_timed(frame: Any) -> bool:
+    kinds = pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex
+    return isinstance(getattr(frame, "index", None), kinds)
+
+
+def from_frame(frame: Any, source: str, columns: Columns) -> LogTable:
     """The index counts as further columns. Rows are numbered as by `iloc`."""
     if not isinstance(frame, pd.DataFrame):
         raise UsageError("The DataFrame is not pandas's. Convert it, as with to_pandas().")
@@ -90,12 +99,15 @@ def from_frame(frame: Any, columns: Columns) -> LogTable:
     index.columns = ["index" if name is None else name for name in frame.index.names]
     others = index.loc[:, [name not in list(frame.columns) for name in index.columns]]
     whole = pd.concat([frame.reset_index(drop=True), others], axis=1)
-    places = columns.locate([str(name) for name in whole.columns], DATAFRAME)
+    places = columns.locate([str(name) for name in whole.columns], source)
     cells = whole.iloc[:, list(places.values())].set_axis(list(places), axis=1)
-    table = LogTable(DATAFRAME, cells)
+    if is_timed(frame):
+        is_period = isinstance(frame.index, pd.PeriodIndex)
+        cells = cells.assign(**{INDEX: frame.index.to_timestamp() if is_period else frame.index})
+    table = LogTable(source, cells)
     for labels in (index.iloc[:, 0], whole.iloc[:, 0]):
         if pd.api.types.infer_dtype(labels) in ("string", "mixed", "mixed-integer"):
-            refuse_summaries(DATAFRAME, as_text(labels), columns)
+            refuse_summaries(source, as_text(labels), columns)
     return table
 
 

@@ -117,7 +117,7 @@ def _read_table(file: TextIO, source: object, columns: Columns, options: Options
     cells = pd.concat(parts) if parts else pd.DataFrame(columns=range(len(places) + 1))
     labels, cells = cells.pop(len(places)), cells.set_axis(list(places), axis=1)
     table = LogTable(source, cells, layout.separator, tail.tail(TAIL_ROWS))
-    if start not in [places[name] for name in columns.quantities]:
+    if start not in [places[name] for name in table.having(columns.quantities)]:
         refuse_summaries(source, labels, columns)
     last = table.tail.iloc[-1]  # A total's label may be in any column.
     for word in last[(table.tail == last).sum() == 1]:
