@@ -1,6 +1,7 @@
 """`tfwm data info`: what a dataset holds."""
 
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from tfwm.core.errors import UsageError, suggest
 from tfwm.core.spaces import Leaf
 from tfwm.datasets.action_fitting import outline
 from tfwm.datasets.dataset import Dataset
+from tfwm.datasets.excitation import unshown_effects
 from tfwm.datasets.load import load_tasks
 from tfwm.datasets.readers.logs.names import KEYS
 
@@ -44,6 +46,8 @@ def _summary(tasks: list[Dataset]) -> dict[str, Any]:
     first, alone = tasks[0], len(tasks) == 1
     episodes = sum(task.episodes for task in tasks)
     rewards = sum((task.mean_return or 0.0) * task.episodes for task in tasks)
+    unshown = unshown_effects(first)
+    verdict = {"shows_effects": not unshown, "unshown_effects": unshown}
     return {
         "format": first.format,
         "episodes": episodes,
@@ -53,6 +57,7 @@ def _summary(tasks: list[Dataset]) -> dict[str, Any]:
         "action": _leaves(first.spaces.controls().action, "action") if alone else None,
         **(_leaves(first.spaces.action[-1:], "") if first.spaces.disturbances else {}),
         "episode_length": first.spaces.episode_length if alone else None,
+        **({} if unshown is None else {"verdict": verdict}),
         **({} if alone else {"tasks": [_summary([task]) for task in tasks]}),
     }
 
@@ -87,6 +92,9 @@ def _text(dataset: Dataset) -> str:
     lines["action"] = f"{lines['action']}{_columns(spaces.action)}"
     if leaf := dataset.spaces.disturbance:
         lines["disturbance"] = f"vector {list(leaf.shape)}{_columns([leaf])}"
+    if (unshown := unshown_effects(dataset)) is not None:
+        texts = unshown.values() or ["The actions vary enough to show the effect of each."]
+        lines["verdict"] = f"\n{'':13}".join(x for text in texts for x in textwrap.wrap(text, 87))
     return "\n".join(f"{name:<13}{value}" for name, value in lines.items())
 
 

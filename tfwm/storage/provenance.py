@@ -41,6 +41,8 @@ class Provenance:
             were read as one dataset have a list of paths.
         is_split: Whether a part of them was held out.
         environments: Tells apart the tasks that were given as objects, and so have no name.
+        unshown_effects: The verdict on a log that a world model learned from: each action whose
+            effect it cannot show, with why and what to record.
     """
 
     code: Code = dataclasses.field(default_factory=dict)
@@ -49,6 +51,7 @@ class Provenance:
     files: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
     is_split: bool = False
     environments: list[str] = dataclasses.field(default_factory=list)
+    unshown_effects: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def note_environments(self, envs: Sequence[gymnasium.Env | None]) -> None:
         before, now = self.environments, [_describe(env) for env in envs if env is not None]

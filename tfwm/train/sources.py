@@ -28,6 +28,7 @@ from tfwm.datasets.dataset import (
     split,
     split_in_time,
 )
+from tfwm.datasets.excitation import unshown_effects
 from tfwm.datasets.load import load_tasks
 from tfwm.datasets.readers import logs
 from tfwm.envs.contract import close_env
@@ -61,6 +62,7 @@ class Sources(contextlib.ExitStack):
     fingerprints: list[str] = dataclasses.field(default_factory=list)  # Of the data as it was read.
     files: list[Any] = dataclasses.field(default_factory=list)  # Likewise; None for arrays.
     is_split: bool = False
+    verdict: dict[str, str] = dataclasses.field(default_factory=dict)  # See `unshown_effects`.
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -160,10 +162,21 @@ class Sources(contextlib.ExitStack):
 
     def provenance(self, code: Code) -> Provenance:
         files = self.files if all(self.files) else []
-        return Provenance(code, self.fingerprints, files=files, is_split=self.is_split)
+        return Provenance(
+            code,
+            self.fingerprints,
+            files=files,
+            is_split=self.is_split,
+            unshown_effects=self.verdict,
+        )
 
     def prepare_training(self, config: Config) -> None:
-        """Decodes the datasets' videos."""
+        """Judges the logs that are all a world model will know, and decodes any videos."""
+        if method_of(config).behaviors and not self.collection:
+            for dataset in self.datasets:
+                self.verdict |= unshown_effects(dataset) or {}
+            for text in self.verdict.values():
+                log.warning("%s", text)
         side = config.observation.image_size
         self.datasets = [cache_frames(dataset, side) for dataset in self.datasets]
         self.held_out = [cache_frames(dataset, side) for dataset in self.held_out]
