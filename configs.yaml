@@ -210,7 +210,7 @@ defaults:
     max_std: 0.5            # the spread that a search starts with
     correlation: 0          # of a plan's noise from one step to the next
     # The keys from here on need a model that knows its limits.
-    caution: 0.1            # weight of a penalty on moving further out of the training data
+    caution: 1              # weight of a penalty on moving further out of the training data
     offset_rate: 0.05       # share of each one-step error that is taken for a lasting load; 0 is off
     gauss_newton: true      # with an objective, refine the last plan in the linearised model
 

@@ -10,8 +10,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
+from tfwm.core.spaces import Spaces
 from tfwm.ops.noise import Noise
 
 Metrics: TypeAlias = dict[str, tf.Tensor]
@@ -34,11 +36,19 @@ Mode = Literal["evaluate", "sample", "explore"]
 class Units(Protocol):
     """Turns what the networks see back into the environment's own structure and units."""
 
+    spaces: Spaces
+
     def decode_observation(self, observation: Observation) -> Any:
         """From what `WorldModel.decode` returns, with N rows in front."""
 
     def decode_action(self, action: tf.Tensor) -> Any:
-        """From [N, A]. A choice becomes an int32."""
+        """From [N, A]. A choice becomes an int32, and disturbances are left out."""
+
+    def action_gains(self) -> tf.Tensor:
+        """[A, E]: from a change of an encoded action to that of the task's own E entries."""
+
+    def reward_gain(self) -> tf.Tensor:
+        """What one unit of the task's reward adds to an encoded one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +70,7 @@ class Shapes:
         rewarded: False if the data has no rewards, so that a batch holds zeros in their place.
         masked: Whether the environment may forbid some choices.
         penalized: Whether a batch's rewards have a penalty for costs taken off.
+        disturbances: How many of the last continuous entries are measured, and not ours to set.
     """
 
     vector: int
@@ -76,6 +87,7 @@ class Shapes:
     rewarded: bool = True
     masked: bool = False
     penalized: bool = False
+    disturbances: int = 0
 
     _holds_nothing = True
 
@@ -86,6 +98,16 @@ class Shapes:
     @property
     def action(self) -> int:
         return self.continuous + sum(self.choices)
+
+    @property
+    def controls(self) -> int:
+        """How many of the continuous entries are ours to set."""
+        return self.continuous - self.disturbances
+
+    @property
+    def is_disturbance(self) -> np.ndarray:
+        """bool [A]: the entries of an action that hold a disturbance."""
+        return np.isin(range(self.action), range(self.controls, self.continuous))
 
 
 class Window(NamedTuple):
@@ -376,16 +398,49 @@ class WorldModel(tf.Module, abc.ABC):
         """Runs after each optimiser step."""
 
 
+class Anchor(NamedTuple):
+    """The action that a plan's first move starts from. An episode may begin without one."""
+
+    action: tf.Tensor  # [B, A]
+    is_known: tf.Tensor  # [B], one or zero
+    is_first: tf.Tensor  # [B], bool
+
+
+class Planning(NamedTuple):
+    """What a planner wants to be told at each decision, beyond the state.
+
+    Attributes:
+        horizon: H, or zero for all but a planner. Its `context=` is [B, H, C], and with
+            disturbances it takes `forecast=`: actions [B, H, A] whose other entries mean nothing.
+        previews: Whether an export's context has a row for each step.
+        anchored: Whether it takes `anchor=`, an `Anchor`.
+        limited: Whether an action may lie beyond [-1, 1], on its way back from such an anchor.
+        on_mean: Whether it plans with `WorldModel.expect`. The plant is then taken to be at rest
+            when an episode begins, so its anchor is always known.
+        offset_rate: If not zero, it takes `offset=` [B, D], which follows the model's errors at
+            this rate. See `WorldModel.expect`.
+    """
+
+    horizon: int = 0
+    previews: bool = False
+    anchored: bool = False
+    limited: bool = False
+    on_mean: bool = False
+    offset_rate: float = 0.0
+
+
 class Behavior(tf.Module, abc.ABC):
     """Chooses actions from a world model's state. Made as `Behavior(scope, config, model)`.
 
     Attributes:
         default_context: If not None, `act` also takes `context=` [B, C], which is this by default.
         takes_previous: Whether `act` also takes `previous=` [B, A], the last executed action.
+        planning_needs: What else the built-in planner's `act` takes. Leave it as it is.
     """
 
     default_context: tuple[float, ...] | None = None
     takes_previous = False
+    planning_needs = Planning()
     trains_model = True  # False promises that `update` returns no `feature_gradient`.
 
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -421,6 +476,7 @@ class Controller(NamedTuple):
         context: If not None, `act` also takes `context=` [B, C], which is this by default.
         coasts: Whether `act` also takes `blind=` [B], the rows whose observation it must ignore.
         novelty: If not None, `(carry, action) -> [B]` of what `act` returned; see `WorldModel`.
+        planning: What else `act` takes if it is the built-in planner's.
     """
 
     initial: Callable[[Any], State]
@@ -429,6 +485,7 @@ class Controller(NamedTuple):
     context: tuple[float, ...] | None = None
     coasts: bool = False
     novelty: Callable[[State, tf.Tensor], tf.Tensor] | None = None
+    planning: Planning = Planning()
 
 
 class Update(NamedTuple):

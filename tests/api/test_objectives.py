@@ -109,7 +109,7 @@ def test_mistakes_are_named(agent, saved):
 
     mistakes = {
         "0 entries. If it reads one, set mppi.context or give predict": lambda: agent.predict(ZERO),
-        r"context has the shape \[2, 2\]": lambda: agent.predict(ZERO, context=np.eye(2)),
+        r"context has the shape \[2, 2\]": lambda: agent.predict([ZERO], context=np.eye(2)),
         "context holds NaN": lambda: agent.predict(ZERO, context=[0, np.nan]),
         "has neither": lambda: loaded().predict(ZERO, context=[1]),
         "one number for each": lambda: loaded(mppi={"objective": lambda o, a, c: a}).predict(ZERO),
@@ -136,9 +136,11 @@ def test_an_exports_context_is_as_wide_as_the_configs(function, context, size, s
     assert served(agent._assembly, 0).context_size == size
 
 
-def test_an_exports_context_is_as_wide_as_the_last_one_passed(agent):
-    agent.predict(ZERO, context=[0, 0])
-    assert served(agent._assembly, 0).context_size == 2
+def test_an_exports_context_is_shaped_like_the_last_one_passed(agent):
+    for context, shape in ((np.zeros([5, 2]), [None, None, 2]), ([[0, 0]], [None, 2])):
+        agent.predict(ZERO, context=context)
+        specs = served(agent._assembly, 0).input_specs("serving_default")
+        assert specs["context"].shape.as_list() == shape
 
 
 @pytest.mark.parametrize("function", [track, summed])

@@ -33,6 +33,9 @@ class World(WorldModel):
     def action_mask(self, state):
         return super().action_mask(state) if self.mask is None else tf.constant(self.mask)
 
+    def decode(self, state):
+        return {"vector": state}
+
     initial = observe = features = loss = None
 
 
@@ -247,24 +250,24 @@ def test_large_actions_get_two_more_iterations(size, iterations):
 
 def test_an_objective_replaces_reward_and_value_and_each_row_has_its_context():
     def objective(move):
-        return -100 * tf.square(move.reached - move.context)[:, 0]
+        return -100 * tf.square(move.observation["vector"] - move.context)[:, 0]
 
     mppi = planner(World(near(-1.0)), 0.0, lambda x: -1e4 * x[:, 0], objective, horizon=1)
-    context = tf.constant([[0.3], [0.7]])
+    context = tf.constant([[[0.3]], [[0.7]]])
     action, _ = mppi.act(tf.zeros([2, 1]), mppi.initial(2), keys(2), sample=False, context=context)
-    assert_allclose(action, context, atol=0.05)
+    assert_allclose(action, context[:, 0], atol=0.05)
 
 
 def test_an_objective_keeps_the_value_at_which_the_task_ended():
     world = World(homeward, lambda reached: 0.9 * tf.where(reached[:, 0] == 1, 0.25, 1.0))
     world.shapes = Shapes(0, None, 1, (), (0.9,))
-    mppi = planner(world, objective=lambda move: move.reached[:, 0])
+    mppi = planner(world, objective=lambda move: move.observation["vector"][:, 0])
     score, _ = mppi.score(tf.zeros([1, 1]), tf.ones([1, 1, 3, 1]), keys(1))
     assert_allclose(score, 1 + 0.9 * (0.25 * 2 + 0.75) + 0.81 * (0.25 * 3 + 0.75), rtol=1e-6)
 
 
 def beyond(edge):
-    return lambda move: move.reached[:, 0] - edge
+    return lambda move: move.observation["vector"][:, 0] - edge
 
 
 def rightward(state, action, reached):

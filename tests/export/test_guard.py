@@ -13,7 +13,7 @@ READINGS = np.float32([[0.1, 0.2, 0.3], [-0.9, 0.5, 0.7], [0.4, -0.6, 0.0]])
 
 def step(agent, readings, state, first=False):
     inputs = {"obs": tf.constant(readings)}, tf.constant(state), tf.fill([len(state)], first)
-    outputs = guarded_step(agent._assembly.policy("evaluate"), *inputs, None, None)
+    outputs = guarded_step(agent._assembly.policy("evaluate"), *inputs)
     return [output.numpy() for output in outputs]
 
 

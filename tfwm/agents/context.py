@@ -22,7 +22,9 @@ def require_context(config: Config, spaces: Spaces, *, collects: bool, evaluates
 
 
 def can_plan(config: Config, spaces: Spaces) -> bool:
-    """Whether the functions run on `mppi.context`, and so need no other to be passed."""
+    """Whether the functions run on `mppi.context`, and nothing more need be passed."""
+    if spaces.disturbances:
+        return False
     with contextlib.suppress(UsageError):
         reads_context(config, spaces, len(config.mppi.context))
         return True
@@ -40,5 +42,7 @@ def reads_context(config: Config, spaces: Spaces, width: int) -> bool:
     with tf.__internal__.FuncGraph("context").as_default():
         context = tf.compat.v1.placeholder(tf.float32, [_ROWS, width])
         for function in functions:
-            function(placeholders(spaces.observation), placeholders(spaces.action), context)
+            function(
+                placeholders(spaces.observation), placeholders(spaces.controls().action), context
+            )
     return bool(context.consumers())

@@ -1,10 +1,12 @@
 """The learner that joins a world model to its behaviours."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfwm.agents.cold_start import at_rest
 from tfwm.agents.masking import MaskedModel
+from tfwm.agents.offset import Offset
 from tfwm.config.keys import override
 from tfwm.config.registry import TASK_BEHAVIORS, find_behavior
 from tfwm.config.schema import Config
@@ -39,6 +41,7 @@ class Belief(NamedTuple):
 
     model: State
     behavior: State
+    offset: Offset | tuple[()] = ()
 
 
 def make_dreamer(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
@@ -131,9 +134,11 @@ class ModelBased(Learner):
     def controller(self, mode: Mode) -> Controller:
         explores = mode == "explore" and "explore" in self.behaviors
         behavior = self.behaviors["explore" if explores else "task"]
+        planning = behavior.planning_needs
 
         def initial(rows: int | tf.Tensor) -> State:
-            return Belief(self.model.initial(rows), behavior.initial(rows))
+            offset = Offset.initial(self.model, rows) if planning.offset_rate else ()
+            return Belief(self.model.initial(rows), behavior.initial(rows), offset)
 
         def act(
             carry: State,
@@ -141,14 +146,26 @@ class ModelBased(Learner):
             previous: tf.Tensor,
             noise: Noise,
             blind: tf.Tensor | None = None,
-            **given: tf.Tensor,
+            **given: Any,
         ) -> tuple[tf.Tensor, State]:
             with few_rows():
                 state = self.model.estimate(carry[0], previous, observation, noise.split("observe"))
-                if blind is not None:
+                if blind is not None and planning.on_mean:
+                    load = carry[2].value if carry[2] else None
+                    state = select(blind, self.model.expect(carry[0], previous, load), state)
+                elif blind is not None:
                     state = self._predict_missing(
                         blind, carry[0], previous, state, noise.split("coast")
                     )
+                if offset := carry[2]:
+                    is_first = given["anchor"].is_first
+                    skips = is_first if blind is None else is_first | blind
+                    move = carry[0], previous, state
+                    offset = offset.update(self.model, move, planning.offset_rate, skips)
+                    given["offset"] = offset.value
+                if planning.on_mean:
+                    now = observation, given["anchor"], given.get("forecast"), noise.split("rest")
+                    state, given["anchor"] = at_rest(self.model, state, *now)
                 seen = (
                     self.masking.attach(state, observation["action_mask"])
                     if self.masking
@@ -157,12 +174,14 @@ class ModelBased(Learner):
             if behavior.takes_previous:
                 given["previous"] = previous
             action, memory = behavior.act(seen, carry[1], noise, sample=mode != "evaluate", **given)
-            return action, Belief(state, memory)
+            return action, Belief(state, memory, offset)
 
         def novelty(carry: State, action: tf.Tensor) -> tf.Tensor:
             return self.model.novelty(carry[0], action)
 
-        controller = Controller(initial, act, context=behavior.default_context, coasts=True)
+        controller = Controller(
+            initial, act, context=behavior.default_context, coasts=True, planning=planning
+        )
         return controller._replace(novelty=novelty) if self.model.knows_limits else controller
 
     def _model_loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:

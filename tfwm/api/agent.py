@@ -212,7 +212,7 @@ class Agent:
         """Returns `mean_return`, `std_return`, `episodes`, `returns` and, if reported, `info`.
 
         Episode i is reset with `seed` + i. `source` defaults to the agent's named task.
-        `video` is a .gif or .mp4 file for the first episode. `context` is as for `predict`.
+        `video` is a .gif or .mp4 file for the first episode. `context` [C] is as for `predict`.
         """
         if film := Path(video).expanduser() if video else None:
             require_writable(film)
@@ -230,7 +230,8 @@ class Agent:
         tasks = self._assembly.tasks[index : index + 1]
         with open_sources(self.config, evaluate=[source], tasks=tasks) as sources:
             policy = self._assembly.policy("evaluate", index)
-            policy = policy if context is None else policy.given(read_context(policy, context))
+            if context is not None:
+                policy = policy.given(context=read_context(policy, context, None))
             counts = read_count("episodes", episodes), read_count("seed", seed)
             camera = Camera(sources.evaluation[0], on=bool(film))
             with sources.driving():
@@ -249,6 +250,7 @@ class Agent:
         previous_action: Any = None,
         task: str | None = None,
         context: Any = None,
+        forecast: Any = None,
         action_masks: Any = None,
     ) -> tuple[Any, Array]:
         """The action for one observation or a batch, and the state to pass next time.
@@ -258,16 +260,17 @@ class Agent:
             episode_start: True, for all rows or for each, also begins one.
             deterministic: Equal inputs give equal outputs. If false, actions are freshly sampled.
             previous_action: What was really executed, if not what `predict` last returned.
-            context: For `mppi.objective` and `mppi.constraint`: [C], or [B, C] for each row's own.
+            context: For `mppi.objective` and `mppi.constraint`: [C], or [H, C] with a row for each
+                step of the plan. For a batch, B comes first. The last row is held.
+            forecast: The measured disturbances from now on, likewise [D] or [H, D].
             action_masks: The environment's mask, from `info` or `action_masks()`. An agent that
                 learned with one needs it, unless the observation holds it.
         """
         index = find_task(self._assembly.tasks, task)
         policy = self._assembly.policy("evaluate" if deterministic else "sample", index)
         rng = None if deterministic else self._rng
-        return predictions.predict(
-            policy, observation, state, episode_start, previous_action, context, action_masks, rng
-        )
+        given = previous_action, context, forecast, action_masks
+        return predictions.predict(policy, observation, state, episode_start, *given, rng)
 
     def imagine(
         self,
@@ -276,6 +279,8 @@ class Agent:
         future_actions: Any = None,
         *,
         state: Array | None = None,
+        forecast: Any = None,
+        disturbances: Any = None,
         samples: int | None = None,
         seed: int = 0,
     ) -> dict[str, Any]:
@@ -287,6 +292,9 @@ class Agent:
             future_actions: [H, ...], starting at the last observation. With [P, H, ...], P plans
                 meet the same noise, and each result has that axis too.
             state: What `predict` returned for the last observation, in place of the history.
+            forecast: [H, D], the measured disturbances beside `future_actions`, if the agent has
+                any. The last row is held.
+            disturbances: [T - 1, D], those beside `actions`. By default, the forecast's first row.
             samples: How many futures to take the mean of. By default, the result is one future.
 
         Returns:
@@ -295,20 +303,20 @@ class Agent:
             `observations_std` and `rewards_std`. If the model knows its limits, also `novelty` [H].
         """
         imagination = self._imagination("imagine")
-        if (state is None) == (observations is None) or (state is not None and actions is not None):
+        has_past = actions is not None or disturbances is not None
+        if (state is None) == (observations is None) or (state is not None and has_past):
             raise UsageError("imagine starts from either observations and actions, or a state.")
+        future = future_actions, forecast, samples, seed
         if state is None:
-            return predictions.imagine(
-                imagination, observations, actions, future_actions, samples, seed
-            )
+            return predictions.imagine(imagination, observations, actions, disturbances, *future)
         policy = self._assembly.policy("evaluate")
-        return predictions.imagine_from(imagination, policy, state, future_actions, samples, seed)
+        return predictions.imagine_from(imagination, policy, state, *future)
 
     def as_env(self) -> gymnasium.Env:
         """The world model as an environment, whose episodes begin at real first observations.
 
         A saved agent has none, unless `include_private` was set. Give one to `reset`, as
-        `options={"observation": ...}`.
+        `options={"observation": ...}`. Measured disturbances go there too, as `"forecast"`.
         """
         return DreamEnv(self._imagination("as_env"), self._trainer.starts)
 

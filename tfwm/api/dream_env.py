@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from tfwm.agents.imagination import Imagination, draw_keys
-from tfwm.api.inputs import read_action, read_observation
+from tfwm.api.inputs import read_action, read_forecast, read_observation
 from tfwm.core.errors import UsageError
 from tfwm.core.images import resample
 from tfwm.core.rows import Array, Rows, index_rows
@@ -18,6 +18,7 @@ class DreamEnv(gymnasium.Env):
     """Episodes begin at one of the real `starts` [N, ...], or at `options["observation"]`.
 
     They terminate with the chance that the model predicts, and are truncated at the task's limit.
+    A model with measured disturbances needs `options["forecast"]` [H, D], whose last row is held.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 25}  # type: ignore[misc]
@@ -29,7 +30,7 @@ class DreamEnv(gymnasium.Env):
             imagination.codec.spaces,
         )
         self.observation_space = to_gymnasium(self._spaces.observation)
-        self.action_space = to_gymnasium(self._spaces.action)
+        self.action_space = to_gymnasium(self._spaces.controls().action)
         self.render_mode = "rgb_array" if self._spaces.has_images else None
         self._state: Any = None
 
@@ -37,6 +38,7 @@ class DreamEnv(gymnasium.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        self._forecast = read_forecast(self._spaces, (options or {}).get("forecast"), ())[0]
         if options and "observation" in options:
             self._row = read_observation(self._spaces, options["observation"])[0]
         elif self._starts:
@@ -60,6 +62,7 @@ class DreamEnv(gymnasium.Env):
         if self._state is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         raw = read_action(self._spaces, action, "action", ())
+        raw = np.append(raw, self._forecast[min(self._steps, len(self._forecast) - 1)])
         self._state, rows = self._imagination.step(self._state, raw[None], self.np_random)
         self._row, self._steps = index_rows(rows, 0), self._steps + 1
         terminated = bool(self.np_random.random() > self._row["continuation"])

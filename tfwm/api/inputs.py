@@ -60,7 +60,8 @@ def read_observation(spaces: Spaces, observation: Any) -> tuple[Rows, tuple[int,
 
 
 def read_action(spaces: Spaces, action: Any, name: str, leading: tuple[int, ...] | None) -> Array:
-    """Raw and flat, with the `leading` axes if those are given."""
+    """Raw and flat, without disturbances. It has the `leading` axes if those are given."""
+    spaces = spaces.controls()
     action = by_field(spaces.action, action)
     flat = spaces.flatten_action(action)
     if leading is not None and flat.shape[:-1] != leading:
@@ -73,21 +74,101 @@ def read_action(spaces: Spaces, action: Any, name: str, leading: tuple[int, ...]
     return flat
 
 
-def read_context(policy: Policy, context: Any, rows: int | None = None) -> Array:
-    """Float32 [C], or [rows, C] if each row has its own. A number is a context of one entry."""
+def read_context(policy: Policy, context: Any, batch: tuple[int, ...] | None) -> Array:
+    """Float32 [B, C] or [B, H, C], where B may be 1. A number is a context of one entry.
+
+    Args:
+        batch: The observation's leading axes, or None if the context is for whole episodes.
+    """
     if policy.controller.context is None:
         raise UsageError(
             "context is for mppi.objective and mppi.constraint, and this agent has neither. Give "
             'one with tfwm.load(path, mppi={"objective": function}).'
         )
+    values = _read_numbers(context, "context")
+    if batch is None or not policy.planning.horizon:
+        rows = batch[0] if batch else 1
+        if values.shape[:-1] not in ((), (1,), (rows,)):
+            each = f", or [{rows}, C] for each row's own" if batch else ""
+            raise UsageError(f"context has the shape {list(values.shape)}; expected [C]{each}.")
+        return np.atleast_2d(values)
+    values = values.reshape(_shape_by_step(values.shape, "context", "C", batch))
+    return values if np.ndim(context) == len(batch) + 2 else values[:, 0]
+
+
+def read_forecast(spaces: Spaces, forecast: Any, batch: tuple[Any, ...]) -> Array:
+    """Float32 [B, H, D] from the disturbances to come, where B may be 1 and D may be 0."""
+    if not require_disturbances(spaces, forecast, "forecast"):
+        return np.zeros([1, 1, 0], np.float32)
+    values = _read_numbers(forecast, "forecast")
+    return values.reshape(forecast_shape(spaces, values.shape, batch))
+
+
+def read_disturbances(spaces: Spaces, disturbances: Any, leading: tuple[int, ...]) -> Array:
+    """Float32 [*leading, D]: those that acted beside each past action."""
+    require_disturbances(spaces, disturbances, "disturbances")
+    values, expected = _read_numbers(disturbances, "disturbances"), [*leading, spaces.disturbances]
+    if list(values.shape) != expected:
+        raise UsageError(
+            f"disturbances has the shape {list(values.shape)}; expected {expected}, a row beside "
+            "each of actions."
+        )
+    return values
+
+
+def require_disturbances(spaces: Spaces, value: Any, name: str) -> bool:
+    """Whether the agent has any. It refuses a `value` that is missing then, or needless else."""
+    if spaces.disturbance and value is None:
+        raise UsageError(
+            f"This agent learned with measured disturbances, so it needs {name}: a row for each "
+            f"step, with {_disturbance_names(spaces)}."
+        )
+    if not spaces.disturbance and value is not None:
+        raise UsageError(
+            f"{name} is for measured disturbances, and this agent has none. Drop it, or name "
+            "their columns when you train, with load_dataset(..., disturbance=[...])."
+        )
+    return value is not None
+
+
+def forecast_shape(spaces: Spaces, shape: Sequence[Any], batch: tuple[Any, ...]) -> list[Any]:
+    """That of a forecast with all three axes."""
+    if shape[-1] != spaces.disturbances:
+        raise UsageError(
+            f"forecast has the shape {list(shape)}; expected {[*batch, 'H', spaces.disturbances]}: "
+            f"a row for each step, with {_disturbance_names(spaces)}."
+        )
+    return _shape_by_step(shape, "forecast", spaces.disturbances, batch)
+
+
+def _shape_by_step(
+    shape: Sequence[Any], name: str, width: int | str, batch: tuple[Any, ...]
+) -> list[Any]:
+    """[B or 1, H, width], for a `shape` that may lack H, or B and H. None is an unknown size."""
+    *leading, last = shape
+    rows, steps = leading[: len(batch)], leading[len(batch) :]
+    fits = rows in ([], [1], [*batch]) or None in (*rows, *batch)
+    if not fits or len(steps) > 1 or steps == [0]:
+        shared = f", or [1, H, {width}] for all rows" if batch else ""
+        forms = (", ".join(map(str, [*batch, *axes, width])) for axes in ([], ["H"]))
+        raise UsageError(
+            f"{name} has the shape {list(shape)}; expected [{next(forms)}], or [{next(forms)}] "
+            f"with a row for each step{shared}."
+        )
+    return [*(rows or [1]), *(steps or [1]), last]
+
+
+def _disturbance_names(spaces: Spaces) -> str:
+    names = spaces.disturbance.elements if spaces.disturbance else ()
+    return ", ".join(names) or f"{spaces.disturbances} number(s)"
+
+
+def _read_numbers(value: Any, name: str) -> Array:
     try:
-        values = np.atleast_1d(np.asarray(context, np.float32))
+        values = np.atleast_1d(np.asarray(value, np.float32))
     except (TypeError, ValueError) as error:
-        raise UsageError(f"context must be a vector of numbers: {error}") from error
-    if values.shape[:-1] not in ((), (1,), (rows,)):
-        each = f", or [{rows}, C] for each row's own" if rows else ""
-        raise UsageError(f"context has the shape {list(values.shape)}; expected [C]{each}.")
-    require_finite(values, "context")
+        raise UsageError(f"{name} must be an array of numbers: {error}") from error
+    require_finite(values, name)
     return values
 
 
@@ -104,6 +185,13 @@ def observed_masks(observation: Any) -> list[Any]:
     if isinstance(observation, list | tuple):
         return [list(batch) for batch in zip(*map(masks_in, observation), strict=False)]
     return masks_in(observation)
+
+
+def with_forecast(actions: Array, forecast: Array) -> Array:
+    """Plans [B, P, H, E] beside the disturbances [B or 1, T, D], whose last row is held."""
+    rows = np.take(forecast, range(actions.shape[2]), 1, mode="clip")[:, None]
+    rows = np.broadcast_to(rows, [*actions.shape[:-1], rows.shape[-1]])
+    return np.concatenate([actions, rows], -1)
 
 
 def require_finite(values: Array, name: str) -> None:

@@ -13,10 +13,13 @@ from tfwm.api.inputs import (
     read_action,
     read_context,
     read_count,
+    read_disturbances,
+    read_forecast,
     read_masks,
     read_observation,
     read_samples,
     require_finite,
+    with_forecast,
 )
 from tfwm.contracts import State
 from tfwm.core.errors import UsageError
@@ -33,6 +36,7 @@ def predict(
     episode_start: Any,
     previous_action: Any,
     context: Any,
+    forecast: Any,
     action_masks: Any,
     rng: np.random.Generator | None,
 ) -> tuple[Any, Array]:
@@ -66,8 +70,12 @@ def predict(
             "This agent learned with action masks, and without one it may take a forbidden choice. "
             "Pass action_masks=info['action_mask'] or env.action_masks(), or ones to allow all."
         )
-    if context is not None:
-        policy = policy.given(read_context(policy, context, size))
+    given = {} if context is None else {"context": read_context(policy, context, leading)}
+    if (ahead := read_forecast(spaces, forecast, leading)).size:
+        given["forecast"] = ahead
+    if policy.planning.anchored:
+        given["knows_last"] = np.array([previous_action is not None])
+    policy = policy.given(**given) if given else policy
     assert state is not None
     state = state if rng is None else policy.reseed(state, rng)
     action, state = policy(rows, state, starts)
@@ -76,17 +84,19 @@ def predict(
         for row in range(size):
             mask.allowed = rows["action_mask"][row]
             action[row] = mask.legal(action[row], [])
-        state = policy.with_previous(state, action).numpy()
+        state = policy.with_previous(state, action[:, : spaces.controls().action_size]).numpy()
     if leading:
-        return spaces.nest_action(action), state
-    return spaces.nest_action(action[0]), state[0]
+        return policy.nest_action(action), state
+    return policy.nest_action(action[0]), state[0]
 
 
 def imagine(
     imagination: Imagination,
     observations: Any,
     actions: Any,
+    disturbances: Any,
     future_actions: Any,
+    forecast: Any,
     samples: int | None,
     seed: int,
 ) -> dict[str, Any]:
@@ -95,12 +105,18 @@ def imagine(
     if len(leading) not in (1, 2) or not leading[-1]:
         raise UsageError("observations must be a sequence [T, ...] or a batch of them [B, T, ...].")
     *batch, seen = leading
-    past = np.zeros([*batch, 0, spaces.action_size], np.float32)
+    future = _read_plans(imagination, future_actions, forecast, batch)
+    past = np.zeros([*batch, 0, spaces.controls().action_size], np.float32)
     if seen > 1:
         past = read_action(
             spaces, actions, "actions (one between each two observations)", (*batch, seen - 1)
         )
-    future = _read_plans(imagination, future_actions, batch)
+    if disturbances is None:  # Those of the present are taken to have held.
+        present = future.reshape(*batch, -1, spaces.action_size)[..., :1, past.shape[-1] :]
+        measured = np.repeat(present, seen - 1, -2)
+    else:
+        measured = read_disturbances(spaces, disturbances, (*batch, seen - 1))
+    past = np.concatenate([past, measured], -1)
     unused = np.zeros([*batch, 1, spaces.action_size], np.float32)  # Nothing led to the first row.
     rows["action"] = np.concatenate([unused, past], -2)
     rows, latent = rows if batch else index_rows(rows, None), None
@@ -117,6 +133,7 @@ def imagine_from(
     policy: Policy,
     state: Any,
     future_actions: Any,
+    forecast: Any,
     samples: int | None,
     seed: int,
 ) -> dict[str, Any]:
@@ -128,7 +145,7 @@ def imagine_from(
             f"[B, {policy.state_size}]. Pass the state that this agent's predict returned."
         )
     require_finite(state, "state")
-    future = _read_plans(imagination, future_actions, list(state.shape[:-1]))
+    future = _read_plans(imagination, future_actions, forecast, list(state.shape[:-1]))
     carry = policy.carry(tf.constant(np.atleast_2d(state)))
     if not isinstance(carry, Belief):
         raise UsageError("This method's state is its own. Give imagine observations and actions.")
@@ -145,18 +162,22 @@ def name_results(spaces: Spaces, observations: Any, rows: dict[str, Any]) -> dic
     return results | {x: rows[x] for x in ("continuation", "novelty", "features") if x in rows}
 
 
-def _read_plans(imagination: Imagination, future_actions: Any, batch: list[int]) -> Array:
-    """[*batch, H, A] or [*batch, P, H, A]."""
+def _read_plans(
+    imagination: Imagination, future_actions: Any, forecast: Any, batch: list[int]
+) -> Array:
+    """[*batch, H, A] or [*batch, P, H, A], with the disturbances."""
+    spaces = imagination.codec.spaces
     if future_actions is None:
         raise UsageError("imagine needs future_actions.")
-    future = read_action(imagination.codec.spaces, future_actions, "future_actions", None)
+    future = read_action(spaces, future_actions, "future_actions", None)
     leading = list(future.shape[:-1])
     if batch not in (leading[:-1], leading[:-2]) or not leading or not future.size:
         raise UsageError(
             f"future_actions has the leading shape {leading}; expected {[*batch, 'H']}, or "
             f"{[*batch, 'P', 'H']} for P plans, with H of 1 or more."
         )
-    return future
+    plans = future.reshape(*(batch or [1]), -1, *future.shape[-2:])
+    return with_forecast(plans, read_forecast(spaces, forecast, (*batch,))).reshape(*leading, -1)
 
 
 def _roll_out(

@@ -6,13 +6,24 @@ from typing import Any
 import tensorflow as tf
 
 from tfwm.agents.imagination import Imagination, filter_keys, seeded_keys
-from tfwm.api.inputs import by_field, read_action, read_count, read_observation, read_samples
+from tfwm.api.inputs import (
+    by_field,
+    forecast_shape,
+    read_action,
+    read_count,
+    read_disturbances,
+    read_forecast,
+    read_observation,
+    read_samples,
+    require_disturbances,
+)
 from tfwm.api.predictions import name_results
 from tfwm.contracts import State
 from tfwm.core.errors import UsageError
 from tfwm.core.spaces import Leaf, Spaces, nest
 from tfwm.ops.nests import split_axis
 from tfwm.ops.noise import Noise
+from tfwm.ops.planning import hold_last
 
 
 class DifferentiableModel:
@@ -25,10 +36,11 @@ class DifferentiableModel:
         self._imagination = imagination  # `Agent.compile` replaces it.
 
     @tf.autograph.experimental.do_not_convert
-    def encode(self, observations: Any, actions: Any = None) -> State:
+    def encode(self, observations: Any, actions: Any = None, disturbances: Any = None) -> State:
         """The state after `observations` [B, T, ...] and the `actions` [B, T - 1, ...] between.
 
-        It is a nest of tensors with B rows. With one observation, no actions are needed.
+        It is a nest of tensors with B rows. With one observation, no actions are needed. An agent
+        with measured `disturbances` needs those beside the actions, [B, T - 1, D].
         """
         imagination = self._imagination()
         spaces = imagination.codec.spaces
@@ -52,6 +64,10 @@ class DifferentiableModel:
                 f"actions has the leading shape {past.shape[:-1].as_list()}; expected {between}, "
                 "one between each two observations."
             )
+        if leading[1] != 1 and require_disturbances(spaces, disturbances, "disturbances"):
+            if tf.executing_eagerly():
+                read_disturbances(spaces, disturbances, past.shape[:-1])
+            past = tf.concat([past, tf.cast(disturbances, tf.float32)], -1)
         keys = filter_keys(rows, length)
         return imagination.encode(dict(zip(spaces.observations, fields, strict=True)), past, keys)
 
@@ -61,6 +77,7 @@ class DifferentiableModel:
         state: State,
         future_actions: Any,
         *,
+        forecast: Any = None,
         samples: int | None = None,
         seed: int | tf.Tensor = 0,
     ) -> dict[str, Any]:
@@ -69,6 +86,7 @@ class DifferentiableModel:
         Args:
             state: What `encode` returned.
             future_actions: [B, H, ...], or [B, P, H, ...] for P plans. Only B may be unknown.
+            forecast: [B, H, D], the measured disturbances. The last row is held.
             samples: As for `Agent.imagine`.
             seed: A whole number, or a tensor of one.
         """
@@ -91,7 +109,10 @@ class DifferentiableModel:
         else:
             noise = Noise.from_seed(read_count("seed", seed))
         keys = seeded_keys(noise, tf.shape(first)[0], horizon)
-        plans = tf.reshape(future, [-1, count, horizon, spaces.action_size])
+        plans = tf.reshape(future, [-1, count, horizon, future.shape[-1]])
+        if require_disturbances(spaces, forecast, "forecast"):
+            ahead = hold_last(_read_forecast(spaces, forecast, first.shape[0]), horizon)
+            plans = tf.concat([plans, ahead[:, None] + tf.zeros_like(plans[..., :1])], -1)
         rows = imagination.rollout(state, plans, keys, samples, features=True)
         rows = split_axis(rows, -1, count) if len(sizes) == 2 else rows
         observations = nest(spaces.observation, [rows[key] for key in spaces.observations])
@@ -106,8 +127,20 @@ def _require_state(state: Any, like: State) -> None:
         raise UsageError("state must be what this agent's world_model.encode returned.")
 
 
+def _read_forecast(spaces: Spaces, forecast: Any, rows: int | None) -> tf.Tensor:
+    """[B or 1, T, D]."""
+    if tf.executing_eagerly():
+        read_forecast(spaces, forecast, (rows,))
+    forecast = tf.cast(tf.convert_to_tensor(forecast), tf.float32)
+    forecast_shape(spaces, forecast.shape, (rows,))
+    while forecast.shape.rank < 3:
+        forecast = tf.expand_dims(forecast, -2)
+    return forecast
+
+
 def _read_actions(spaces: Spaces, actions: Any, name: str) -> tf.Tensor:
-    """Raw and flat, [..., action_size]."""
+    """Raw and flat, without disturbances."""
+    spaces = spaces.controls()
     if actions is None:
         raise UsageError(f"The world model needs {name}.")
     if tf.executing_eagerly():

@@ -1,8 +1,9 @@
 """Model predictive path integral control as in TD-MPC2 (Hansen, Su and Wang, 2024), over any model.
 
-Axes: B rows, S sampled plans, G of them from the guide, P particles, H steps, A action entries.
+Axes: B rows, S sampled plans, G of them from the guide, H steps, A action entries.
 """
 
+import contextlib
 import dataclasses
 import math
 from typing import Any, NamedTuple
@@ -10,11 +11,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfwm.behaviors.objectives import Measure, Move, load_planner_function
+from tfwm.behaviors.gauss_newton import GaussNewton
+from tfwm.behaviors.moves import Moves
+from tfwm.behaviors.objectives import Measure, load_planner_function
+from tfwm.behaviors.scoring import Outlook, Scorer
 from tfwm.config.registry import find_behavior
-from tfwm.config.schema import Config
-from tfwm.contracts import Behavior, Experience, Feedback, Guide, State, WorldModel
+from tfwm.config.schema import Config, MPPIConfig
+from tfwm.contracts import (
+    Anchor,
+    Behavior,
+    Experience,
+    Feedback,
+    Guide,
+    Planning,
+    State,
+    WorldModel,
+)
 from tfwm.core.errors import UsageError
+from tfwm.execution.graphs import few_rows
 from tfwm.execution.loops import repeat
 from tfwm.nn.actions import map_parts, nearest_valid, restrict
 from tfwm.nn.scope import Scope
@@ -32,7 +46,6 @@ from tfwm.ops.planning import (
 
 _LARGE_ACTION, _EXTRA_ITERATIONS = 20, 2
 _FINEST, _GOLDEN = 0.1, 0.618  # The golden ratio's multiples fill [0, 1) evenly.
-_PROBABLY_ENDED = 0.05  # Below this chance of going on, a predicted excess is not believed.
 
 
 class Search(NamedTuple):
@@ -46,17 +59,6 @@ class Search(NamedTuple):
     plan: tf.Tensor  # [B, H, A]
 
 
-class Progress(NamedTuple):
-    """Where N imagined rollouts stand."""
-
-    state: State
-    total: tf.Tensor  # [N], the return so far
-    weight: tf.Tensor  # [N], of the next reward
-    alive: tf.Tensor  # [N], the chance that the task goes on
-    held: tf.Tensor  # [N], the discounted objective where it has ended, times the chance of that
-    excess: tf.Tensor  # [N], over the constraint: undiscounted, by the chance of getting there
-
-
 def make_planner(scope: Scope, config: Config, model: WorldModel) -> "MPPI":
     """The planner has no weights of its own, so a run can switch it on or off afterwards."""
     guide = scope.make(find_behavior(config, config.mppi.guide), config, model)
@@ -66,6 +68,14 @@ def make_planner(scope: Scope, config: Config, model: WorldModel) -> "MPPI":
         load_planner_function(config, key, model) for key in ("mppi.objective", "mppi.constraint")
     )
     return MPPI(config, model, guide, *functions)
+
+
+def _beside_gauss_newton(settings: MPPIConfig) -> MPPIConfig:
+    """A smaller search, since sampling then only has to find a better optimum, not to settle it."""
+    samples = max(settings.samples // 2, settings.elites, settings.guided)
+    return dataclasses.replace(
+        settings, iterations=max(settings.iterations - 2, 1), samples=samples
+    )
 
 
 class MPPI(Behavior):
@@ -100,45 +110,92 @@ class MPPI(Behavior):
             settings = dataclasses.replace(
                 settings, iterations=settings.iterations + _EXTRA_ITERATIONS
             )
-        self.config, self.smoothness = settings, config.smoothness
+        self.smoothness = config.smoothness
         self.trains_model, self.takes_previous = guide.trains_model, bool(config.smoothness)
         self.default_context = settings.context if self.keeps_best else None
+        self.score = Scorer(config, model, guide, objective, constraint)
+        self.moves = Moves(config, shapes) if settings.move_cost or settings.max_move else None
+        self.is_cautious = bool(model.knows_limits and settings.caution)
+        self.gauss_newton = None
+        if settings.gauss_newton and objective and self.score.on_mean:
+            refiner = GaussNewton(self.score, self.moves, self.smoothness)
+            self.gauss_newton = refiner if refiner.is_affordable else None
+        if self.gauss_newton:
+            settings = _beside_gauss_newton(settings)
+        self.config = settings
+        self.planning_needs = Planning(
+            settings.horizon,
+            previews=settings.preview,
+            anchored=bool(self.moves or self.is_cautious or self.score.on_mean),
+            limited=bool(settings.max_move),
+            on_mean=self.score.on_mean,
+            offset_rate=settings.offset_rate if self.score.on_mean else 0.0,
+        )
 
     def initial(self, rows: int | tf.Tensor) -> tf.Tensor:
         return tf.zeros([rows, self.config.horizon, self.model.shapes.action])
 
     def act(
+        self, state: State, carry: tf.Tensor, noise: Noise, *, sample: bool, **given: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`given` is what `Behavior` and `Planning` describe."""
+        # Precise actions come from small differences between plans, which 16 bits would hide.
+        with few_rows() if self.score.on_mean else contextlib.nullcontext():
+            return self._search(state, carry, noise, sample, **given)
+
+    def update(self, experience: Experience, noise: Noise) -> Feedback:
+        return self.guide.update(experience, noise)
+
+    def _search(
         self,
         state: State,
         carry: tf.Tensor,
         noise: Noise,
-        *,
         sample: bool,
         context: tf.Tensor | None = None,
         previous: tf.Tensor | None = None,
+        forecast: tf.Tensor | None = None,
+        anchor: Anchor | None = None,
+        offset: tf.Tensor | tuple[()] = (),
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """With the `previous` action [B, A], plans pay for changing it."""
         config, shapes = self.config, self.model.shapes
         allowed = self.model.action_mask(state)
         # A task's entries hold for the whole plan, but a state's mask only for the first step.
         mask = tf.ones_like(carry) * (1.0 if shapes.masked else allowed[:, None])
         # Common random numbers in every iteration, so that no plan becomes an elite by chance.
         common = noise.split("luck")
-        last = mask * nearest_valid(self.model.shapes, carry)
+
+        def admissible(plans: tf.Tensor) -> tf.Tensor:
+            return self._admissible(plans, anchor, forecast)
+
+        last = admissible(mask[:, None] * nearest_valid(shapes, carry)[:, None])[:, 0]
         if self.objective and not (config.guided or config.start_from_guide):
             proposals = last[:, None]
         else:
             proposals = mask[:, None] * self._propose(state, common, noise.split("guide"))
+            proposals = admissible(proposals)
+        outlook = Outlook(context if context is not None and context.shape[2] else (), offset)
+        if self.is_cautious and anchor and not sample:  # Collecting is how the data grows.
+            holding = admissible(tf.zeros_like(last[:, None]) + anchor.action[:, None, None])[:, 0]
+            outlook = outlook._replace(caution=self.score.caution(state, holding, outlook.context))
+        suggestions = [proposals] if config.guided else []
+        if self.gauss_newton and anchor:
+            refined = self.gauss_newton(state, last, anchor, outlook)
+            suggestions.append(nearest_valid(shapes, refined))
 
         def refine(iteration: tf.Tensor, search: Search) -> Search:
             step_noise = noise.split(iteration)
-            plans = mask[:, None] * self._candidates(search, proposals, step_noise.split("plans"))
+            plans = self._candidates(search, suggestions, step_noise.split("plans"))
+            plans = admissible(mask[:, None] * plans)
             if shapes.masked:
                 plans = self._restrict_first(plans, allowed, step_noise.split("first"))
-            scores, excess = self.score(state, plans, common, context)
+            scores, excess = self.score(state, plans, common, outlook)
+            if self.moves and anchor:
+                costs = self.moves.cost(plans, anchor) * self.score.discounts(state)[:, None]
+                scores -= tf.reduce_sum(costs, -1)
             if previous is not None:
                 scores -= self.smoothness * roughness(
-                    *(x[..., : shapes.continuous] for x in (plans, previous))
+                    *(x[..., : shapes.controls] for x in (plans, previous))
                 )
             if self.constraint:
                 scores = feasible_first(scores, excess)
@@ -161,67 +218,20 @@ class MPPI(Behavior):
         action = plan[:, 0]
         if sample and not self.constraint:  # Noise would undo what the search has checked.
             action = mask[:, 0] * self._draw(action, std[:, 0], noise.split("explore"))
+            action = admissible(action[:, None, None] + tf.zeros_like(last[:, None]))[:, 0, 0]
         if self.keeps_best:
             return action, tf.concat([plan[:, 1:], plan[:, -1:]], 1)
         return action, tf.pad(mean[:, 1:], [[0, 0], [0, 1], [0, 0]])
 
-    def update(self, experience: Experience, noise: Noise) -> Feedback:
-        return self.guide.update(experience, noise)
-
-    def score(
-        self, state: State, plans: tf.Tensor, common: Noise, context: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The imagined return of `plans` [B, S, H, A] and their excess over the constraint, [B, S].
-
-        The model's rewards are closed with the guide's value. An objective instead keeps the value
-        at which the task ended, so that no offset in it makes ending worth seeking or avoiding.
-        """
-        model, (count, horizon), particles = self.model, plans.shape[1:3], self.config.particles
-        copies = count * particles
-        actions = repeat_rows(merge_axes(plans), particles)
-        common = merge_axes(repeat_rows(common.expand(particles), count))
-        if context is not None and context.shape[1]:
-            context = repeat_rows(context, copies)
-        else:
-            context = tf.zeros([tf.shape(actions)[0], 0])
-
-        def earn(weight: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
-            # What a model predicts after a termination is arbitrary, and may not even be finite.
-            return tf.where(tf.equal(weight, 0), 0.0, weight * amount)
-
-        def advance(time: tf.Tensor, progress: Progress, step: Any = model.step) -> Progress:
-            state, total, weight, alive, held, excess = progress
-            action = tf.gather(actions, time, axis=1)
-            if model.shapes.masked:
-                step_noise = common.split(time).split("allowed")
-                action = restrict(model.shapes, action, model.action_mask(state), step_noise)
-            reached, reward, discount = step(state, action, common.split(time))
-            move, gamma = Move(state, action, reached, context), model.discount(state)
-            if self.objective:
-                reward = self.objective(move)
-                total, held = total + held, gamma * held + earn(weight, (gamma - discount) * reward)
-            if self.constraint:
-                value = self.constraint(move)
-                over = tf.where(value <= 0, 0.0, value)  # NaN stays, and so is not feasible.
-                excess += earn(tf.where(alive > _PROBABLY_ENDED, alive, 0.0), over)
-                alive *= discount / tf.maximum(gamma, 1e-6)
-            total += earn(weight, reward)
-            return Progress(reached, total, weight * discount, alive, held, excess)
-
-        def expected(amount: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_mean(split_axis(amount, -1, count, particles), -1)
-
-        zeros = tf.zeros_like(common.keys, tf.float32)
-        start = Progress(repeat_rows(state, copies), zeros, zeros + 1, zeros + 1, zeros, zeros)
-        begun = 0
-        if model.branches:
-            start = advance(0, start, lambda _, action, __: model.branch(state, action, copies))
-            begun = 1
-        end = repeat(lambda time, progress: advance(begun + time, progress), start, horizon - begun)
-        total = end.total
-        if not self.objective:
-            total += earn(end.weight, self.guide.value(end.state, common.split("value")))
-        return expected(total), expected(end.excess)
+    def _admissible(
+        self, plans: tf.Tensor, anchor: Anchor | None, forecast: tf.Tensor | None
+    ) -> tf.Tensor:
+        """`plans` [B, S, H, A] within the limits on moves, and with the coming disturbances."""
+        if self.moves and anchor:
+            plans = self.moves.limit(plans, anchor)
+        if forecast is None:
+            return plans
+        return tf.where(self.model.shapes.is_disturbance, forecast[:, None], plans)
 
     def _restrict_first(self, plans: tf.Tensor, allowed: tf.Tensor, noise: Noise) -> tf.Tensor:
         """`plans` [B, S, H, A], with first choices that are `allowed` [B, A]."""
@@ -250,12 +260,12 @@ class MPPI(Behavior):
         _, plans = repeat(move, (repeat_rows(state, count), blank), horizon)
         return split_axis(plans, -1, count)
 
-    def _candidates(self, search: Search, proposals: tf.Tensor, noise: Noise) -> tf.Tensor:
-        """[B, S, H, A]: the guide's plans and fresh draws, or all plans if there are that few."""
+    def _candidates(self, search: Search, suggestions: list[tf.Tensor], noise: Noise) -> tf.Tensor:
+        """[B, S, H, A]: `suggestions` and fresh draws, or all plans if there are that few."""
         config, mean, std = self.config, search.mean[:, None], search.std[:, None]
         if self.exhaustive:
             return tf.zeros_like(mean) + every_plan(self.model.shapes.choices, config.horizon)
-        plans, count = [proposals] if config.guided else [], config.samples - config.guided
+        plans, count = [*suggestions], config.samples - config.guided
         if self.keeps_best:
             plans.append(nearest_valid(self.model.shapes, tf.stack([search.plan, search.mean], 1)))
             # Near a limit only small changes stay feasible. So draws come in all sizes, around

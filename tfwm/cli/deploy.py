@@ -12,7 +12,7 @@ from tfwm.cli.flags import parse_flags
 from tfwm.cli.startup import load_tensorflow
 from tfwm.config.keys import flatten, override
 from tfwm.config.unused_keys import warn_of_unused
-from tfwm.config.validation import PLANNER_FUNCTIONS, can_decode, check_behaviors, with_implied
+from tfwm.config.validation import PLANNER_KEYS, can_decode, check_behaviors, with_implied
 from tfwm.core.errors import UsageError, choose
 from tfwm.core.rows import Array
 from tfwm.core.tasks import find_task
@@ -33,7 +33,7 @@ def evaluate(args: argparse.Namespace, task_flags: Sequence[str]) -> int:
     if video:
         require_writable(video)
     names = [args.task] if args.task else config.task
-    aimed = any(getattr(args, key, None) for key in PLANNER_FUNCTIONS)
+    aimed = any(getattr(args, key, None) for key in PLANNER_KEYS)
     if args.dataset or (not names and can_decode(config) and not aimed):
         return prediction.report(args, checkpoint, changes)
     if not names:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 from tfwm.config.keys import Settings, to_settings
 from tfwm.config.loading import defaults, suited_search
@@ -20,6 +20,7 @@ from tfwm.core.errors import UsageError, squash
 from tfwm.core.tasks import Task
 
 PLANNER_FUNCTIONS = ("mppi.objective", "mppi.constraint")
+PLANNER_KEYS = (*PLANNER_FUNCTIONS, "mppi.move_cost", "mppi.max_move")  # Each switches it on.
 
 log = logging.getLogger("tfwm")
 
@@ -30,18 +31,24 @@ def can_decode(config: Config) -> bool:
 
 def planner_functions(config: Config) -> list[str]:
     """The keys of the objective and the constraint, of those that are set."""
-    return [key for key in PLANNER_FUNCTIONS if getattr(config.mppi, key.removeprefix("mppi."))]
+    return [key for key in planner_keys(config) if key in PLANNER_FUNCTIONS]
+
+
+def planner_keys(config: Config) -> list[str]:
+    """Those that are set, of the keys that only the planner can honour."""
+    return [key for key in PLANNER_KEYS if getattr(config.mppi, key.removeprefix("mppi."))]
 
 
 def with_implied(stored: Config, changes: Settings) -> Settings:
-    """`changes` to a trained agent, with what follows from adding or dropping planner functions."""
+    """`changes` to a trained agent, with what follows from adding or dropping the planner."""
     implied: Settings = {}
+    given = [key for key in PLANNER_KEYS if _is_set(changes.get(key))]
     if squash(changes.get("behavior", "mppi")) != "mppi":
-        if given := [key for key in PLANNER_FUNCTIONS if changes.get(key)]:
+        if given:
             raise UsageError(_needs_planner(given[0], changes["behavior"]))
-        if implied := dict.fromkeys(planner_functions(stored), ""):
+        if implied := dict.fromkeys(planner_keys(stored), ""):
             log.warning("%s ignores the agent's %s.", changes["behavior"], " and ".join(implied))
-    elif any(changes.get(key) for key in PLANNER_FUNCTIONS):
+    elif given:
         implied = {"behavior": "mppi"}
         if stored.behavior not in ("actor_critic", "mppi"):  # The agent has no actor's weights.
             implied["mppi.guide"] = stored.behavior
@@ -51,15 +58,20 @@ def with_implied(stored: Config, changes: Settings) -> Settings:
     return implied | changes
 
 
+def _is_set(value: object) -> bool:
+    """For a value as the user gave it, which may be a function, a number or an array."""
+    return len(value) > 0 if isinstance(value, Sized) else value is not None
+
+
 def check_behaviors(config: Config) -> Config:
     """Returns `config` with its parts' names in their stored spelling. It imports none of them."""
     behavior = spell_behavior(config.behavior, TASK_BEHAVIORS, "behavior")
     explorer = spell_behavior(config.expl_behavior, EXPLORERS, "expl_behavior")
     guides = ("actor_critic", "random") if config.mppi.objective else ("actor_critic",)
     spell_behavior(config.mppi.guide, guides, "mppi.guide")
-    if planner_functions(config):
+    if planner_keys(config):
         if behavior not in ("actor_critic", "mppi"):
-            raise UsageError(_needs_planner(planner_functions(config)[0], behavior))
+            raise UsageError(_needs_planner(planner_keys(config)[0], behavior))
         behavior = "mppi"
     if config.cost_limit != "none" and (config.mppi.objective or explorer != "greedy"):
         other = "mppi.objective" if config.mppi.objective else f"expl_behavior {explorer}"
@@ -110,6 +122,12 @@ def acts_on_rewards(config: Config) -> bool:
 
 
 def require_purpose(config: Config, task: Task) -> None:
+    if task.spaces.disturbances and not config.mppi.objective:
+        raise UsageError(
+            "This agent learned with measured disturbances, and only the planner can act on their "
+            "forecast: an actor or a critic would take them for its own to set. Give it "
+            "--mppi.objective path.py:name; imagine and as_env work as it is."
+        )
     if acts_on_rewards(config) and not task.spaces.rewarded:
         raise UsageError(
             "This agent learned from data without rewards. It has a world model but nothing to aim "
@@ -126,6 +144,11 @@ def check_tasks(config: Config, tasks: Sequence[Task]) -> None:
     decodes = can_decode(config)
     our_encoder = method_of(config).reads("network") and config.network.encoder == "auto"
     spaces = tasks[0].spaces
+    if any(task.spaces.disturbances for task in tasks) and not decodes:
+        raise UsageError(
+            "Measured disturbances need a world model with a decoder, and this agent has none. "
+            "Train the default recipe, or make those columns part of the observation."
+        )
     if spaces.has_images and (our_encoder or decodes):
         size = config.observation.image_size
         if size % 16 or (config.network.cnn == "unpadded" and size != 64):
@@ -164,6 +187,8 @@ def _check_multi_task(config: Config, tasks: Sequence[Task]) -> None:
             f"Only {methods_that('several_tasks')} learns several tasks at once, and {len(tasks)} "
             "were given. Choose that method with --configs, or give one task."
         )
+    if keys := planner_keys(config):
+        raise UsageError(f"{keys[0]} is in one task's units, and there are several tasks. Drop it.")
     if len({task.name for task in tasks}) < len(tasks):
         raise UsageError("A task is named twice. Name each once; --envs runs several copies.")
     if config.batch_size < len(tasks):

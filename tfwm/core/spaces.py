@@ -247,19 +247,27 @@ class Spaces:
             parts.append(value.reshape(*value.shape[: value.ndim - len(leaf.shape)], leaf.size))
         return np.concatenate(parts, axis=-1)
 
-    def nest_action(self, action: Array) -> Any:
+    def nest_action(self, action: Array, *, clip: bool = True) -> Any:
         """The native action in float32 [..., A], with all but disturbances inside their bounds."""
         edges = np.cumsum([leaf.size for leaf in self.action])[:-1]
         values = []
         for leaf, part in zip(self.action, np.split(action, edges, axis=-1), strict=True):
             whole = not np.issubdtype(leaf.dtype, np.floating)
-            if leaf is not self.disturbance:
-                part = np.clip(np.rint(part) if whole else part, leaf.low, leaf.high)
+            part = np.rint(part) if whole else part
+            if clip and leaf is not self.disturbance:
+                part = np.clip(part, leaf.low, leaf.high)
             values.append(part.reshape(action.shape[:-1] + leaf.shape))
         return _nest(self.action, values)
 
     def require_same(self, other: "Spaces", name: str, other_name: str) -> None:
         """Refuses spaces whose arrays differ from these in name, kind or shape."""
+        if bool(self.disturbances) != bool(other.disturbances):
+            has, lacks = (name, other_name) if self.disturbances else (other_name, name)
+            raise UsageError(
+                f"There are measured disturbances in {has}, and none in {lacks}. Name the same "
+                "ones in every dataset. An environment cannot give any: step it yourself with "
+                "predict(..., forecast=), or make them part of the log's observation."
+            )
         for part in ("observation", "action"):
             ours, theirs = (_outline(getattr(spaces, part)) for spaces in (self, other))
             if ours != theirs:

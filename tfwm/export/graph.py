@@ -46,11 +46,13 @@ class Served:
 
     Attributes:
         context_size: Zero if there is no such input.
+        previews: Whether the context has a row for each step.
         description: JSON, to keep with the export.
     """
 
     policy: Policy
     context_size: int
+    previews: bool
     description: str
 
     def input_specs(self, signature: str, rows: int | None = None) -> dict[str, tf.TensorSpec]:
@@ -58,29 +60,33 @@ class Served:
         specs = {**self.policy.observation_specs, "state": self.policy.state_spec}
         specs["is_first"] = tf.TensorSpec([None], tf.bool)
         if self.context_size:
-            specs["context"] = tf.TensorSpec([None, self.context_size])
+            steps = [None] if self.previews else []
+            specs["context"] = tf.TensorSpec([None, *steps, self.context_size])
+        if codec.spaces.disturbances:
+            specs["forecast"] = tf.TensorSpec([None, None, codec.spaces.disturbances])
         if codec.needs_mask:  # In every signature, or it could choose what is forbidden.
             specs["action_mask"] = tf.TensorSpec([None, sum(codec.spaces.choices)], tf.bool)
         if takes_action(signature):
-            specs |= _action_specs(codec.spaces.action, "previous_action")
+            specs |= _action_specs(codec.spaces.controls().action, "previous_action")
         return _named(specs, rows)
 
     def __call__(self, **inputs: tf.Tensor) -> Columns:
-        policy, leaves = self.policy, self.policy.codec.spaces.action
+        policy, leaves = self.policy, self.policy.codec.spaces.controls().action
         executed = _join_action(leaves, inputs, "previous_action")
         columns = {
             key: inputs[key] for key in (*policy.observation_specs, "action_mask") if key in inputs
         }
+        given = {key: inputs[key] for key in ("context", "forecast") if key in inputs}
         action, state, fault = guarded_step(
-            policy, columns, inputs["state"], inputs["is_first"], inputs.get("context"), executed
+            policy, columns, inputs["state"], inputs["is_first"], executed, **given
         )
         outputs = {"state": state, "fault": fault}
         if policy.controller.novelty:
             outputs["novelty"] = finite_novelty(policy.novelty(state))
-        for leaf, part in zip(leaves, tf.split(action, [x.size for x in leaves], -1), strict=True):
+        for leaf, part in zip(leaves, policy.codec.split_action(action), strict=True):
             if action_dtype(leaf) == "int32":
                 part = tf.cast(tf.round(part), tf.int32)
-            outputs[leaf.key("action")] = tf.reshape(part, [-1, *leaf.shape])
+            outputs[leaf.key("action")] = part
         return outputs
 
 
@@ -94,18 +100,28 @@ class ServedModel:
     def input_specs(self, signature: str, rows: int | None = None) -> dict[str, tf.TensorSpec]:
         spaces, specs = self.codec.spaces, {"state": tf.TensorSpec([None, self.flat.size])}
         if signature == "step":
-            return _named(specs | _action_specs(spaces.action, "action"), rows)
+            return _named(specs | self._input_specs(""), rows)
         for key, leaf in spaces.observations.items():
             specs[key] = tf.TensorSpec([None, *leaf.shape], leaf.stored_dtype)
         specs["is_first"] = tf.TensorSpec([None], tf.bool)
-        return _named(specs | _action_specs(spaces.action, "previous_action"), rows)
+        return _named(specs | self._input_specs("previous_"), rows)
 
     def __call__(self, state: tf.Tensor, **inputs: tf.Tensor) -> Columns:
-        model, leaves = (self.imagination, self.flat), self.codec.spaces.action
+        model, prefix = (self.imagination, self.flat), "previous_" if "is_first" in inputs else ""
+        action = _join_action(self.codec.spaces.controls().action, inputs, f"{prefix}action")
+        if self.codec.spaces.disturbances:
+            action = tf.concat([action, inputs[f"{prefix}disturbance"]], -1)
         if "is_first" not in inputs:
-            return guarded_advance(*model, _join_action(leaves, inputs, "action"), state)
-        previous = _join_action(leaves, inputs, "previous_action")
-        return guarded_filter(*model, inputs, previous, state, inputs["is_first"])
+            return guarded_advance(*model, action, state)
+        return guarded_filter(*model, inputs, action, state, inputs["is_first"])
+
+    def _input_specs(self, prefix: str) -> dict[str, tf.TensorSpec]:
+        """Of what acts on the plant."""
+        spaces = self.codec.spaces
+        specs = _action_specs(spaces.controls().action, f"{prefix}action")
+        if spaces.disturbances:
+            specs[f"{prefix}disturbance"] = tf.TensorSpec([None, spaces.disturbances])
+        return specs
 
 
 def live(assembly: Assembly, task: int, part: Part) -> Policy | ServedModel:
@@ -123,6 +139,7 @@ def served(
     config = override(assembly.config, {"precision": "float32"})
     copy = Assembly(config, assembly.tasks, Execution(pairs_images=for_tensorflow))
     copy.set_weights(assembly.get_weights(), "the agent")
+    spaces = copy.codecs[task].spaces
     metadata = {
         "format_version": SIGNATURE_VERSION,
         "tfwm_version": __version__,
@@ -131,13 +148,15 @@ def served(
         "task": assembly.tasks[task].name,
         "action_repeat": config.action_repeat,
         "control_hz": config.control_hz,
-        "spaces": dataclasses.asdict(copy.codecs[task].spaces),
+        "spaces": dataclasses.asdict(spaces.controls()) | {"disturbances": spaces.disturbances},
+        "disturbance": spaces.disturbance and dataclasses.asdict(spaces.disturbance),
     }
     copied = live(copy, task, part)
     if isinstance(copied, ServedModel):
         copied.description = json.dumps(metadata | {"state_size": copied.flat.size}, indent=2)
         return copied
-    size = assembly.policy("evaluate", task).context_size
+    policy = assembly.policy("evaluate", task)
+    size = policy.context_size
     if reads_context(config, assembly.tasks[task].spaces, size) and not size:
         raise UsageError(
             "The planner's functions read a context, whose width an export must know. Set "
@@ -148,8 +167,9 @@ def served(
         "latency": copied.controller.latency,
         "state_size": copied.state_size,
         "context_size": size,
+        "horizon": policy.planning.horizon,
     }
-    return Served(copied, size, json.dumps(metadata, indent=2))
+    return Served(copied, size, policy.previews, json.dumps(metadata, indent=2))
 
 
 def save_signatures(part: Served | ServedModel, folder: Path, rows: int | None = None) -> None:

@@ -23,38 +23,43 @@ def guarded_step(
     columns: Columns,
     state: tf.Tensor,
     is_first: tf.Tensor,
-    context: tf.Tensor | None,
-    executed: tf.Tensor | None,
+    executed: tf.Tensor | None = None,
+    **given: tf.Tensor,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """`Policy.step`, and [B] whether the row had a fault.
 
     A world model bridges a bad reading with its own prediction. Any other policy repeats its last
-    action and keeps its state, as do all for a bad context or a result that overflows. At an
-    episode's start there is nothing to go on, so bad entries are replaced, as `_reading` says.
+    action and keeps its state, as do all for something bad that is `given` or a result that
+    overflows. At an episode's start there is nothing to go on, so bad entries are replaced, as
+    `_reading` says.
 
     Args:
         executed: The raw action that was really taken, if the caller gives one.
+        given: The `context` and the `forecast`, where there are any.
     """
     columns, invalid = _readings(policy.codec, columns)
     fault, state = invalid | _any_bad(state), _repair(state)
+    before, knows_last = clear(is_first, state), None
     if executed is not None:
-        unknown = _any_bad(executed)
-        state = select(unknown, state, policy.with_previous(state, _repair(executed)))
-        fault |= unknown
+        knows_last, executed = ~_any_bad(executed), _repair(executed)
+        state = select(knows_last, policy.with_previous(state, executed), state)
+        counts = knows_last if policy.planning.anchored else knows_last & ~is_first
+        before = select(counts, policy.with_previous(before, executed), before)
+        fault |= ~knows_last
     missing, coasts = invalid & ~is_first, policy.controller.coasts
     action, after = policy.step(
         columns,
         state,
         is_first,
-        context=None if context is None else _repair(context),
         blind=missing if coasts else None,
+        knows_last=knows_last,
+        **each(_repair, given),
     )
-    holds = _any_bad(action, after, *([] if context is None else [context]))
+    holds = _any_bad(action, after, *given.values())
     if not coasts:
         holds |= missing
-    state = clear(is_first, state)
     mask = policy.codec.action_mask(columns) if policy.codec.shapes.masked else None
-    action, state = select(holds, (policy.last_action(state, mask), state), (action, after))
+    action, state = select(holds, (policy.last_action(before, mask), before), (action, after))
     return action, state, fault | holds
 
 
@@ -150,9 +155,14 @@ def _any_bad(*tensors: tf.Tensor) -> tf.Tensor:
 
 def _any_false(*flags: tf.Tensor) -> tf.Tensor:
     """[B], from bool tensors [B, ...]."""
-    flat = [tf.reshape(tf.cast(x, tf.float32), [-1, x.shape[1:].num_elements()]) for x in flags]
+    flat = [tf.reshape(tf.cast(x, tf.float32), _by_row(x)) for x in flags]
     # Not with a logical not: optimisers make `not x < inf` into `x >= inf`, which misses NaN.
     return tf.reduce_min(tf.concat(flat, -1), -1) < 0.5
+
+
+def _by_row(x: tf.Tensor) -> list[int | tf.Tensor]:
+    size = x.shape[1:].num_elements()
+    return [tf.shape(x)[0], -1] if size is None else [-1, size]
 
 
 def _repair(x: tf.Tensor, replacement: tf.Tensor | float = 0.0) -> tf.Tensor:

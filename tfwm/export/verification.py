@@ -38,6 +38,7 @@ def verify(live: Policy | ServedModel, serve: Callable[[str, Rows], Rows], rows:
             inputs = {key: _observation(live.codec, key, rows, rng) for key in observations}
             inputs |= {"state": state, "is_first": np.full(rows, step % EPISODE_STEPS == 0)}
             if isinstance(live, Policy):
+                inputs |= _ahead(live, rows, 1 + step**2, rng)
                 inputs, expected = _act(live, name, inputs, rng)
             else:
                 inputs, expected = _predict(live, name, inputs, rng)
@@ -88,18 +89,19 @@ def _plain_float32() -> Iterator[None]:
 def _act(live: Policy, name: str, inputs: Rows, rng: np.random.Generator) -> tuple[Rows, Rows]:
     """All of a signature's inputs, and what `predict` would answer, with the action flat."""
     codec, state, rows = live.codec, tf.constant(inputs["state"]), len(inputs["state"])
-    if live.context_size:
-        inputs["context"] = rng.standard_normal((rows, live.context_size), np.float32)
+    given: Rows = {
+        key: tf.constant(inputs[key]) for key in ("context", "forecast") if key in inputs
+    }
     if codec.needs_mask:
         inputs["action_mask"] = rng.random((rows, sum(codec.spaces.choices))) < 0.5
     if takes_action(name):
         inputs |= _action(codec, "previous_action", rows, rng)
         state = live.with_previous(state, tf.constant(_flat(codec, inputs, "previous_action")))
+        given["knows_last"] = tf.ones(rows, tf.bool)
     keys = inputs.keys() & {*live.observation_specs, "action_mask"}
     columns = {key: tf.constant(inputs[key]) for key in sorted(keys)}
-    context = tf.constant(inputs["context"]) if "context" in inputs else None
-    action, state = live.step(columns, state, tf.constant(inputs["is_first"]), context=context)
-    action = codec.spaces.flatten_action(codec.spaces.nest_action(action.numpy()))
+    action, state = live.step(columns, state, tf.constant(inputs["is_first"]), **given)
+    action = codec.spaces.controls().flatten_action(live.nest_action(action.numpy()))
     novelty = {"novelty": live.novelty(state).numpy()} if live.controller.novelty else {}
     return inputs, {"action": action, "state": state.numpy(), **novelty}
 
@@ -108,8 +110,9 @@ def _predict(
     live: ServedModel, name: str, inputs: Rows, rng: np.random.Generator
 ) -> tuple[Rows, Rows]:
     """Likewise, for the world model."""
-    for prefix in ("action", "previous_action"):
-        inputs |= _action(live.codec, prefix, len(inputs["state"]), rng)
+    for prefix in ("", "previous_"):
+        inputs |= _action(live.codec, f"{prefix}action", len(inputs["state"]), rng)
+        inputs[f"{prefix}disturbance"] = _disturbances(live.codec, [len(inputs["state"])], rng)
     inputs = {key: inputs[key] for key in live.input_specs(name)}
     return inputs, each(np.array, live(**each(tf.constant, inputs)))
 
@@ -118,6 +121,7 @@ def _difference(codec: Codec, outputs: Rows, expected: Rows) -> str:
     """In words; empty if there is none to speak of."""
     if "action" in expected:
         ranges = np.maximum(codec.actions.high - codec.actions.low, 1e-6)
+        ranges = ranges[: expected["action"].shape[1]]
         error = np.max(np.abs(_flat(codec, outputs, "action") - expected["action"]) / ranges)
         if not error <= ACTION_TOLERANCE:
             return f"its actions are off by {error:.2g} of their range"
@@ -135,7 +139,8 @@ def _difference(codec: Codec, outputs: Rows, expected: Rows) -> str:
 
 
 def _flat(codec: Codec, named: Rows, prefix: str) -> Array:
-    parts = [named[leaf.key(prefix)].reshape(-1, leaf.size) for leaf in codec.spaces.action]
+    leaves = codec.spaces.controls().action
+    parts = [named[leaf.key(prefix)].reshape(-1, leaf.size) for leaf in leaves]
     return np.hstack(parts).astype(np.float32)
 
 
@@ -153,9 +158,26 @@ def _observation(codec: Codec, key: str, rows: int, rng: np.random.Generator) ->
     return values.reshape(rows, *leaf.shape).astype(leaf.stored_dtype)
 
 
+def _ahead(live: Policy, rows: int, steps: int, rng: np.random.Generator) -> Rows:
+    """A context and a forecast, if it takes them."""
+    inputs = {}
+    if live.context_size:
+        leading = [rows, steps] if live.previews else [rows]
+        inputs["context"] = rng.standard_normal([*leading, live.context_size], np.float32)
+    if live.codec.spaces.disturbances:
+        inputs["forecast"] = _disturbances(live.codec, [rows, steps], rng)
+    return inputs
+
+
+def _disturbances(codec: Codec, leading: list[int], rng: np.random.Generator) -> Array:
+    first = codec.spaces.controls().action_size
+    low, high = codec.actions.low[first:], codec.actions.high[first:]
+    return rng.uniform(low, high, [*leading, len(low)]).astype(np.float32)
+
+
 def _action(codec: Codec, prefix: str, rows: int, rng: np.random.Generator) -> Rows:
     named = {}
-    for leaf in codec.spaces.action:
+    for leaf in codec.spaces.controls().action:
         values = rng.uniform(leaf.low, leaf.high, (rows, leaf.size)).reshape(rows, *leaf.shape)
         dtype = action_dtype(leaf)
         values = np.rint(values) if dtype == "int32" else values

@@ -70,6 +70,11 @@ def every_plan(choices: Sequence[int], horizon: int) -> Array:
     return np.array(list(itertools.product(actions, repeat=horizon)))
 
 
+def hold_last(rows: tf.Tensor, horizon: int) -> tf.Tensor:
+    """[B, T, ...] to [B, H, ...]: cut short, or filled up with the last row."""
+    return tf.gather(rows, tf.minimum(tf.range(horizon), tf.shape(rows)[1] - 1), axis=1)
+
+
 def simnorm(x: tf.Tensor, group: int = 8) -> tf.Tensor:
     """A float32 softmax within each run of `group` entries of the last axis."""
     simplices = tf.nn.softmax(tf.reshape(tf.cast(x, tf.float32), [-1, group]))

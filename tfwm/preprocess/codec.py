@@ -119,13 +119,22 @@ class Codec(tf.Module):
         return nest(self.spaces.observation, [columns[key] for key in self.spaces.observations])
 
     def decode_action(self, action: tf.Tensor) -> Any:
-        leaves = self.spaces.action
-        parts = tf.split(self.actions.decode(action), [leaf.size for leaf in leaves], -1)
-        values = [
-            tf.cast(tf.reshape(part, [-1, *leaf.shape]), leaf.stored_dtype)
-            for leaf, part in zip(leaves, parts, strict=True)
-        ]
-        return nest(leaves, values)
+        leaves = self.spaces.controls().action
+        pairs = zip(leaves, self.split_action(self.actions.decode(action)), strict=True)
+        return nest(leaves, [tf.cast(part, leaf.stored_dtype) for leaf, part in pairs])
+
+    def split_action(self, action: tf.Tensor) -> list[tf.Tensor]:
+        """A raw and flat one [N, action_size] as its fields, without the disturbances."""
+        parts = tf.split(action, [leaf.size for leaf in self.spaces.action], -1)
+        pairs = zip(self.spaces.controls().action, parts, strict=False)
+        return [tf.reshape(part, [-1, *leaf.shape]) for leaf, part in pairs]
+
+    def action_gains(self) -> tf.Tensor:
+        return self.actions.gains()
+
+    def reward_gain(self) -> tf.Tensor:
+        encoded = self.rewards.encode(tf.constant([0.0, 1.0]), False, False)
+        return encoded[1] - encoded[0]
 
 
 def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Codec]:
@@ -146,6 +155,7 @@ def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Co
         units=first,
         masked="action_mask" in first.spaces.signals and len(tasks) == 1,
         penalized=first.penalty is not None,
+        disturbances=first.spaces.disturbances,
         rewarded=tasks[0].spaces.rewarded,
         task_actions=tuple(codec.actions.size for codec in codecs) if len(tasks) > 1 else (),
     )
