@@ -15,6 +15,7 @@ from tfwm.core.rows import Rows
 from tfwm.export.destination import require_free_files, write_together
 from tfwm.export.graph import Part, Served, ServedModel, live, served, signatures
 from tfwm.export.lowering import GRADIENTS, lowering
+from tfwm.export.onnx_loops import simplify
 from tfwm.export.verification import verify
 
 OPSET = 18  # The first with the bitwise operators that the random streams need.
@@ -88,6 +89,7 @@ def _convert(part: Served | ServedModel, signature: str) -> bytes:
             f"This export needs operators that ONNX lacks: {', '.join(missing)}. Export a "
             "SavedModel, or write your own parts and functions without them."
         )
+    simplify(model.graph)
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     onnx.helper.set_model_props(model, {"tfwm": part.description})
