@@ -13,6 +13,7 @@ import tfwm
 from tests.export.test_export import runner
 from tests.helpers import RSSM, cli, tiny_agent
 from tests.toy_envs import Base, Box, Dict, Discrete, Toy
+from tfwm.contracts import Anchor
 
 HORIZON, DISCOUNT, MOVE_COST, MOST = 6, 0.98, 0.05, 10.0
 
@@ -267,3 +268,34 @@ def test_an_exported_model_takes_each_steps_disturbance(saved, tmp_path):
         state = observe(state=state, is_first=np.full(2, is_first), **inputs)["state"]
     heat = step(state=state, action=power, disturbance=np.float32([[0], [3]]))["obs"]
     assert heat[1] - heat[0] == pytest.approx(0.9, abs=0.1)
+
+
+def second_gear(observation, action, context):
+    return -tf.abs(tf.cast(action["gear"], tf.float32) - 1)
+
+
+def wrong_gear(observation, action, context):
+    return -second_gear(observation, action, context)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("aim", [{"objective": second_gear}, {"constraint": wrong_gear}])
+@pytest.mark.parametrize("others", [{}, {"power": Box(0, 1, (1,))}])
+def test_choices_are_planned_in_a_model_that_knows_its_limits(aim, others):
+    fields = Dict(x=Box(-1, 1, (2,)), mode=Discrete(2))
+    env = Base(fields, Dict(gear=Discrete(3), **others))
+    agent = tiny_agent(env, world_model={"dynamics": "residual"}, mppi=aim | {"samples": 64})
+    state = None
+    for _ in range(2):
+        action, state = agent.predict({"x": [0.1, 0.2], "mode": 1}, state)
+        assert action["gear"] == 1 and np.isfinite(state).all()
+
+
+def test_a_move_costs_in_the_units_of_the_reward():
+    env = Base(action_space=Box(0, 10, (1,)))
+    assembly = tiny_agent(env, normalize_reward="scale", mppi={"move_cost": 3})._assembly
+    assembly.codecs[0].rewards.scale.value.assign(4.0)
+    anchor = Anchor(tf.zeros([2, 1]), tf.constant([1.0, 0]), tf.constant([False, True]))
+    plans = tf.ones([2, 1, 1, 1]) * [[0.2], [-0.2]]  # From 5 to 6 to 4.
+    costs = assembly.learner.behaviors["task"].moves.cost(plans, anchor)[:, 0]
+    assert_allclose(4 * costs, [[3, 12], [0, 12]], rtol=1e-5)
