@@ -42,8 +42,8 @@ defaults:
   expl_hold: 1              # the most decisions for which collection keeps the same noise
 
   dataset: []               # recorded data or another run; nothing is collected unless online
-  dataset_args: {}          # the columns of a CSV or Parquet log: observation, action, reward, episode, time
-  updates: 20000            # on the dataset; auto stops a residual RSSM once its held-out forecasts no longer improve
+  dataset_args: {}          # as for load_dataset: a log's observation, action, disturbance, reward, time, period...
+  updates: 20000            # on the dataset; auto stops a world model once its held-out forecasts no longer improve
   holdout: 0.05             # share of its episodes, or the end of a log, kept for the held-out error when there is no task
   online: false             # after those updates, collect and fine-tune for `steps` frames
   dataset_share: 0.5        # of each batch while fine-tuning; the rest comes from the replay
@@ -111,7 +111,7 @@ defaults:
     modes: 3                # normals in the mixture that its noise comes from
 
   world_model:
-    dynamics: rssm          # residual predicts vectors directly; or path.py:Name
+    dynamics: rssm          # or residual, which predicts vectors directly; auto is that where it can be; path.py:Name
     dynamics_args: {}       # settings for dynamics of your own
     stored_states: false    # windows start from the state that an earlier update left with their row
     objective: reconstruction  # barlow needs no decoder
@@ -316,9 +316,14 @@ defaults:
 recipe:
   normalize_reward: standard
   expl_hold: 32
+  updates: auto
   auto_discount: {lookahead: 100}
   rssm: {act_on: mode}
-  world_model: {reward_head: mean_twohot, reward_from: move, reward_gradient: explained, muon: true}
+  world_model:
+    dynamics: auto
+    reward_head: mean_twohot
+    reward_from: move
+    reward_gradient: explained
   actor_critic:
     starts: 128
     lead: 16
@@ -337,11 +342,7 @@ recipe+pixels:
   batch_size: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
-  world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full}
-
-recipe+residual:  # Predicts vectors directly, with a spread and a novelty.
-  updates: auto
-  world_model: {dynamics: residual, muon: false, lr: 5e-4}
+  world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full, muon: true}
 
 # Domains
 
@@ -731,14 +732,18 @@ tdmpc2+size19m: {tdmpc2: {encoder_units: 1024, units: 1024, latent: 768, encoder
 tdmpc2+size48m: {tdmpc2: {encoder_units: 1792, units: 1792, latent: 768, encoder_layers: 4, critics: 5}}
 tdmpc2+size317m: {tdmpc2: {encoder_units: 4096, units: 4096, latent: 1376, encoder_layers: 5, critics: 8}}
 
-# What tfwm 0.1.0 gave an agent, so that its weight files fit. Runs and saved agents need no preset.
+# What earlier releases gave an agent, so that their weight files fit. Runs and saved agents need no preset.
+
+release_0_2: {}
+recipe+release_0_2:
+  world_model: {dynamics: rssm, muon: true}
 
 release_0_1: {hindsight: 0, action_masks: false, ibc: {optimizer: auto}}
 recipe+release_0_1:
   normalize_reward: scale
   auto_discount: {lookahead: 20}
   rssm: {act_on: sample}
-  world_model: {reward_head: twohot, reward_from: state}
+  world_model: {dynamics: rssm, muon: true, reward_head: twohot, reward_from: state}
   actor_critic: {commit: false, critic_head: twohot, slow_critic: none}
 
 # Cost. These apply last, whatever the order.

@@ -125,6 +125,7 @@ class Batch(NamedTuple):
             value that a choice may take next, or all zeros if that is unknown. Where
             `Shapes.penalized`, `penalty` is what `cost_limit` has taken off the reward. Each name
             of `Learner.stored_sizes` has what an earlier update stored with the row, or zeros.
+            `data_rows` is how many rows the windows were drawn from.
     """
 
     observation: Observation
@@ -192,10 +193,20 @@ class Dynamics(tf.Module, abc.ABC):
 
     Its state is its own: everything else sees features. Its settings are
     `config.world_model.dynamics_args`.
+
+    Attributes:
+        predicts_vector: Whether it takes the vector as its embedding, and its features begin with
+            it. Then there is no encoder or decoder, and a padding row counts as `is_first`.
+        burn_in_rows: As `Learner.burn_in_rows`. A `Trajectory` leaves those rows out.
+        knows_limits: Whether it has `novelty` and `expect`, as a `WorldModel` does.
+        outcome_size: If set, rewards and endings are predicted from that many leading features.
     """
 
     feature_size: int
     latent_sizes: Mapping[str, int] = {}
+    outcome_size: int | None = None
+    predicts_vector = knows_limits = False
+    burn_in_rows = 0
 
     @abc.abstractmethod
     def initial(self, rows: int | tf.Tensor) -> State:
@@ -231,6 +242,15 @@ class Dynamics(tf.Module, abc.ABC):
     def starts(self, states: State, steps: slice) -> State:
         """The states [B, S, ...] at some `steps` of a `Trajectory`, to imagine from."""
         return tf.nest.map_structure(lambda x: x[:, steps], states)
+
+    def update_statistics(
+        self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, rows: tf.Tensor
+    ) -> None:
+        """If it `predicts_vector`, learns without gradients from windows of data of `rows` rows."""
+
+    def weight_decay(self) -> tf.Tensor | float:
+        """Its kernels shrink by this times the learning rate in each update."""
+        return 0.0
 
 
 class Head(tf.Module, abc.ABC):

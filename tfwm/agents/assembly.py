@@ -62,7 +62,7 @@ class Assembly:
         inputs = (self.scope / "inputs").variables
         self._first_inputs = {name: variable.numpy() for name, variable in inputs.items()}
         self._notebook = Notebook(config, self.learner.stored_sizes)
-        self.sample = self._sampler(
+        self.sample = self.sampler(
             config.batch_size, self.learner.window, self.learner.burn_in_rows
         )
         self._metric_names: dict[str, list[str]] = {"update": [], "small": []}
@@ -74,7 +74,7 @@ class Assembly:
         )
         self._small_samplers: list[Sampler] = []
         if small := self.learner.small_updates:
-            self._small_samplers = [self._sampler(small.batch_size, small.window)] * small.number
+            self._small_samplers = [self.sampler(small.batch_size, small.window)] * small.number
         self._compiled_small = QuickCall(self.execution.compile_replicated(self._trace_small))
         self._compiled_error = self.execution.compile_replicated(self._error)
         self._policies: dict[tuple[Mode, int, float, int], Policy] = {}
@@ -225,7 +225,7 @@ class Assembly:
             inputs = self.encode(batches, self._small_samplers[0].window)
             return self._outputs("small", self.learner.small_update(*inputs))
 
-    def _sampler(self, size: int, window: Window, context: int = 0) -> Sampler:
+    def sampler(self, size: int, window: Window, context: int = 0) -> Sampler:
         past = self.codecs[0].history - 1 + context
         window = window._replace(length=window.length - context)
         return Sampler(self._notebook, size, window, past, self.tasks, self.execution)
@@ -290,8 +290,9 @@ class Assembly:
 
     def encode(self, batches: list[Columns], window: Window | None = None) -> tuple[Batch, Noise]:
         batches = each(tf.convert_to_tensor, batches)
-        parts = [
-            (codec.encode_batch(rows, window or self.learner.window), Noise(rows["key"]))
-            for codec, rows in zip(self.codecs, batches, strict=True)
-        ]
+        parts = []
+        for codec, rows in zip(self.codecs, batches, strict=True):
+            batch = codec.encode_batch(rows, window or self.learner.window)
+            count = {"data_rows": tf.broadcast_to(rows["data_rows"][:, None], batch.reward.shape)}
+            parts.append((batch._replace(extras={**batch.extras, **count}), Noise(rows["key"])))
         return parts[0] if len(parts) == 1 else each(lambda *x: tf.concat(x, 0), *parts)

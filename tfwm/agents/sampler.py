@@ -119,6 +119,7 @@ class Sampler:
             for name, extreme in _EXTREMES.items():
                 value = extreme(getattr(source._lengths, name) for source in sources[index])
                 rows[name] = np.full(share, value, np.float32)
+            rows["data_rows"] = np.full(share, sum(map(len, sources[index])), np.float32)
             if "cost" in rows:
                 newest = sources[index][-1]
                 recent = newest.costs.mean() if isinstance(newest, Replay) else np.nan
@@ -156,7 +157,7 @@ class Sampler:
         share = -(-self.size // (replicas * len(self.tasks))) * replicas
         for task in self.tasks:
             rows = task.spaces.blank_rows(share, self.length) | self._nothing_stored(share)
-            per_window = [*_EXTREMES, "recent_cost"] if "cost" in rows else _EXTREMES
+            per_window = [*_EXTREMES, "data_rows", *(["recent_cost"] if "cost" in rows else [])]
             rows |= {name: np.zeros(share, np.float32) for name in per_window}
             batches.append(rows | {"key": np.zeros(share, np.int32)})
         return batches

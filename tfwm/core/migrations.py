@@ -110,9 +110,11 @@ def complete_weights(
 
 def advice_on_misfit(weights: Mapping[str, Array]) -> str:
     """What to try when weights that came without their config do not fit an agent."""
-    if weights.get(_VERSION_MARK) == 1:
-        return " They are from tfwm 0.1.0: for its defaults, add the preset release_0_1."
-    return ""
+    if (version := weights.get(_VERSION_MARK)) is None:
+        return ""
+    return (
+        f" They are from tfwm 0.{version}.0: for its defaults, add the preset release_0_{version}."
+    )
 
 
 def advice_on_key(key: str) -> str:
@@ -196,7 +198,7 @@ def _entries(leaf: Json) -> int:
 
 
 _REMOVED_KEYS = {
-    "top_up": "the preset residual for a short log",
+    "top_up": "updates auto for a short log",
     "auto_discount.measure": "a number for discount",
     "observation.frame_stacks": "observation.layouts",
     "world_model.vector_weights": "a number for world_model.vector_scale",

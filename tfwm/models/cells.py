@@ -7,11 +7,14 @@ import tensorflow as tf
 
 from tfwm.config.schema import RSSMConfig
 from tfwm.execution.graphs import read
+from tfwm.execution.loops import recur
 from tfwm.nn.layers import ACTIVATIONS, Dense, Hidden, Normalization, Style
 from tfwm.nn.scope import Scope
+from tfwm.ops.nests import by_rows, swap_axes
 from tfwm.ops.products import MANY_ROWS, side_by_side, transposed
 
 BLOCKS = 8
+_TIME_CONSTANTS = (1.5, 128.0)  # Of a MinGRU's units at first, in steps.
 
 
 class Cell(tf.Module, abc.ABC):
@@ -83,6 +86,37 @@ class BlockGRU(Cell):
         x = self.activation(self.norm(shared + side_by_side(self.within_blocks(blocks))))
         gates = tf.cast(self.gates(to_blocks(tf.cast(x, shared.dtype))), tf.float32)
         return side_by_side(_gated(blocks, *tf.split(gates, 3, -1)))
+
+
+class MinGRU(tf.Module):
+    """A memory whose gates see only the input (Feng et al., 2024), so a window's come at once."""
+
+    def __init__(self, scope: Scope, inputs: int, size: int, style: Style) -> None:
+        super().__init__()
+        self.execution, self.input = scope.execution, Hidden(scope / "input", inputs, size, style)
+        self.gate, self.candidate = (
+            Dense(scope / x, size, size, style.init) for x in ("gate", "new")
+        )
+        self.gate_offset = -np.log(np.geomspace(*_TIME_CONSTANTS, size, dtype=np.float32) - 1)
+
+    def __call__(self, memory: tf.Tensor, x: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
+        """One step, for rows [N]."""
+        return _blend(memory, self._gates(x, is_first))[0]
+
+    def run(self, x: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
+        """The memory at every row of windows [B, T], which begin with an `is_first`."""
+        gates = by_rows(self._gates, *swap_axes((x, is_first)))
+        return swap_axes(recur(_blend, tf.zeros_like(gates[0][0]), gates, self.execution)[0])
+
+    def _gates(self, x: tf.Tensor, is_first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The share of the memory to replace, and what with."""
+        hidden = self.input(x)
+        gate, new = (tf.cast(layer(hidden), tf.float32) for layer in (self.gate, self.candidate))
+        return tf.where(is_first[:, None], 1.0, tf.sigmoid(gate + self.gate_offset)), new
+
+
+def _blend(memory: tf.Tensor, gates: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tuple[()]]:
+    return memory + gates[0] * (gates[1] - memory), ()
 
 
 class BlockDense(tf.Module):

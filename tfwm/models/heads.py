@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfwm.config.schema import Config
-from tfwm.contracts import Batch, Decoder, Head, Losses, Trajectory, WorldModel
+from tfwm.contracts import Batch, Decoder, Head, Losses, Shapes, Trajectory, WorldModel
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Dense, Style
 from tfwm.nn.scope import Scope
@@ -73,28 +73,31 @@ class BarlowTwins(Head):
 
 
 class ContinueHead(Head):
-    def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
+    """It reads the first `size` features, as the reward's head does."""
+
+    def __init__(self, scope: Scope, config: Config, size: int) -> None:
         super().__init__()
+        self.size = size
         widths = [config.network.units] * config.world_model.continue_layers
         style = Style.of(config.network)
-        self.network = ScalarHead(scope, model.feature_size, widths, "bernoulli", style)
+        self.network = ScalarHead(scope, size, widths, "bernoulli", style)
 
     def __call__(self, features: tf.Tensor) -> tf.Tensor:
         """The chance that the task goes on."""
-        return self.network(features).mean()
+        return self.network(features[..., : self.size]).mean()
 
     def losses(self, batch: Batch, seen: Trajectory, noise: Noise) -> Losses:
         goes_on = tf.cast(~batch.is_terminal, tf.float32)
-        return {"continue": -self.network(seen.features).log_prob(goes_on)}
+        return {"continue": -self.network(seen.features[..., : self.size]).log_prob(goes_on)}
 
 
 class RewardHead(Head):
-    def __init__(self, scope: Scope, config: Config, model: WorldModel) -> None:
+    def __init__(self, scope: Scope, config: Config, shapes: Shapes, size: int) -> None:
         super().__init__()
-        self.config, self.shapes, self.execution = config.world_model, model.shapes, scope.execution
-        inputs = model.feature_size
+        self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
+        self.size = inputs = size
         if self.config.reward_from == "move":
-            inputs = 2 * inputs + model.shapes.action
+            inputs = 2 * inputs + shapes.action
         widths, style = [config.network.units] * self.config.reward_layers, Style.of(config.network)
         self.network = ScalarHead(scope, inputs, widths, self.config.reward_head, style)
 
@@ -102,15 +105,16 @@ class RewardHead(Head):
         self, left: tf.Tensor, action: tf.Tensor, reached: tf.Tensor, continuation: tf.Tensor
     ) -> tf.Tensor:
         """The expected reward of a move, after which the task goes on with that chance."""
+        left, reached = left[..., : self.size], reached[..., : self.size]
         inputs = join_move(left, action, reached) if self.config.reward_from == "move" else reached
         return self.network(inputs).mean() + self._terminal_reward() * (1 - continuation)
 
     def losses(self, batch: Batch, seen: Trajectory, noise: Noise) -> Losses:
         reward = batch.reward - self._terminal_reward() * tf.cast(batch.is_terminal, tf.float32)
         # A reset delivers no reward, and its zero would contradict states that look the same.
-        inputs, rewarded = seen.features, ~batch.is_first
+        inputs, rewarded = seen.features[..., : self.size], ~batch.is_first
         if self.config.reward_from == "move":
-            inputs, rewarded = window_moves(seen.features, batch.action, batch.is_first)
+            inputs, rewarded = window_moves(inputs, batch.action, batch.is_first)
         if self.config.reward_gradient == "explained":
             # In full, a noisy reward would teach the state to recognise each history by heart.
             predicted = self.network(inputs).mean()

@@ -34,24 +34,31 @@ from tfwm.ops.nests import by_rows, each
 from tfwm.ops.noise import Noise
 
 _CORES = {"rssm": RSSM, "residual": ResidualRSSM}
+_WIDEST_LINEAR = 1024  # Readings and action entries. A linear term costs the square of that.
 
 
-def _require_plain_vectors(config: Config, shapes: Shapes) -> None:
-    model = config.world_model
+def choose_dynamics(config: Config, shapes: Shapes) -> str:
+    """`world_model.dynamics`, where auto is the residual RSSM unless something rules that out."""
+    model, normalize = config.world_model, config.observation.normalize
     obstacles = {
         "an observation with images": shapes.image,
-        f"observation.normalize {config.observation.normalize}": config.observation.normalize
-        != "standard",
+        f"over {_WIDEST_LINEAR:,} readings and action entries": shapes.vector + shapes.action
+        > _WIDEST_LINEAR,
+        f"observation.normalize {normalize}": normalize != "standard",
         "network.encoder": config.network.encoder != "auto",
         "world_model.decoder": model.decoder != "auto",
         "world_model.objective barlow": model.objective == "barlow",
         "world_model.stored_states": model.stored_states,
     }
-    if found := [name for name, is_there in obstacles.items() if is_there]:
+    found = [name for name, is_there in obstacles.items() if is_there]
+    if model.dynamics == "auto":
+        return "rssm" if found else "residual"
+    if model.dynamics == "residual" and found:
         raise UsageError(
             f"The residual RSSM predicts standardised vectors directly, so it cannot take "
-            f"{' or '.join(found)}. Drop that, or use the default dynamics."
+            f"{' or '.join(found)}. Drop that, or set world_model.dynamics to auto."
         )
+    return model.dynamics
 
 
 class DreamerModel(WorldModel):
@@ -61,29 +68,29 @@ class DreamerModel(WorldModel):
         super().__init__()
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         settings, self.acts_on_mode = config.world_model, config.rssm.act_on == "mode"
-        self.is_residual = is_residual = settings.dynamics == "residual"
-        if is_residual:
-            _require_plain_vectors(config, shapes)
-            self.knows_limits = True
-        layers = 0 if is_residual else settings.encoder_layers
+        kind = choose_dynamics(config, shapes)
+        core: Any = _CORES.get(kind) or import_callable(kind, "dynamics")
+        layers = 0 if getattr(core, "predicts_vector", False) else settings.encoder_layers
         self.encoder = make_encoder(scope / "encoder", config, shapes, layers=layers)
-        embed, is_built_in = self.encoder.size, settings.dynamics in _CORES
-        core = _CORES.get(settings.dynamics) or import_callable(settings.dynamics, "dynamics")
-        home = scope / (settings.dynamics if is_built_in else "dynamics")
+        embed, home = self.encoder.size, scope / (kind if kind in _CORES else "dynamics")
         self.dynamics: Any = home.make(core, config, shapes, embed)
         self.feature_size = size = self.dynamics.feature_size
-        self.burn_in_rows = config.rssm.context if is_residual else 0
+        self.burn_in_rows, self.knows_limits = (
+            self.dynamics.burn_in_rows,
+            self.dynamics.knows_limits,
+        )
         self.latent_sizes = {"embed": embed, **self.dynamics.latent_sizes, "feat": size}
         if settings.stored_states:
             self.stored_sizes = {"state": sum(self._state_sizes())}
 
-        self.reward = RewardHead(scope / "reward", config, self)
+        read = self.dynamics.outcome_size or size
+        self.reward = RewardHead(scope / "reward", config, shapes, read)
         self.continues = None
         if settings.continue_scale:
-            self.continues = ContinueHead(scope / "continue", config, self)
+            self.continues = ContinueHead(scope / "continue", config, read)
         self.decoder: Decoder | None = None
         representation: Head | None = None
-        if is_residual:
+        if self.dynamics.predicts_vector:
             self.decoder = Readout(shapes.vector)
         elif settings.objective == "barlow":
             representation = BarlowTwins(scope / "projection", config, self)
@@ -151,9 +158,9 @@ class DreamerModel(WorldModel):
         return self.dynamics.expect(state, action, offset)
 
     def update_statistics(self, batch: Batch) -> None:
-        if self.is_residual:
-            breaks = batch.is_first | batch.is_padding
-            self.dynamics.update_statistics(batch.action, batch.observation["vector"], breaks)
+        if self.dynamics.predicts_vector:
+            vector, rows = batch.observation["vector"], batch.extras["data_rows"][0, 0]
+            self.dynamics.update_statistics(batch.action, vector, self._breaks(batch), rows)
 
     def loss(self, batch: Batch, noise: Noise) -> tuple[tf.Tensor, Experience, Metrics]:
         batch, seen = self.filter(batch, noise)
@@ -189,11 +196,14 @@ class DreamerModel(WorldModel):
                 lambda x, like: tf.reshape(x, [-1, *like.shape[1:]]), parts, blank
             )
         noise = noise.expand(batch.reward.shape[1])
-        # A padding row repeats a reading, which a model of changes would take for a real one.
-        breaks = batch.is_first | batch.is_padding if self.is_residual else batch.is_first
+        breaks = self._breaks(batch)
         seen = self.dynamics.observe_sequence(batch.action, embed, breaks, noise, **given)
         batch, embed = each(lambda x: x[:, self.burn_in_rows :], (batch, embed))
         return batch, seen._replace(latents={"embed": embed, **seen.latents, "feat": seen.features})
+
+    def _breaks(self, batch: Batch) -> tf.Tensor:
+        """A padding row repeats a reading, which a model of changes would take for a real one."""
+        return batch.is_first | (batch.is_padding & self.dynamics.predicts_vector)
 
     def _states_before(self, batch: Batch, seen: Trajectory) -> tf.Tensor:
         """[B, T, S]: for each row, the state that a window which begins there starts from."""
@@ -215,8 +225,9 @@ class DreamerModel(WorldModel):
                 )
                 raise UsageError(f"world_model.scales cannot weigh '{name}'. {advice}")
             scales[name] = coerce(f"world_model.scales.{name}", scale, Scale)
-        # With auto, `weighted_vector` is trained in the vector's place.
-        return {name: 0.0 if scale == "auto" else scale for name, scale in scales.items()}
+        # With auto, `weighted_vector` is trained in the vector's place, if that is not weighted.
+        auto = float("weighted_vector" not in terms)
+        return {name: auto if scale == "auto" else scale for name, scale in scales.items()}
 
     def _dynamics_losses(
         self, seen: Trajectory, real: tf.Tensor

@@ -33,6 +33,7 @@ class Optimizer(tf.Module):
         slower: Modules among them that learn at another rate.
         decay_steps: If set, the rate falls along a cosine to a tenth over this many steps.
         muon: Whether matrices step along their orthogonalised momentum (Jordan et al., 2024).
+        decayed: One of the modules, whose kernels shrink by its `weight_decay()` times the rate.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Optimizer(tf.Module):
         slower: Sequence[tuple[tf.Module, float]] = (),
         decay_steps: int = 0,
         muon: bool = False,
+        decayed: Any = None,
     ) -> None:
         super().__init__()
         self.label = scope.path.rsplit("/", 1)[-1]
@@ -53,6 +55,7 @@ class Optimizer(tf.Module):
         horizon = tf.Variable(float(decay_steps), trainable=False) if decay_steps else None
         self.decay_variable: Callable[[], Any] = lambda: horizon
         self.muon, self._scope = muon, scope
+        self._decayed = lambda: decayed
         self._modules = lambda: (modules, slower)  # Not an attribute: their owner names them.
         self.weights: list[tf.Variable] = []
         self.sizes: list[int] = []
@@ -210,11 +213,18 @@ class Optimizer(tf.Module):
                 if shape := _matrix_shape(weight):
                     step = orthogonalize(tf.reshape(nesterov[index], shape), self.execution.dtype)
                     changes[index] = rate * _MUON_STEP * math.sqrt(max(shape[-2:])) * step
+        decay = self._decayed().weight_decay() if self._decayed() else 0.0
+        kernels = self._kernels_of(self._decayed()) if tf.is_tensor(decay) or decay else ()
         weights = [
-            keep * weight - factor * tf.reshape(change, weight.shape)
+            (keep - rate * decay if id(weight) in kernels else keep) * weight
+            - factor * tf.reshape(change, weight.shape)
             for weight, factor, change in zip(self.weights, self.factors, changes, strict=True)
         ]
         return norm, [*weights, mean, square, *self._next_counters(finite)]
+
+    def _kernels_of(self, module: tf.Module) -> set[int]:
+        named = {id(x) for name, x in self._scope.registry.items() if name.endswith("/kernel")}
+        return named & {id(found.variable) for found in find_variables(module)}
 
     def _clip_to(self, weight: tf.Variable, gradient: tf.Tensor) -> tf.Tensor:
         """Limits a gradient to a share of its weight's own norm."""

@@ -31,17 +31,6 @@ def lambda_returns(
     return total
 
 
-def linear_recurrence(keep: tf.Tensor, add: tf.Tensor) -> tf.Tensor:
-    """h_t = keep_t * h_{t-1} + add_t along axis 1 of [B, T, F], from zeros, in log2(T) passes."""
-    reach = 1
-    while reach < add.shape[1]:
-        padding = [[0, 0], [reach, 0], [0, 0]]
-        add += keep * tf.pad(add[:, :-reach], padding)
-        keep *= tf.pad(keep[:, :-reach], padding)
-        reach *= 2
-    return add
-
-
 def survival(discount: tf.Tensor) -> tf.Tensor:
     """[T + 1, ...]: the weight of each state, given the `discount` [T, ...] of each move."""
     weights = [tf.ones(discount.shape[1:])]
@@ -60,3 +49,9 @@ def same_episode(breaks: tf.Tensor, lag: int | None = None) -> tf.Tensor:
     if lag is None:
         return tf.equal(episode, episode[:, :1])
     return tf.equal(episode[:, lag:], episode[:, : breaks.shape[1] - lag])
+
+
+def last_break(breaks: tf.Tensor) -> tf.Tensor:
+    """[B, T]: the latest row, up to each, that no move leads to. Zero where there is none."""
+    time = tf.range(breaks.shape[1])
+    return tf.reduce_max(tf.where(breaks[:, None] & (time <= time[:, None]), time, 0), -1)

@@ -9,7 +9,9 @@ _FEW_CLASSES = 8
 
 
 def symlog(x: tf.Tensor) -> tf.Tensor:
-    return tf.sign(x) * tf.math.log1p(tf.abs(x))
+    # With tf.sign and tf.abs there would be no gradient at zero, where a plant at rest is.
+    sign = tf.where(x < 0, -tf.ones_like(x), tf.ones_like(x))
+    return sign * tf.math.log1p(sign * x)
 
 
 def symexp(x: tf.Tensor) -> tf.Tensor:

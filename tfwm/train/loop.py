@@ -12,6 +12,7 @@ import numpy as np
 from tfwm.agents.policy import Policy
 from tfwm.agents.snapshot import Snapshot
 from tfwm.config.auto import warm_up
+from tfwm.config.validation import can_decode
 from tfwm.contracts import Mode
 from tfwm.core.errors import RunError
 from tfwm.datasets.dataset import Dataset
@@ -89,8 +90,7 @@ class Loop:
             log.warning("Nothing is learned before frame %d, the end of the prefill.", self.prefill)
         try:
             with contextlib.suppress(Stop):
-                model = getattr(self.assembly.learner, "model", None)
-                can_stop = self.sources.held_out and getattr(model, "is_residual", False)
+                can_stop = self.sources.held_out and can_decode(self.config)
                 if stops_early and can_stop and progress.offline_updates < offline_updates:
                     self._train_until_best(offline_updates)
                 else:

@@ -13,9 +13,9 @@ from tfwm.datasets.dataset import Dataset
 from tfwm.storage.checkpoints import Progress
 
 AVERAGE_EVERY, CHECK_EVERY = 20, 100  # Updates.
-_AVERAGING = 0.8
-_PATIENCE = 1500  # Updates, or half of those that the best took if that is more.
-_LEAST_GAIN = 0.002
+_AVERAGED_SHARE = 1 / 6  # The average is over about the last sixth of the updates.
+_PATIENCE = 1000  # Updates, or half of those that the best took if that is more.
+_LEAST_GAIN = 0.005
 _BEHAVIOR_UPDATES = 3000
 
 log = logging.getLogger("tfwm")
@@ -52,7 +52,7 @@ class EarlyStopping:
             self._assign(self._best)  # Or the running statistics would drift from under it.
             return {}
         updates, live = self.progress.updates, self._read()
-        share = max(1 - _AVERAGING, AVERAGE_EVERY / (updates - self._began))
+        share = AVERAGE_EVERY / (_AVERAGED_SHARE * (updates - self._began))
         self._average = {
             name: x + max(0, 1 - share) * (self._average[name] - x)
             if self.variables[name].trainable
