@@ -227,7 +227,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--data_seed", type=int, default=0, help="of the simulated data")
     parser.add_argument("--scratch", default=tempfile.gettempdir(), help="keeps simulated data")
-    parser.add_argument("--configs", nargs="*", default=["residual"], help="none for the default")
+    parser.add_argument("--configs", nargs="*", default=[])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     sys.path += [str(args.shared), str(args.shared / "plants")]

@@ -247,7 +247,7 @@ def test_replicas_write_back_to_their_own_rows_and_share_the_residual_models_sta
         print(agent._assembly.execution.replicas, history["marked"][-1], max(history["misplaced"]))
         kernels = []
         for strategy in ("single", "mirrored"):
-            agent = tiny_agent(data, "residual", strategy=strategy, holdout=0)
+            agent = tiny_agent(data, strategy=strategy, holdout=0)
             agent.fit(data, updates=3, verbose=0)
             kernels.append(agent._assembly.get_weights()["model/residual/linear/covariance"])
         print(np.allclose(*kernels, atol=1e-3))

@@ -7,11 +7,10 @@ import tensorflow as tf
 import tfwm
 from tests.helpers import cli, named_weights, tiny_agent
 from tests.toy_envs import Toy
-from tfwm.models.linear import RunningRegression
+from tfwm.models.linear import RunningARX
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise
-from tfwm.ops.returns import linear_recurrence
 from tfwm.storage.checkpoints import read_agent
 from tfwm.train import stopping
 
@@ -34,7 +33,7 @@ def log(rows, seed):
 
 def core_and_batch(env=None, **rssm):
     env = env or Toy()
-    assembly = tiny_agent(env, "residual", rssm=rssm)._assembly
+    assembly = tiny_agent(env, rssm=rssm)._assembly
     rng, shapes = np.random.default_rng(0), assembly.codecs[0].shapes
     core = assembly.learner.model.dynamics
     for weight in core.trainable_variables:
@@ -47,29 +46,43 @@ def core_and_batch(env=None, **rssm):
     return core, action, embed, tf.constant(is_first)
 
 
-@pytest.mark.parametrize("length", [1, 2, 13])
-def test_the_parallel_recurrence_equals_the_loop(length):
-    keep, add = np.float32(np.random.default_rng(length).random((2, 2, length, 3)))
-    expected = [add[:, 0]]
-    for time in range(1, length):
-        expected.append(keep[:, time] * expected[-1] + add[:, time])
-    result = linear_recurrence(tf.constant(keep), tf.constant(add))
-    np.testing.assert_allclose(result, np.stack(expected, 1), rtol=1e-5)
+def fit_arx(readings, actions, lags=(2, 2)):
+    """From readings [T, D] and the actions taken at them. Also returns the lagged rows."""
+    fit = RunningARX(Scope(), (lags[0], readings.shape[1]), (lags[1], actions.shape[1]))
+    now = np.arange(max(lags), len(readings) - 1)
+    lagged = [
+        np.float32(x[now[:, None] - np.arange(1 + count)].reshape(len(now), -1))
+        for x, count in zip((readings, actions), lags, strict=True)
+    ]
+    rows = [*lagged, np.float32(readings[now + 1]), np.ones(len(now), "f")]
+    for part in np.array_split(np.random.default_rng(0).permutation(len(now)), 4):
+        fit.update(*(tf.constant(x[part]) for x in rows))
+    return fit, rows
 
 
-def test_the_running_regression_is_least_squares_and_survives_a_broken_batch():
-    rng, fit = np.random.default_rng(0), RunningRegression(Scope(), 3, 2, located=2)
-    inputs = np.float32(rng.normal(5, [1, 10, 0.1], (4, 500, 3)))
-    targets = np.float32(inputs @ rng.normal(size=(3, 2)) + rng.normal(7, [0.1, 1], (4, 500, 2)))
-    for x, y in [*zip(inputs, targets, strict=True), (inputs[0] + np.inf, targets[0])]:
-        fit.update(tf.constant(x), tf.constant(y), tf.ones(500))
-    x, y = inputs.reshape(-1, 3), targets.reshape(-1, 2)
-    design = np.c_[x, np.ones(len(x))]
-    expected = design @ np.linalg.lstsq(design, y, rcond=None)[0]
-    np.testing.assert_allclose(fit(x), expected, atol=0.05)
-    np.testing.assert_allclose(fit.residual_std, [0.1, 1], rtol=0.1)
-    near, far = fit.distance(tf.constant([[6, 15, 99], [13, 5, 5]], "float32")).numpy()
-    assert near < 1 < far and far / near == pytest.approx(8 / np.sqrt(2), rel=0.1)
+def test_the_running_arx_is_least_squares_and_survives_a_broken_batch():
+    rng = np.random.default_rng(0)
+    readings, actions = rng.normal(5, [1, 10], (2000, 2)), rng.normal(5, 0.1, (2000, 1))
+    readings[2:] += 20 * actions[:-2] - 100
+    fit, rows = fit_arx(readings, actions)
+    fit.update(*map(tf.constant, (rows[0] + np.inf, *rows[1:])))
+    design, change = np.c_[rows[0], rows[1], rows[3]], rows[2] - rows[0][:, :2]
+    expected = design @ np.linalg.lstsq(np.float64(design), change, rcond=None)[0]
+    np.testing.assert_allclose(fit(*rows[:2]), expected, atol=0.1)
+    np.testing.assert_allclose(fit.residual_std, [1, 10], rtol=0.1)
+    near, far = fit.distance(tf.fill([2, 2], 5.0), tf.constant([[5.1], [5.8]])).numpy()
+    assert near < 1 < far and far / near == pytest.approx(8, rel=0.1)
+
+
+@pytest.mark.parametrize("gain", [0, 0.5])
+def test_feedback_is_told_from_an_action_that_only_follows_its_own_past(gain):
+    rng, level, push, rows = np.random.default_rng(0), 0.0, 0.0, []
+    for _ in range(1000):
+        push = 0.9 * push + rng.normal(0, 0.3)
+        rows.append((level, push - gain * level))
+        level = 0.9 * level + 0.2 * rows[-1][1] + rng.normal(0, 0.3)
+    fit, _ = fit_arx(*np.split(np.array(rows), 2, 1), lags=(9, 15))
+    assert bool(fit.is_closed_loop(1000.0)) == bool(gain)
 
 
 def test_a_window_is_filtered_as_its_steps_are_one_by_one():
@@ -84,7 +97,7 @@ def test_a_window_is_filtered_as_its_steps_are_one_by_one():
         )
         state = core.observe(state, taken, embed[:, time], None)
         features.append(core.features(state))
-    np.testing.assert_allclose(seen.features, np.stack(features, 1)[:, core.context :], atol=1e-4)
+    np.testing.assert_allclose(seen.features, np.stack(features, 1)[:, core.burn_in_rows :], atol=1e-4)
 
 
 def test_gradients_reach_the_context_but_not_across_a_reset():
@@ -93,7 +106,7 @@ def test_gradients_reach_the_context_but_not_across_a_reset():
     with tf.GradientTape() as tape:
         tape.watch(embed)
         noise = Noise.from_seed(0).expand(3).expand(20)
-        last = core.observe_sequence(action, embed, is_first, noise).states.memory[:, -1]
+        last = core.observe_sequence(action, embed, is_first, noise).states.past.memory[:, -1]
     reached = np.abs(tape.gradient(last, embed)[:, 0]).max(-1)
     assert reached[:2].min() > 1e-3 and reached[2] == 0
 
@@ -102,7 +115,7 @@ def test_gradients_reach_the_context_but_not_across_a_reset():
 def trained(tmp_path_factory):
     data, run = tfwm.Dataset.from_arrays(*log(1500, 0)), tmp_path_factory.mktemp("run")
     sizes = {"batch_size": 16, "batch_length": 16, "rssm.context": 16, "rssm.rollout": 8}
-    agent = tiny_agent(data, "residual", updates="auto", **sizes, **{"world_model.lr": 1e-3})
+    agent = tiny_agent(data, updates="auto", **sizes, **{"world_model.lr": 1e-3})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stopping, "_PATIENCE", 300)
         patch.setattr(stopping, "_LEAST_GAIN", 0.02)
@@ -144,7 +157,7 @@ def test_its_intervals_hold_and_its_novelty_is_for_ignorance_and_not_for_noise(t
 def test_the_model_and_a_policy_export(trained, format, tmp_path):
     name = {"savedmodel": "a", "litert": "a.tflite", "onnx": "a.onnx"}[format]
     trained[0].export(tmp_path / name, format, part="model")  # Each is checked against the agent.
-    agent = tiny_agent(Toy(), "residual")
+    agent = tiny_agent(Toy())
     agent.fit(Toy(), steps=80, verbose=0)
     agent.export(tmp_path / f"policy-{name}", format)
     assert len(list(tmp_path.iterdir())) >= 2
@@ -155,7 +168,7 @@ def test_outcomes_with_two_modes_are_imagined_as_two():
     rng = np.random.default_rng(0)
     readings = np.float32(rng.choice([-1, 1], (3000, 1)) + rng.normal(0, 0.05, (3000, 1)))
     data = tfwm.Dataset.from_arrays(readings, np.float32(rng.uniform(-1, 1, (3000, 1))))
-    agent = tiny_agent(data, "residual", batch_size=32, world_model={"lr": 1e-2})
+    agent = tiny_agent(data, batch_size=32, world_model={"lr": 1e-2})
     agent.fit(data, updates=1000, verbose=0)
     drawn = agent.imagine(np.ones((500, 1, 1)), None, np.zeros((500, 1, 1)))["observations"]
     assert np.mean(np.abs(np.abs(drawn) - 1) < 0.3) > 0.9 and 0.35 < np.mean(drawn > 0) < 0.65
@@ -165,7 +178,7 @@ def test_outcomes_with_two_modes_are_imagined_as_two():
 @pytest.mark.parametrize("behavior", ["mppi", "plan2explore", "model_loss"])
 def test_every_behaviour_runs_on_it(behavior):
     env = Toy(action="mixed")
-    history = tiny_agent(env, "residual", behavior).fit(env, steps=100, verbose=0).history
+    history = tiny_agent(env, behavior).fit(env, steps=100, verbose=0).history
     assert np.isfinite(list(history.values())).all()
     assert not any(values[-1] for name, values in history.items() if name.endswith("skipped"))
 
@@ -180,7 +193,6 @@ def test_a_finished_command_does_not_train_again(tmp_path, monkeypatch):
     words = [
         "train",
         "--configs",
-        "residual",
         "debug",
         "--updates=auto",
         "--logdir",
@@ -194,4 +206,4 @@ def test_a_finished_command_does_not_train_again(tmp_path, monkeypatch):
 
 def test_what_it_cannot_take_is_named():
     with pytest.raises(tfwm.UsageError, match="cannot take an observation with images"):
-        tiny_agent(Toy("image"), "residual")
+        tiny_agent(Toy("image"), world_model={"dynamics": "residual"})
