@@ -23,7 +23,6 @@ import numpy as np
 from ruamel.yaml import YAML
 
 import tfwm
-from tfwm.config.loading import preset_names
 
 Figures = dict[str, Any]
 LOAD_BEGINS, SETTLED = 100, 100  # Steps: when the load comes, and how many at the end are averaged.
@@ -164,8 +163,7 @@ def measure(name: str, seed: int, scratch: Path, args: argparse.Namespace) -> Fi
     saved, seconds = (args.keep or scratch) / f"{name}-{args.log_seed}-{seed}", {}
     if not saved.exists():
         start, data = time.process_time(), plant.read_log(scratch / "log.csv", args.log_seed)
-        presets = ["residual"] if "residual" in preset_names() else []
-        agent = tfwm.Agent(data, presets, seed=seed, **settings)
+        agent = tfwm.Agent(data, seed=seed, **settings)
         agent.fit(data, verbose=0)
         agent.save(saved)
         seconds["training"] = time.process_time() - start

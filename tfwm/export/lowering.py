@@ -32,8 +32,6 @@ def lowering(*operators: str) -> Iterator[None]:
             return None
         if kind == "StridedSlice":
             return [_with_new_axes(outputs[0].op)]
-        if kind == "Unpack":
-            return _unpacked(outputs[0].op)
         if kind == "BroadcastGradientArgs":
             return _broadcast_axes(*inputs)
         return [_FORMULAS[kind](*inputs)]
@@ -92,14 +90,6 @@ def _with_new_axes(op: tf.Operation) -> tf.Tensor:
     for place in reversed(behind):
         x = tf.expand_dims(x, place - len(strides))
     return x
-
-
-def _unpacked(op: tf.Operation) -> list[tf.Tensor] | None:
-    """The K parts of [N, K, D] from one split, and not from K more operators that drop an axis."""
-    x = op.inputs[0]
-    if x.shape.rank != 3 or op.get_attr("axis") not in (1, -2) or not all(x.shape[1:]):
-        return None
-    return tf.split(tf.reshape(x, [-1, x.shape[1] * x.shape[2]]), x.shape[1], 1)
 
 
 def _product(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:

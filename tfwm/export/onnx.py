@@ -62,7 +62,7 @@ def _convert(part: Served | ServedModel, signature: str) -> bytes:
 
     specs = part.input_specs(signature)
     function = tf.function(lambda *x: part(**dict(zip(specs, x, strict=True))), autograph=False)
-    with lowering(*_LACKING, "Mul", "Square", "Unpack"):
+    with lowering(*_LACKING, "Mul", "Square"):
         traced = function.get_concrete_function(*specs.values())
     inputs = {x.name: name for x, name in zip(traced.inputs, specs, strict=False)}
     names = [NEXT_STATE if x == "state" else x for x in sorted(traced.structured_outputs)]
