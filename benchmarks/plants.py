@@ -85,13 +85,14 @@ def too_hot(observation: Any, action: Any, context: Any) -> Any:
 
 
 def reactor() -> Plant:
-    """As for the reference controllers, the feed's temperature is a reading and has no forecast."""
+    """Like the reference MPC, it has the actuators' true bounds, and no forecast of the feed."""
     module = importlib.import_module("reactor")
 
     def read_log(path: Path, seed: int) -> Any:
         module.write_log(path, seed=seed)
         columns = {"observation": module.READINGS, "action": module.INPUTS, "time": "Timestamp"}
-        return tfwm.load_dataset(path, **columns)
+        ranges = dict(zip(module.INPUTS, zip(module.LOW, module.HIGH, strict=True), strict=True))
+        return tfwm.load_dataset(path, **columns, action_bounds=ranges)
 
     def under_load(controller: Exported, seed: int) -> list[np.ndarray]:
         """The feed gets richer by 0.15 mol/L, and a side reaction adds 0.4 K a minute."""

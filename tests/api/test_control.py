@@ -14,6 +14,8 @@ from tests.export.test_export import runner
 from tests.helpers import RSSM, cli, tiny_agent
 from tests.toy_envs import Base, Box, Dict, Discrete, Toy
 from tfwm.contracts import Anchor
+from tfwm.export.graph import served
+from tfwm.export.verification import verify
 
 HORIZON, DISCOUNT, MOVE_COST, MOST = 6, 0.98, 0.05, 10.0
 
@@ -254,6 +256,23 @@ def test_an_export_takes_any_number_of_rows_and_keeps_to_max_move(format, load, 
         outputs = run(**inputs | {"is_first": np.array([is_first])})
         assert outputs["fault"]
         assert_allclose(outputs["action"], inputs["previous_action"], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_check_forgives_a_planner_its_own_scatter_and_no_more(load):
+    assembly, rng = load()._assembly, np.random.default_rng(0)
+    graph = tf.function(served(assembly, 0).__call__, autograph=False, reduce_retracing=True)
+
+    def off_by(mean, std):
+        def serve(name, inputs):
+            outputs = {key: x.numpy() for key, x in graph(**inputs).items()}
+            return outputs | {"action": outputs["action"] + rng.normal(mean, std, [2, 1])}
+
+        return serve
+
+    verify(assembly.policy("evaluate"), off_by(0, 0.1), rows=2)
+    with pytest.raises(tfwm.RunError, match="actions are off"):
+        verify(assembly.policy("evaluate"), off_by(0.1, 0.001), rows=2)
 
 
 @pytest.mark.slow

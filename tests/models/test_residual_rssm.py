@@ -97,7 +97,9 @@ def test_a_window_is_filtered_as_its_steps_are_one_by_one():
         )
         state = core.observe(state, taken, embed[:, time], None)
         features.append(core.features(state))
-    np.testing.assert_allclose(seen.features, np.stack(features, 1)[:, core.burn_in_rows :], atol=1e-4)
+    np.testing.assert_allclose(
+        seen.features, np.stack(features, 1)[:, core.burn_in_rows :], atol=1e-4
+    )
 
 
 def test_gradients_reach_the_context_but_not_across_a_reset():

@@ -75,7 +75,8 @@ def _simplify(
             loops = node.op_type == "Loop"
             for moved in _simplify(body, names, dict(known), constants, is_loop=loops):
                 place(moved, stays=False)
-        stays = bool(bodies) or not outputs.isdisjoint(node.output)
+        # ONNX Runtime warns at every load if a loop reads a cast of a constant from outside.
+        stays = bool(bodies) or node.op_type == "Cast" or not outputs.isdisjoint(node.output)
         key = node.op_type, *node.input, *(x.SerializeToString() for x in node.attribute)
         same = list(node.input) if node.op_type == "Identity" else known.get(key, [])
         if not stays and len(same) == len(node.output):
