@@ -137,8 +137,8 @@ def building() -> Plant:
         plant.setpoints[:], plant.weather[:] = 20, [2, 0]
         for step in range(plant.steps):
             plant.x[0] -= 0.1 * (step >= LOAD_BEGINS)
-            plant.step(controller(plant.read(), plant)[0])
             errors.append(plant.x[:1] - 20)
+            plant.step(controller(plant.read(), plant)[0])
         return errors
 
     def score(controller: Exported, seeds: range) -> Figures:
