@@ -16,6 +16,7 @@ from tests.toy_envs import Base, Box, Dict, Discrete, Toy
 from tfwm.contracts import Anchor
 from tfwm.export.graph import served
 from tfwm.export.verification import verify
+from tfwm.ops.nests import each
 
 HORIZON, DISCOUNT, MOVE_COST, MOST = 6, 0.98, 0.05, 10.0
 
@@ -265,7 +266,7 @@ def test_the_check_forgives_a_planner_its_own_scatter_and_no_more(load):
 
     def off_by(mean, std):
         def serve(name, inputs):
-            outputs = {key: x.numpy() for key, x in graph(**inputs).items()}
+            outputs = each(np.array, graph(**each(tf.constant, inputs)))
             return outputs | {"action": outputs["action"] + rng.normal(mean, std, [2, 1])}
 
         return serve
