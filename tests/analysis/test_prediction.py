@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tfwm
+from tests.analysis.room import ROOM, heated, write_room
 from tests.helpers import RSSM, cli, metrics_of, named_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Toy
 from tfwm.analysis.prediction_error import prediction_error
@@ -64,6 +65,30 @@ def test_each_predictor_is_scored_by_column_and_step(tmp_path):
     assert air["linear"] < 0.05 and air["last_reading"] > 30
     assert clock["by_step"]["last_reading"] == list(range(1, 31))
     assert clock["model"] == 0 and clock["linear"] < 1e-3
+
+
+def test_both_models_are_given_the_disturbances(tmp_path):
+    def imagine(observations, actions, future_actions, disturbances, forecast, samples, seed):
+        past = heated(observations[:, 0], actions, disturbances)
+        np.testing.assert_allclose(past, observations[:, 1:], atol=1e-3)
+        future = heated(observations[:, -1], future_actions, forecast)
+        return {"observations": future, "observations_std": 0 * future}
+
+    data = tfwm.load_dataset(write_room(tmp_path / "room.csv"), **ROOM)
+    training, held_out = split_in_time(data, 0.05)
+    (errors,) = prediction_error(imagine, held_out, training)["prediction_error"].values()
+    assert max(errors["model"], errors["linear"]) < 0.01 and errors["last_reading"] > 1
+
+
+def test_eval_names_a_list_of_files_that_is_gone(tmp_path, capsys):
+    files = [write_room(tmp_path / name) for name in ("a.csv", "b.csv")]
+    data = tfwm.load_dataset(files, **ROOM)
+    tiny_agent(data).fit(data, updates=0, logdir=tmp_path / "run", verbose=0)
+    assert cli("eval", tmp_path / "run", "--horizon", 2, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["prediction_error"]["Room (K)"]["linear"] < 0.01
+    files[1].unlink()
+    assert cli("eval", tmp_path / "run") == 2
+    assert f"({files[0]}, {files[1]}) is gone" in capsys.readouterr().err
 
 
 def test_only_the_world_model_learns_without_rewards():

@@ -2,11 +2,12 @@
 
 import collections
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from tfwm.analysis.open_loop import Imagine, imagine_after
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Leaf, Spaces
@@ -25,16 +26,15 @@ log = logging.getLogger("tfwm")
 
 
 def prediction_error(
-    imagine: Callable[..., dict[str, Any]],
+    imagine: Imagine,
     held_out: Dataset,
     training: Dataset | None,
-    horizon: int,
-    seed: int,
+    horizon: int = 30,
+    seed: int = 0,
 ) -> dict[str, Any]:
     """The root-mean-square error of each field in its own units; for choices, the share wrong.
 
     Args:
-        imagine: `Agent.imagine`.
         training: What the linear model is fitted to. Without it, there is none.
 
     Returns:
@@ -55,7 +55,8 @@ def prediction_error(
             held_out, windows[start : start + size], [*spaces.observations, "action"]
         )
         seen = index_rows(rows, np.s_[:, :context])
-        means, spreads = _imagine(imagine, spaces, seen, rows["action"], samples, seed + start)
+        future = rows["action"][:, context:]
+        means, spreads = _imagine(imagine, spaces, seen, future, samples, seed + start)
         predictions = {
             "model": means,
             "last_reading": index_rows(seen, np.s_[:, -1:]),
@@ -78,6 +79,18 @@ def prediction_error(
     return sizes | {"prediction_error": errors}
 
 
+def error_table(result: dict[str, Any]) -> dict[str, dict[int, list[float | None]]]:
+    """Of what `prediction_error` returned: each name's `FIGURES`, by steps ahead, for a few."""
+    horizon = result["horizon"]
+    return {
+        name: {
+            step: [error["by_step"].get(x, [None] * horizon)[step - 1] for x in FIGURES]
+            for step in sorted({1, min(10, horizon), horizon})
+        }
+        for name, error in result["prediction_error"].items()
+    }
+
+
 def _fitting_lengths(held_out: Dataset, horizon: int) -> tuple[int, int]:
     if horizon < 1:
         raise UsageError(f"horizon is {horizon}; it must be 1 or more.")
@@ -91,18 +104,10 @@ def _fitting_lengths(held_out: Dataset, horizon: int) -> tuple[int, int]:
 
 
 def _imagine(
-    imagine: Callable[..., dict[str, Any]],
-    spaces: Spaces,
-    seen: Rows,
-    actions: Array,
-    samples: int,
-    seed: int,
+    imagine: Imagine, spaces: Spaces, seen: Rows, future: Array, samples: int, seed: int
 ) -> tuple[Rows, Rows]:
     """The mean of every field, and the spread of those that have an interval."""
-    context = seen["action"].shape[1]
-    observations = spaces.nest_observation(seen)
-    past, future = (spaces.nest_action(x) for x in (actions[:, 1:context], actions[:, context:]))
-    result = imagine(observations, past, future, samples=samples, seed=seed)
+    result = imagine_after(imagine, spaces, seen, future, samples=samples, seed=seed)
     spreads = {
         key: leaf.pick(result["observations_std"])
         for key, leaf in spaces.observations.items()
