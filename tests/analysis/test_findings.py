@@ -3,7 +3,7 @@ import pytest
 
 from tests.made_up_runs import lines, write_run
 from tfwm.analysis.report.probes import Actions, Forecast
-from tfwm.analysis.report.verdicts import judge_actor, judge_model, judge_rewards
+from tfwm.analysis.report.verdicts import judge_actor, judge_errors, judge_model, judge_rewards
 from tfwm.config.loading import defaults, load_config
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.train.findings import Alerts, History, diagnose
@@ -106,6 +106,29 @@ def test_a_model_must_beat_the_last_observation(speed):
     assert verdict(rng.normal(truth[:, 5:], 0.06)) is None
     for lazy in (np.zeros((64, 15, 1)), truth[:, [4] * 15]):
         assert verdict(lazy).name == "weak_model"
+
+
+@pytest.mark.parametrize(
+    ("model", "linear", "rival"),
+    [
+        (0.4, 0.3, None),
+        (0.02, 1e-6, None),  # Both are as good as exact.
+        (0.4, None, None),  # The linear model overflowed.
+        (0.4, 0.2, "the linear model"),
+        (2, 3, "repeating the last reading"),
+        (None, 0.3, "repeating the last reading"),
+    ],
+)
+def test_a_model_of_a_log_must_keep_up_with_the_plain_predictors(model, linear, rival):
+    def column(**errors):
+        return errors | {"by_step": {name: [x, x] for name, x in errors.items()}}
+
+    errors = {
+        "level": column(model=model, linear=linear, last_reading=1),
+        "constant": column(model=0.1, linear=0, last_reading=0),
+    }
+    finding = judge_errors({"horizon": 2, "prediction_error": errors})
+    assert (finding and finding.title.partition("worse than ")[2]) == rival
 
 
 def test_an_actor_is_judged_by_what_it_does():

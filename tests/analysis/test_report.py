@@ -9,6 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Dict
 
 import tfwm
+from tests.analysis.room import ROOM, write_room
 from tests.helpers import ROOT, TOYS, cli, metrics_of, tiny_agent, train_words
 from tests.made_up_runs import lines, write_run
 from tests.toy_envs import Base, Toy
@@ -82,12 +83,42 @@ def test_the_values_of_arguments_are_on_the_page_only_if_asked(tmp_path, monkeyp
     assert report(run, "--show_args").count("secret") == 3
 
 
-def test_a_log_that_was_fitted_in_python_is_found_again(tmp_path):
-    rows = [f"{np.cos(i / 9):.3f},{np.sin(i / 7):.3f}" for i in range(600)]
-    (tmp_path / "tank.csv").write_text("\n".join(["level,pump", *rows]))
-    data = tfwm.load_dataset(tmp_path / "tank.csv", observation="level", action="pump")
-    tiny_agent(data).fit(data, updates=0, logdir=tmp_path / "run", verbose=0)
-    assert "Open-loop predictions" in report(tmp_path / "run")
+def fit_log(path, **columns):
+    data, run = tfwm.load_dataset(path, **columns), path.parent / "run"
+    tiny_agent(data).fit(data, updates=0, logdir=run, verbose=0)
+    return run
+
+
+def test_a_log_is_reported_in_its_own_words_and_without_a_reward(tmp_path):
+    names = {"observation": ODD, "action": '"><i>Power', "disturbance": "<u>Outside"}
+    log = write_room(tmp_path / "room.csv", noise=0.05, names=names.values())
+    page = report(fit_log(log, **names))
+    texts, body = chart_texts(page), page.partition("<h2>Settings")[0]
+    assert "vary enough" in page and "unshown_effects" not in findings(page)
+    assert "&gt;&lt;i&gt;Power rises by 2" in page and "&lt;u&gt;Outside rises by 5" in page
+    assert not re.search("<[biu]>", body) and "Held-out errors" in page
+    assert {ODD, "linear model (ARX)", "90% of its futures"} <= texts
+    assert not re.search("reward|return|actor", re.sub(r'src="[^"]+', "", body) + " ".join(texts))
+
+
+def test_the_verdict_on_a_log_comes_first_even_when_the_log_has_moved(tmp_path, capsys):
+    log = write_room(tmp_path / "room.csv", noise=0.5, thermostat=True)
+    run = fit_log(log, **ROOM)
+    moved = log.rename(tmp_path / "moved.csv")
+    page = report(run)
+    assert findings(page)[0] == "unshown_effects" and "some 20 times" in page
+    assert "Step responses" not in page and "vary enough" not in page
+    assert capsys.readouterr().out.startswith("The log cannot show the effect of 'Power (kW)'")
+    assert report(run, "--dataset", moved).count("trust neither model") == 1
+    assert cli("report", run, "--dataset", log) == 2
+
+
+@pytest.mark.slow
+def test_a_log_with_rewards_keeps_their_charts(tmp_path):
+    log = write_room(tmp_path / "room.csv", noise=0.05)
+    page = report(fit_log(log, **ROOM, reward="Room (K)"))
+    assert {"imagined", "reward", "Room (K)"} <= chart_texts(page)
+    assert "Step responses" in page and "not checked" not in page
 
 
 def test_predictions_line_up_with_the_recorded_steps():

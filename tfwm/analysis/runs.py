@@ -67,10 +67,15 @@ class Run:
             self.path
         )
 
+    @property
+    def provenance(self) -> Provenance:
+        """Empty for a run in a built-in task, and for one without a checkpoint."""
+        return self._learned_from[1]
+
     @functools.cached_property
     def versions(self) -> dict[str, Any]:
         """The digests of its code and its data, where they are known."""
-        provenance, callbacks = self._learned_from[1], self.settings["callbacks"]
+        provenance, callbacks = self.provenance, self.settings["callbacks"]
         code = {name: entry[1] for name, entry in provenance.code.items() if name not in callbacks}
         return code | ({"its data": provenance.data} if provenance.data else {})
 

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -17,6 +18,8 @@ presets: %s
 Every config key is a flag, such as --steps 1e5, --seed 1 or --rssm.deter 256.
 `tfwm configs` lists the keys with their defaults and meanings.
 
+%s
+
 examples:
   tfwm train --configs dmc_vision plan2explore
   tfwm train --task gym_Pendulum-v1 --steps 5000
@@ -25,8 +28,9 @@ examples:
 """
 _LOG_HELP = (
     "For a log (CSV, Excel or Parquet), add --dataset_args.observation NAME... "
-    "--dataset_args.action NAME..., and likewise any reward, episode and time; or --configs FILE "
-    "with dataset_args in it."
+    "--dataset_args.action NAME..., and likewise any disturbance, reward, episode and time; or "
+    "--configs FILE with dataset_args in it. Its other keys include action_bounds (the actuators' "
+    "true range), period (the seconds to resample to) and episodes (those to keep)."
 )
 _PLANNER_FLAGS: dict[str, Any] = {
     "mppi.objective": {
@@ -188,7 +192,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
             name,
             purpose,
             usage=f"tfwm {name} [--configs PRESET_OR_FILE ...] [--KEY VALUE ...] [--trust]",
-            epilog=_CONFIG_HELP % ", ".join(preset_names()),
+            epilog=_CONFIG_HELP % (", ".join(preset_names()), textwrap.fill(_LOG_HELP, 80)),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
@@ -250,6 +254,11 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command.add_argument("run", metavar="RUN", help="a run directory, finished or not")
     command.add_argument("--out", metavar="FILE", help="by default RUN/report.html")
     command.add_argument("--checkpoint", default="latest", help="latest (default) or best")
+    command.add_argument(
+        "--dataset",
+        metavar="PATH",
+        help="the run's data if it has moved, or another log to test on",
+    )
     command.add_argument(
         "--video",
         action=argparse.BooleanOptionalAction,

@@ -20,6 +20,8 @@ def report(args: argparse.Namespace) -> int:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out is {args.out}; end it in .html.")
     which = choose(args.checkpoint, ("latest", "best"), "checkpoint")
+    if args.dataset and not Path(args.dataset).expanduser().exists():
+        raise UsageError(f"There is no dataset at '{args.dataset}': no such file or folder.")
     for module in ("jinja2", "matplotlib"):
         import_extra(module, "plot", "tfwm report")
     from tfwm.analysis.report.examination import Examination
@@ -28,7 +30,7 @@ def report(args: argparse.Namespace) -> int:
     examination = Examination(run, which, trust=args.trust, film=args.video)
     if examination.checkpoint:
         load_tensorflow()
-        examination.probe_agent(examination.checkpoint)
+        examination.probe_agent(examination.checkpoint, args.dataset)
     page = render(examination, show_args=args.show_args)
     with atomic_write(out) as file:
         file.write(page.encode(errors="replace"))

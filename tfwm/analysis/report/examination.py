@@ -8,18 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfwm.analysis.prediction_error import prediction_error
 from tfwm.analysis.report import probes, verdicts
+from tfwm.analysis.run_data import find_data
 from tfwm.analysis.runs import Run
+from tfwm.analysis.step_response import StepTest, step_test
+from tfwm.config.validation import can_decode
 from tfwm.core.errors import RunError, UsageError
 from tfwm.core.tasks import Task
+from tfwm.datasets import excitation
 from tfwm.datasets.dataset import Dataset, merge
 from tfwm.datasets.load import load_dataset
 from tfwm.datasets.readers.run import find_tasks
 from tfwm.storage.checkpoints import Checkpoint
-from tfwm.storage.provenance import recorded_data
 from tfwm.storage.resuming import open_agent
 from tfwm.train.findings import Finding, History, diagnose
-from tfwm.train.sources import open_sources
 
 if TYPE_CHECKING:
     from tfwm.api import Agent
@@ -37,15 +40,22 @@ class Examination:
         is_complete: Whether every check was made.
         videos: GIFs by their captions.
         checkpoint: The one that is probed, if it can be opened.
+        verdict: What `unshown_effects` says of the log that it learned from, if that was judged.
+        errors: What `prediction_error` says of a log's held-out part.
+        is_held_out: Whether `forecast` is of steps that the model has not trained on.
     """
 
     def __init__(self, run: Run, which: Any, *, trust: bool, film: bool | None) -> None:
         self.run, self.history, self._films = run, History(run.records, run.settings), film
-        self.findings = diagnose(self.history)
+        self.verdict = run.provenance.unshown_effects or None
+        self._findings = diagnose(self.history)
         self.notes: list[tuple[str, str]] = []
         self.is_complete = True
         self.forecast: probes.Forecast | None = None
+        self.is_held_out = False
         self.actions: probes.Actions | None = None
+        self.steps: StepTest | None = None
+        self.errors: dict[str, Any] | None = None
         self.videos: dict[str, bytes] = {}
         self.checkpoint: Checkpoint | None = None
         # One's own task may drive a machine, and its frames and a dataset's may be private.
@@ -61,7 +71,13 @@ class Examination:
         with self._noting(_NOT_LOADED):
             self.checkpoint = open_agent(run.path, which, (), trust=trust)
 
-    def probe_agent(self, checkpoint: Checkpoint) -> None:
+    @property
+    def findings(self) -> list[Finding]:
+        """A verdict against the log comes first, since nothing else matters until it is lifted."""
+        return list(filter(None, [verdicts.judge_log(self.verdict or {}), *self._findings]))
+
+    def probe_agent(self, checkpoint: Checkpoint, dataset: str | None) -> None:
+        """`dataset` is the path that `find_data` takes."""
         from tfwm.api.agent import from_checkpoint
 
         # These few calls take less time than XLA would to compile them.
@@ -69,7 +85,7 @@ class Examination:
         with self._noting(_NOT_LOADED):
             agent = from_checkpoint(checkpoint, execution)
             with self._noting("The model and actor were not checked, for want of recorded steps."):
-                self._probe(agent, checkpoint.tasks, self._data(checkpoint))
+                self._probe(agent, checkpoint.tasks, *self._data(checkpoint, dataset))
             lacks_video = self._films is None and self.run.tasks and not self._has_policy_video
             if self._films or (lacks_video and self._is_built_in):
                 self._film(agent, checkpoint)
@@ -78,29 +94,61 @@ class Examination:
                     ("For a video, add --video. It plays one episode of the task.", "")
                 )
 
-    def _probe(self, agent: "Agent", tasks: Sequence[Task], data: Dataset) -> None:
+    def _probe(
+        self, agent: "Agent", tasks: Sequence[Task], data: Dataset | None, held_out: Dataset | None
+    ) -> None:
+        if (steps := held_out or data) is None:
+            raise UsageError(
+                "The run has no episodes, and no data that is still in its files. Give a log with "
+                "--dataset."
+            )
         (name, spaces), history = tasks[0], self.history
-        windows = probes.sample_windows(data)
         if len(tasks) > 1:
             self._skip(f"The actions and the video are those of the first task, {name}.")
+        is_log = set(steps.format.split("+")) <= excitation.FORMATS and not spaces.has_images
+        if is_log and can_decode(agent.config):
+            self._probe_plant(agent, data, held_out)
+        windows = probes.sample_windows(steps, longer=is_log)
+        self.is_held_out = held_out is not None
         with self._noting("There are no open-loop predictions."):
             self.forecast = probes.forecast(agent, spaces, windows)
-        with self._noting("The actor was not checked."):
-            self.actions = probes.try_actions(agent, spaces, windows, name)
+        if spaces.rewarded and not spaces.disturbances:  # Otherwise, it has no actor.
+            with self._noting("The actor was not checked."):
+                self.actions = probes.try_actions(agent, spaces, windows, name)
         if not history.had_a_chance:
             return
         logged = history.records[-1].keys()
-        if self.forecast:
+        if self.errors:
+            self._add(verdicts.judge_errors(self.errors))
+        elif self.forecast:
             self._add(verdicts.judge_model(self.forecast))
         if self.actions and "actor/entropy" in logged and agent.config.behavior == "actor_critic":
             bad = any(finding.name in _BAD_SCORES for finding in self.findings)
             self._add(verdicts.judge_actor(self.actions, scores_badly=bad))
         if history.frames and not self.run.curve("step", "train_return").size:
-            count = min(4 * len(data), 2**27 // spaces.row_bytes)
-            self._add(verdicts.judge_rewards(data.sample(count, 1, np.random.default_rng(0))))
+            count = min(4 * len(steps), 2**27 // spaces.row_bytes)
+            self._add(verdicts.judge_rewards(steps.sample(count, 1, np.random.default_rng(0))))
 
-    def _data(self, checkpoint: Checkpoint) -> Dataset:
-        if stored := find_tasks(self.run.path):
+    def _probe_plant(self, agent: "Agent", data: Dataset | None, held_out: Dataset | None) -> None:
+        """What an engineer asks of a model that was identified from a log."""
+        if data:
+            self.verdict = self.verdict or excitation.unshown_effects(data)
+            with self._noting("There are no step responses."):
+                self.steps = step_test(agent.imagine, data)
+                self._add(verdicts.judge_effects(self.steps))
+        else:
+            self._skip("The run's own log is not at hand, so there are no step responses.")
+        if held_out:
+            with self._noting("There are no held-out errors."):
+                self.errors = prediction_error(agent.imagine, held_out, data)
+        else:
+            self._skip("None of the log was held out. For held-out errors, give --dataset.")
+
+    def _data(
+        self, checkpoint: Checkpoint, dataset: str | None
+    ) -> tuple[Dataset | None, Dataset | None]:
+        """Steps that it learned from, and any that were held out."""
+        if not dataset and (stored := find_tasks(self.run.path)):
             places = np.unique(np.linspace(0, len(stored[0]) - 1, _MOST_CHUNKS).round().astype(int))
             parts = []
             for place in places:
@@ -108,11 +156,8 @@ class Examination:
                 with contextlib.suppress(UsageError):
                     parts.append(load_dataset(stored[0][place].path))
             if parts:
-                return merge(parts)
-        if not (data := recorded_data(checkpoint.provenance, checkpoint.config)):
-            raise UsageError("The run has no episodes, and no data that is still in its files.")
-        with open_sources(checkpoint.config, data=data, tasks=checkpoint.tasks) as sources:
-            return sources.datasets[0]
+                return merge(parts), None
+        return find_data(checkpoint, dataset)
 
     def _film(self, agent: "Agent", checkpoint: Checkpoint) -> None:
         caption = f"A new episode of the policy of step {checkpoint.progress.step:,}"
@@ -129,7 +174,7 @@ class Examination:
         return latest is not None
 
     def _add(self, finding: Finding | None) -> None:
-        self.findings += [finding] if finding else []
+        self._findings += [finding] if finding else []
 
     def _skip(self, consequence: str) -> None:
         self.notes.append((consequence, ""))

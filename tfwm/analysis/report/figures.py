@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +11,23 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
+from tfwm.analysis.columns import entry_names, input_names
 from tfwm.analysis.report.probes import Actions, Forecast
 from tfwm.analysis.runs import Run
+from tfwm.analysis.step_response import StepResponse, StepTest
 from tfwm.core.rows import Array
-from tfwm.core.spaces import Leaf, bounds
+from tfwm.core.spaces import bounds
 from tfwm.train.findings import RandomLevel
 
 MOST_PANELS = 24
-_MOST_POINTS = 400
+_MOST_POINTS, _MOST_STEP_PANELS = 400, 96
+_RUNAWAY = 30  # Stds of a reading, beyond which a step response is not drawn.
 _TRUTH, _MODEL, _NAIVE = "#222222", "#1f6fb2", "#c2571a"
+_PREDICTORS: dict[str, dict[str, Any]] = {
+    "model": {"label": "model", "color": _MODEL},
+    "linear": {"label": "linear model (ARX)", "color": _NAIVE, "linestyle": "--"},
+    "last_reading": {"label": "repeating the last reading", "color": "0.45", "linestyle": ":"},
+}
 # Names are users' text, so they are not mathtext, and the browser draws them in its own fonts.
 STYLE = {
     "text.parse_math": False,
@@ -70,17 +79,18 @@ def metric_curves(run: Run, names: Sequence[str]) -> bytes:
 
 
 def open_loop(forecast: Forecast) -> bytes:
-    """One window: a panel for each entry of each field that is no image, and for the reward."""
+    """One window: a panel for each entry of each field that is no image, and for any reward."""
     fields = {k: leaf for k, leaf in forecast.spaces.observations.items() if leaf.kind != "image"}
     # In turns, so that a long field leaves room for the others.
     entries = [(key, index) for key, leaf in fields.items() for index in range(leaf.size)]
     shown = sorted(sorted(entries, key=lambda entry: entry[1])[: MOST_PANELS - 1])
-    panels_of = [
-        (_entry_name(fields[key], index, "observation"), key, index) for key, index in shown
-    ]
-    figure, panels = _panels(len(shown) + 1, 4, 1.8)
+    names = {key: entry_names(leaf, "observation") for key, leaf in fields.items()}
+    panels_of = [(names[key][index], key, index) for key, index in shown]
+    if forecast.spaces.rewarded:
+        panels_of.append(("reward", "reward", 0))
+    figure, panels = _fitted_panels(len(panels_of))
     window, times = _lively_window(forecast), np.arange(1 - forecast.observed, forecast.horizon + 1)
-    for axes, (name, key, index) in zip(panels, [*panels_of, ("reward", "reward", 0)], strict=True):
+    for axes, (name, key, index) in zip(panels, panels_of, strict=True):
         truth, model = (
             rows[key][window].reshape(len(rows[key][window]), -1)[:, index]
             for rows in (forecast.truth, forecast.predicted)
@@ -92,9 +102,49 @@ def open_loop(forecast: Forecast) -> bytes:
         # At least the entry's usual spread, or a tiny error in a steady one would fill the panel.
         spread = forecast.truth[key].reshape(forecast.truth["reward"].size, -1)[:, index].std()
         axes.update_datalim([(0, truth.mean() - spread / 2), (0, truth.mean() + spread / 2)])
-        axes.set_title(name)
-        axes.locator_params(nbins=4)
+        _name(axes, name)
     figure.supxlabel("steps after the last observation that the model saw", fontsize=9)
+    return _svg(figure, legend=panels[0])
+
+
+def step_responses(test: StepTest, response: StepResponse) -> bytes:
+    """A panel for each reading, or of too many, for those that either model moves most."""
+    peaks = np.abs([response.mean, response.linear]).max((0, 1))
+    sizes = peaks / np.where(test.stds > 0, test.stds, np.inf)
+    most = min(MOST_PANELS, _MOST_STEP_PANELS // len(test.responses))
+    shown = np.sort(np.argsort(-sizes, kind="stable")[:most])
+    figure, panels = _fitted_panels(len(shown))
+    curves = response.mean, response.band, response.futures.mean(1), response.linear
+    for axes, index in zip(panels, shown, strict=True):
+        std = test.stds[index] or 1
+        mean, band, points, linear = (_from_rest(x[..., index], _RUNAWAY * std) for x in curves)
+        axes.axhline(0, color=_TRUTH, linewidth=0.6)
+        axes.plot(mean, linewidth=2, zorder=3, **_PREDICTORS["model"])
+        area = {"color": _MODEL, "alpha": 0.18, "linewidth": 0}
+        axes.fill_between(np.arange(len(mean)), *band, label="90% of its futures", **area)
+        lines = axes.plot(points.T, color=_MODEL, linewidth=0.5, alpha=0.5)
+        lines[0].set_label("at each operating point")
+        axes.plot(linear, zorder=4, **_PREDICTORS["linear"])
+        axes.update_datalim([(0, -std / 10), (0, std / 10)])  # No effect should look like none.
+        axes.margins(x=0)
+        _name(axes, test.readings[index])
+    figure.supxlabel("steps after the input changed", fontsize=9)
+    return _svg(figure, legend=panels[0])
+
+
+def held_out_errors(result: dict[str, Any]) -> bytes:
+    """Of what `prediction_error` returned: a panel for each of the first columns."""
+    columns = list(result["prediction_error"].items())[:MOST_PANELS]
+    figure, panels = _fitted_panels(len(columns))
+    for axes, (name, error) in zip(panels, columns, strict=True):
+        curves = {k: np.array(x, float) for k, x in error["by_step"].items() if k in _PREDICTORS}
+        for predictor, curve in curves.items():
+            axes.plot(1 + np.arange(len(curve)), curve, **_PREDICTORS[predictor])
+        # The others' errors may dwarf the model's, so only their start is sure to be shown.
+        top = np.nan_to_num([*4 * curves["model"], 1.5 * curves["last_reading"][0]]).max()
+        axes.set_ylim(0, min(axes.get_ylim()[1], top or np.inf))
+        _name(axes, name)
+    figure.supxlabel("steps ahead", fontsize=9)
     return _svg(figure, legend=panels[0])
 
 
@@ -121,8 +171,7 @@ def model_quality(forecast: Forecast) -> bytes:
 
 
 def action_histograms(actions: Actions) -> bytes:
-    leaves = actions.spaces.action
-    names = [_entry_name(leaf, index, "action") for leaf in leaves for index in range(leaf.size)]
+    leaves, names = actions.spaces.action, input_names(actions.spaces)
     figure, panels = _panels(min(len(names), MOST_PANELS), 4, 1.8)
     for index, (axes, low, high) in enumerate(zip(panels, *bounds(leaves), strict=False)):
         count = actions.choices[index]
@@ -134,7 +183,8 @@ def action_histograms(actions: Actions) -> bytes:
         ):
             clipped = np.clip(low + (high - low) * values[:, index], edges[0], edges[-1])
             axes.hist(clipped, edges, **style)
-        axes.set(title=names[index], yticks=[])
+        _name(axes, names[index])
+        axes.set_yticks([])
         axes.locator_params(axis="x", nbins=4, integer=bool(count))
     return _svg(figure, legend=panels[0])
 
@@ -148,10 +198,18 @@ def _lively_window(forecast: Forecast) -> int:
     return int(np.argsort(motion)[3 * len(motion) // 4])
 
 
-def _entry_name(leaf: Leaf, index: int, root: str) -> str:
-    place = ", ".join(map(str, np.unravel_index(index, leaf.shape))) if leaf.size > 1 else ""
-    name = leaf.label or root
-    return (name if len(name) <= 28 else f"…{name[-27:]}") + (f"[{place}]" if place else "")
+def _name(axes: Any, name: str) -> None:
+    """A long name loses its middle, since its end has the unit or the index."""
+    short = name if len(name) <= 64 else f"{name[:30]}…{name[-33:]}"
+    axes.set_title(textwrap.fill(short, 24))
+    axes.locator_params(nbins=4)
+    axes.ticklabel_format(axis="y", useOffset=False)
+
+
+def _from_rest(curves: Array, limit: float) -> Array:
+    """[..., 1 + H]: `curves` [..., H] after a zero. Each ends where it first exceeds `limit`."""
+    has_left = np.logical_or.accumulate(np.abs(curves) > limit, -1)
+    return np.insert(np.where(has_left, np.nan, curves), 0, 0, -1)
 
 
 def _thinned(curve: Array) -> Array:
@@ -167,9 +225,14 @@ def _panels(count: int, columns: int, height: float) -> tuple[Any, list[Any]]:
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
+def _fitted_panels(count: int) -> tuple[Any, list[Any]]:
+    """A few get more room each."""
+    return _panels(count, min(count, 4), 2.2 if count <= 4 else 1.8)
+
+
 def _svg(figure: Any, legend: Any = None) -> bytes:
     if legend:
-        figure.legend(*legend.get_legend_handles_labels(), loc="outside upper left", ncols=3)
+        figure.legend(*legend.get_legend_handles_labels(), loc="outside upper left", ncols=4)
     content = io.BytesIO()
     with warnings.catch_warnings(), mpl.rc_context({"svg.hashsalt": "tfwm"}):
         warnings.filterwarnings("ignore", "Glyph .* missing")

@@ -9,7 +9,9 @@ import matplotlib as mpl
 import numpy as np
 
 from tfwm import __version__
+from tfwm.analysis.columns import entry_names
 from tfwm.analysis.groups import show
+from tfwm.analysis.prediction_error import error_table
 from tfwm.analysis.report import figures
 from tfwm.analysis.report.examination import Examination
 from tfwm.analysis.report.probes import Forecast
@@ -23,12 +25,16 @@ _MOST_METRICS = 60
 def render(examination: Examination, *, show_args: bool) -> str:
     """The page is made to be passed on, so it has the values of arguments only if asked."""
     run, forecast, actions = examination.run, examination.forecast, examination.actions
+    steps, errors, checkpoint = examination.steps, examination.errors, examination.checkpoint
+    rewarded = not checkpoint or checkpoint.tasks[0].spaces.rewarded
     with mpl.rc_context(figures.STYLE):
-        metrics = _metric_names(run)
+        metrics = [name for name in _metric_names(run) if rewarded or name != "discount"]
         charts = {
             "score": figures.score_curve(run, examination.history.random_level),
             "open_loop": forecast and figures.open_loop(forecast),
-            "quality": forecast and figures.model_quality(forecast),
+            "steps": steps and [figures.step_responses(steps, x) for x in steps.responses],
+            "errors": errors and figures.held_out_errors(errors),
+            "quality": forecast and rewarded and figures.model_quality(forecast),
             "actions": actions and figures.action_histograms(actions),
             "metrics": metrics and figures.metric_curves(run, metrics),
         }
@@ -39,14 +45,15 @@ def render(examination: Examination, *, show_args: bool) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "show": show, "base64": _base64}
+    environment.filters |= {"figure": figure, "rounded": _rounded, "show": show, "base64": _base64}
     return environment.get_template("page.html").render(
         examination=examination,
         run=run,
         hidden=[key for key in run.settings if is_argument(key) and not show_args],
         facts=_facts(examination),
         charts=charts,
-        field_errors=_field_errors(forecast) if forecast else [],
+        field_errors=_field_errors(forecast) if forecast and not errors else [],
+        held_out_errors=error_table(errors) if errors else {},
         version=__version__,
     )
 
@@ -78,13 +85,20 @@ def _metric_names(run: Run) -> list[str]:
 
 
 def _field_errors(forecast: Forecast) -> list[tuple[Any, ...]]:
-    """For each field, root mean squares: the model's and the naive errors, first and last."""
+    """By field or column, root mean squares: the model's and the naive errors, first and last."""
     rows = []
     for key, errors in forecast.errors().items():
-        model, last, _ = np.sqrt(errors.mean(-1))
-        name = forecast.spaces.observations[key].label or "observation"
-        rows.append((name, model[0], last[0], model[-1], last[-1]))
+        leaf = forecast.spaces.observations[key]
+        names = entry_names(leaf, "") if leaf.elements else [leaf.label or "observation"]
+        for name, part in zip(names, np.split(errors, len(names), -1), strict=True):
+            model, last, _ = np.sqrt(part.mean(-1))
+            rows.append((name, model[0], last[0], model[-1], last[-1]))
     return rows
+
+
+def _rounded(value: float | None) -> str:
+    """Three significant digits, which is as many as an estimate has."""
+    return "-" if value is None else figure(float(f"{value:.3g}"))
 
 
 def _base64(content: bytes) -> str:

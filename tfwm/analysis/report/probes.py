@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tfwm.analysis.open_loop import imagine_after
+from tfwm.analysis.prediction_error import CONTEXT
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.core.spaces import Spaces, bounds
@@ -92,11 +94,15 @@ def field_errors(truth: Array, predicted: Array) -> Array:
     return np.stack([np.square(guess - future).mean(0) for guess in guesses])
 
 
-def sample_windows(data: Dataset) -> Rows:
-    """Windows that each lie within one episode, as long as the episodes allow."""
+def sample_windows(data: Dataset, *, longer: bool = False) -> Rows:
+    """Windows that each lie within one episode, as long as the episodes allow.
+
+    `longer` ones show the model as much past as `prediction_error` does.
+    """
     count = _IMAGE_WINDOWS if data.spaces.has_images else _WINDOWS
     rng = np.random.default_rng(0)
-    for length in (OBSERVED + HORIZON, 12, 6, 3, 2):
+    lengths = (OBSERVED + HORIZON, 12, 6, 3, 2)
+    for length in (4 * CONTEXT, *lengths) if longer else lengths:
         rows = data.sample(8 * count, length, rng)
         whole = ~(rows["is_first"][:, 1:] | rows["is_padding"][:, 1:]).any(1)
         if whole.sum() >= count // 4:
@@ -108,11 +114,8 @@ def forecast(agent: "Agent", spaces: Spaces, windows: Rows) -> Forecast:
     size, length = windows["reward"].shape
     observed, draws = max(1, length // 4), 1 if spaces.has_images else _DRAWS
     rows = index_rows(windows, np.tile(np.arange(size), draws))
-    future = agent.imagine(
-        spaces.nest_observation(index_rows(rows, np.s_[:, :observed])),
-        spaces.nest_action(rows["action"][:, 1:observed]),
-        spaces.nest_action(rows["action"][:, observed:]),
-    )
+    seen = index_rows(rows, np.s_[:, :observed])
+    future = imagine_after(agent.imagine, spaces, seen, rows["action"][:, observed:])
     columns = spaces.flatten_observation(future["observations"]) | {"reward": future["rewards"]}
     # The mean of choices or of bytes would be neither, so they keep their first draw.
     predicted = {

@@ -1,12 +1,74 @@
 """Findings that the log cannot give, because they need the agent or its data."""
 
+from typing import Any
+
 import numpy as np
 
 from tfwm.analysis.report.probes import Actions, Forecast
+from tfwm.analysis.step_response import StepTest
 from tfwm.core.rows import Rows
 from tfwm.train.findings import Finding, figure, reward_never_seen
 
 _EDGE = 0.025  # The share of an action's range that counts as its bound.
+_LEAST_AGREEMENT = 0.25
+_MOST_ERROR = 1.5  # Times a plain predictor's.
+_NEGLIGIBLE = 0.05  # As a share of the last reading's error.
+
+
+def judge_log(unshown_effects: dict[str, str]) -> Finding | None:
+    if not unshown_effects:
+        return None
+    title = f"The log cannot show the effect of {_listed(list(unshown_effects))}"
+    evidence = (
+        "A model of it may predict well and still have such an effect wrong, even in sign, so do "
+        "not control with it. The remedy is an experiment: more training does not help."
+    )
+    return Finding("unshown_effects", title, evidence, tuple(unshown_effects.values()), urgent=True)
+
+
+def judge_effects(test: StepTest) -> Finding | None:
+    unsure = [x for x in test.responses if not x.is_disturbance and x.agreement < _LEAST_AGREEMENT]
+    if not unsure:
+        return None
+    title = f"The model's futures disagree on the effect of {_listed([x.name for x in unsure])}"
+    evidence = (
+        "For every reading, the band of the step response excludes zero in at most "
+        f"{max(x.agreement for x in unsure):.0%} of the steps."
+    )
+    advice = (
+        "If the run stopped before its held-out error had levelled off, let it finish.",
+        "Otherwise record the plant while you step each such action on its own.",
+        "If an action does nothing to these readings, leave its column out.",
+    )
+    return Finding("unsure_effects", title, evidence, advice)
+
+
+def judge_errors(result: dict[str, Any]) -> Finding | None:
+    """Of what `prediction_error` returned."""
+    columns = [x["by_step"] for x in result["prediction_error"].values() if x["last_reading"]]
+
+    def size(by_step: dict[str, Any], predictor: str) -> float:
+        error, last = (np.array(by_step[x], float).mean() for x in (predictor, "last_reading"))
+        return max(np.inf if np.isnan(error) else error, _NEGLIGIBLE * last)
+
+    for rival, words in (
+        ("last_reading", "repeating the last reading"),
+        ("linear", "the linear model"),
+    ):
+        ratios = [size(x, "model") / size(x, rival) for x in columns if rival in x]
+        if ratios and (ratio := np.prod(np.power(ratios, 1 / len(ratios)))) > _MOST_ERROR:
+            evidence = (
+                f"Over {result['horizon']} steps, its held-out error is about {ratio:.1f} times "
+                "as large, in the geometric mean over the columns."
+            )
+            advice = (
+                "If the held-out error was still falling, train for longer.",
+                "See in the table which columns it predicts badly. Name as disturbance any that "
+                "act on the plant and do not answer to it.",
+                "If the held-out part lies outside the rest of the log, record more of that range.",
+            )
+            return Finding("weak_model", f"The model predicts worse than {words}", evidence, advice)
+    return None
 
 
 def judge_model(forecast: Forecast) -> Finding | None:
@@ -57,6 +119,11 @@ def judge_rewards(rows: Rows) -> Finding | None:
         return None
     evidence = f"Every step in a sample of the replay paid {figure(rewards[0])}."
     return reward_never_seen(evidence, urgent=False)
+
+
+def _listed(names: list[str]) -> str:
+    *others, last = (f"'{name}'" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _saturation(actions: Actions, scores_badly: bool) -> Finding | None:
