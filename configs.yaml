@@ -44,7 +44,7 @@ defaults:
   dataset: []               # recorded data or another run; nothing is collected unless online
   dataset_args: {}          # as for load_dataset: a log's observation, action, disturbance, reward, time, period...
   updates: 20000            # on the dataset; auto stops a world model once its held-out forecasts no longer improve
-  holdout: 0.05             # share of its episodes, or the end of a log, kept for the held-out error when there is no task
+  holdout: 0.05             # share of its episodes, or the end of a log, that is held out if there is no task or updates is auto
   online: false             # after those updates, collect and fine-tune for `steps` frames
   dataset_share: 0.5        # of each batch while fine-tuning; the rest comes from the replay
   init_from: ""             # a run or saved agent whose weights to start from

@@ -96,7 +96,7 @@ class Forecaster:
         dial = np.zeros(forecast.error.shape[-1], np.float32)
         for halving in range(1, _BISECTIONS + 1):
             dial += np.sign(forecast.shortfall(slice(last // 4, last + 1)) - 1) / 2**halving
-            calibration.persistence.assign(3 ** np.minimum(dial, 0))
+            calibration.persistence.assign(2 ** np.minimum(dial, 0))
             calibration.ignorance.assign(_MOST_IGNORANCE * np.maximum(dial, 0) ** 3)
             forecast = self._run()
         scale = np.clip(forecast.shortfall(slice(1)), 0.5, 4)

@@ -39,7 +39,8 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
     if stored:
         config = stored.resume(request, trust=trust)
     is_chief = find_worker(config).is_chief
-    with open_training(config, stored) as sources:
+    stops_early = config.updates == "auto"
+    with open_training(config, stored, stops_early=stops_early) as sources:
         if sources.tasks[0].spaces.has_images and not stored:
             config = check_behaviors(load_config(presets, overrides, pixels=True))
         config = dataclasses.replace(config, logdir=str(path))
@@ -66,7 +67,7 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
             config.most_updates,
             config.steps,
             more=False,
-            stops_early=config.updates == "auto",
+            stops_early=stops_early,
             path=path,
             request=request,
             listeners=listeners,
@@ -95,10 +96,10 @@ def _introduce(config: Config, sources: Sources) -> None:
 
 
 def _next_step(config: Config, path: Path, sources: Sources) -> str:
-    if sources.is_split and can_decode(config):
-        return f"See how well it predicts with: {shlex.join(['tfwm', 'eval', str(path)])}"
     if config.task:
         return f"Score it with: {shlex.join(['tfwm', 'eval', str(path)])}"
+    if sources.is_split and can_decode(config):
+        return f"See how well it predicts with: {shlex.join(['tfwm', 'eval', str(path)])}"
     words = ["tfwm", "export", str(path), str(path / "saved_model")]
     if len(config.dataset) > 1 and method_of(config).several_tasks:
         words += ["--task", Path(config.dataset[0]).name]

@@ -162,13 +162,7 @@ class Sources(contextlib.ExitStack):
 
     def provenance(self, code: Code) -> Provenance:
         files = self.files if all(self.files) else []
-        return Provenance(
-            code,
-            self.fingerprints,
-            files=files,
-            is_split=self.is_split,
-            unshown_effects=self.verdict,
-        )
+        return Provenance(code, self.fingerprints, files=files, is_split=self.is_split)
 
     def prepare_training(self, config: Config) -> None:
         """Judges the logs that are all a world model will know, and decodes any videos."""
@@ -210,6 +204,7 @@ def open_sources(
     data: Sequence[Dataset | str | os.PathLike[str]] = (),
     held_out: Sequence[Dataset | str | os.PathLike[str]] = (),
     tasks: Sequence[Task] = (),
+    stops_early: bool = False,
 ) -> Sources:
     """Opens everything and makes sure that it all fits together.
 
@@ -219,6 +214,7 @@ def open_sources(
         data: Datasets or their paths.
         held_out: Likewise. Without them or an evaluation, a share of `data` is held out.
         tasks: Those of an agent that exists already. Otherwise the sources define them.
+        stops_early: Whether a world model will need held-out data, even beside an evaluation.
     """
     sources = Sources()
     with contextlib.ExitStack() as on_error:
@@ -239,7 +235,7 @@ def open_sources(
         for index, dataset in enumerate(sources.datasets):
             sources.change_spaces(index, action=dataset.spaces.action)
         sources.held_out = _read_datasets(sources, config, held_out) if held_out else []
-        if data and not (held_out or evaluate):
+        if data and not held_out and (not evaluate or (stops_early and can_decode(config))):
             pairs = [_hold_out(dataset, config) for dataset in sources.datasets]
             if all(rest is not None for _, rest in pairs):
                 sources.datasets, sources.held_out = map(list, zip(*pairs, strict=True))
@@ -258,6 +254,7 @@ def open_training(
     given: tuple[list[Any], list[Any]] | None = None,
     validation: tuple[list[Any], list[Any]] | None = None,
     has_learned_offline: bool = False,
+    stops_early: bool = False,
 ) -> Sources:
     """Opens what `tfwm train` or `fit` learns from, to go on with `stored` if there is one.
 
@@ -283,7 +280,13 @@ def open_training(
         raise UsageError("validation_data is the training environment. Make a second one.")
     tasks = tasks or (stored.checkpoint.tasks if stored else ())
     sources = open_sources(
-        config, collect=envs, evaluate=evaluate, data=data, held_out=held_out, tasks=tasks
+        config,
+        collect=envs,
+        evaluate=evaluate,
+        data=data,
+        held_out=held_out,
+        tasks=tasks,
+        stops_early=stops_early,
     )
     with contextlib.ExitStack() as on_error:
         on_error.push(sources)
@@ -357,9 +360,7 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
         named = [(name, select(d, EnvOptions.from_config(config))) for name, d in named]
         if not method_of(config).several_tasks:
             named = [(named[0][0], merge([dataset for _, dataset in named]))]
-        sources.tasks = tuple(
-            Task(name, dataclasses.replace(d.spaces, bounds_from_data=True)) for name, d in named
-        )
+        sources.tasks = tuple(Task(name, d.spaces) for name, d in named)
     tasks = sources.tasks
     if len(tasks) not in (1, len(named)):
         raise UsageError(

@@ -70,6 +70,7 @@ class Trainer(TrainingState):
             self._prepare_replays(sources, run)
             if sources.datasets and not self.provenance.data:
                 self.provenance = sources.provenance(self.provenance.code)
+            self.provenance.unshown_effects = sources.verdict  # Newer data may show more.
             self.provenance.code |= describe_code(config)
             remember(config)
             if not config.task:
