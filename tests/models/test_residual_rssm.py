@@ -7,7 +7,7 @@ import tensorflow as tf
 import tfwm
 from tests.helpers import cli, named_weights, tiny_agent
 from tests.toy_envs import Toy
-from tfwm.models.linear import RunningARX
+from tfwm.models.residual.linear import RunningARX
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
 from tfwm.ops.noise import Noise

@@ -68,7 +68,7 @@ class Forecaster:
     def error(self) -> float:
         """The geometric mean of every reading's CRPS, 1, 2, 4... steps ahead.
 
-        That is the absolute error of a sharp forecast, and it also tells a wrong noise from a right.
+        That is the absolute error of a sharp forecast, and it also judges the noise.
         """
         forecast = self._run()
         horizons = [h for h in _doublings(forecast.counts.shape[1]) if forecast.counts[:, h].any()]
@@ -143,7 +143,7 @@ class Forecaster:
         return each(unsquash, observation) if self.model.knows_limits else observation
 
     def _is_warm(self, is_first: tf.Tensor) -> tf.Tensor:
-        """[B, 1]. A start with hardly any past errs for want of it, and says little of the model."""
+        """[B, 1]. A start with hardly any past errs for want of it, whatever the model."""
         age = tf.reduce_sum(tf.math.cumprod(tf.cast(~is_first, tf.float32), 1, reverse=True), 1)
         return (age >= tf.minimum(_PAST - 1.0, tf.reduce_max(age) / 2))[:, None]
 

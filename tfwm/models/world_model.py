@@ -25,7 +25,7 @@ from tfwm.contracts import (
 from tfwm.core.errors import UsageError, suggest
 from tfwm.models.decoders import StandardDecoder
 from tfwm.models.heads import BarlowTwins, ContinueHead, Reconstruction, RewardHead
-from tfwm.models.residual_rssm import Readout, ResidualRSSM
+from tfwm.models.residual.rssm import Readout, ResidualRSSM
 from tfwm.models.rssm import RSSM
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.scope import Scope

@@ -1,7 +1,4 @@
-"""A linear (ARX) model that is solved in closed form from running moments, with no gradient.
-
-Axes: D readings, L of their lags, A action entries, K of their lags, P regressors.
-"""
+"""A linear (ARX) model that is solved in closed form from running moments, with no gradient."""
 
 import numpy as np
 import tensorflow as tf

@@ -1,0 +1,177 @@
+"""Joins the predictor and the noise into a `Dynamics`, whose futures show what it does not know."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfwm.config.schema import Config
+from tfwm.contracts import Decoder, Dynamics, Observation, Shapes, Trajectory
+from tfwm.execution.graphs import is_training
+from tfwm.models.residual.losses import Moves, rollout_loss, step_losses
+from tfwm.models.residual.mixture import Mixture
+from tfwm.models.residual.predictor import FURTHEST, Past, Predictor
+from tfwm.nn.normalizers import unsquash
+from tfwm.nn.scope import Scope
+from tfwm.ops.nests import detach, each, merge_axes, select, split_axis
+from tfwm.ops.noise import Noise
+
+_COLD_SHARE = 0.5
+_PRIOR_ROWS, _FEWEST_ROWS = 800.0, 100.0
+_DOUBT_DECAY = 0.9  # Per step.
+
+
+class Guess(NamedTuple):
+    """What an imagined future assumes. It is all zeros in a real state."""
+
+    member: tf.Tensor  # [N, M], one-hot: whom it follows
+    bias: tf.Tensor  # [N, D], standard normal: how its model is wrong
+    doubt: tf.Tensor  # [N, 1], in stds: how wrong, which is by as much as novelty exceeds 1
+    offset: tf.Tensor  # [N, D], in stds: what the features show beyond the newest reading
+
+
+class Readings(NamedTuple):
+    past: Past
+    guess: Guess
+
+
+class Readout(Decoder):
+    """The features begin with the observation."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def __call__(self, features: tf.Tensor) -> Observation:
+        return {"vector": features[..., : self.size]}
+
+
+class Calibration(tf.Module):
+    """What held-out data says of the spread of each reading [D], and of the novelty.
+
+    Attributes:
+        noise_scale: Multiplies the noise that a future shows.
+        persistence: The share of its noise that lasts. The rest is the sensor's.
+        ignorance: The size of each future's bias within the data.
+        reach: Divides `novelty`.
+    """
+
+    def __init__(self, scope: Scope, size: int) -> None:
+        super().__init__()
+        self.noise_scale = scope.variable("noise_scale", np.ones(size), trainable=False)
+        self.persistence = scope.variable("persistence", np.ones(size), trainable=False)
+        self.ignorance = scope.variable("ignorance", np.zeros(size), trainable=False)
+        self.reach = scope.variable("reach", 1.0, trainable=False)
+
+    def reset(self) -> None:
+        for variable in (self.noise_scale, self.persistence, self.reach):
+            variable.assign(tf.ones_like(variable))
+        self.ignorance.assign(tf.zeros_like(self.ignorance))
+
+
+class ResidualRSSM(Dynamics):
+    """Gradients reach back through the `rssm.context` rows before each window."""
+
+    predicts_vector = knows_limits = True
+
+    def __init__(self, scope: Scope, config: Config, shapes: Shapes, embed: int) -> None:
+        super().__init__()
+        self.config, self.execution = config.rssm, scope.execution
+        self.size, self.burn_in_rows = shapes.vector, config.rssm.context
+        self.predictor = predictor = Predictor(scope, config, shapes)
+        self.mixture = Mixture(scope / "mixture", config, predictor.context_size, self.size)
+        self.calibration = Calibration(scope / "calibration", self.size)
+        self.rows = scope.variable("rows", _PRIOR_ROWS, trainable=False)
+        self.feature_size = predictor.feature_size
+        # Earlier actions would tell every row from all others, and so give away a noisy reward.
+        self.outcome_size = self.feature_size - predictor.sizes.actions + shapes.action
+        self.latent_sizes = {"stoch": self.size, "deter": config.rssm.memory}
+
+    def initial(self, rows: int | tf.Tensor) -> Readings:
+        sizes = Readings(self.predictor.sizes, Guess(self.config.members, self.size, 1, self.size))
+        return each(lambda size: tf.zeros([rows, size]), sizes)
+
+    def features(self, state: Readings) -> tf.Tensor:
+        return self.predictor.features(state.past, state.guess.offset)
+
+    def observe(
+        self, state: Readings, action: tf.Tensor, embed: tf.Tensor, noise: Noise | None
+    ) -> Readings:
+        past = self.predictor.push(state.past, action, _standardized(embed))
+        return Readings(past, each(tf.zeros_like, state.guess))
+
+    def imagine(self, state: Readings, action: tf.Tensor, noise: Noise) -> Readings:
+        """A future keeps its member and its bias, so ignorance adds up where noise averages out."""
+        (past, guess), predictor, fitted = state, self.predictor, self.calibration
+        drawn = predictor.draw_member(noise), noise.split("bias").normal(self.size)
+        member, bias = select(tf.reduce_sum(guess.member, -1) < 0.5, drawn, guess[:2])
+        expected, context = predictor(past, action, member)
+        outside = tf.nn.relu(self.novelty(state, action) - 1)
+        if (
+            is_training()
+        ):  # A mode's chance has no gradient, so the rest of it would mislead an actor.
+            context, outside = detach((context, outside))
+        unit = predictor.linear.residual_std
+        error = unit * self.mixture.sample(context, noise)
+        reading = expected + fitted.persistence * error + unit * fitted.ignorance * bias
+        # These only show. Fed back, they would drive a future ever further out, and bias the mean.
+        doubt = tf.maximum(outside[:, None], _DOUBT_DECAY * guess.doubt)
+        offset = doubt * bias + (fitted.noise_scale - fitted.persistence) * error
+        return Readings(predictor.push(past, action, reading), Guess(member, bias, doubt, offset))
+
+    def expect(self, state: Readings, action: tf.Tensor, offset: tf.Tensor | None) -> Readings:
+        average = tf.ones_like(state.guess.member) / self.config.members
+        reading = self.predictor(state.past, action, average)[0]
+        reading = reading if offset is None else reading + offset
+        return state._replace(past=self.predictor.push(state.past, action, reading))
+
+    def novelty(self, state: Readings, action: tf.Tensor) -> tf.Tensor:
+        distance = self.predictor.linear.distance(self.predictor.newest(state.past), action)
+        return distance / self.calibration.reach
+
+    def weight_decay(self) -> tf.Tensor:
+        """Like a prior, it counts for less as the rows grow (Wang and Aitchison, 2024)."""
+        return _PRIOR_ROWS / tf.maximum(self.rows, _FEWEST_ROWS)
+
+    def update_statistics(
+        self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, rows: tf.Tensor
+    ) -> None:
+        """Fits the linear term to the moves after the context."""
+        self.rows.assign(self.execution.mean(rows))
+        predictor, count = self.predictor, is_first.shape[1] - max(self.burn_in_rows, 1)
+        pasts = predictor.lagged(_standardized(embed), action, is_first, count + 1)
+        left, action, reached, _, is_move = merge_axes(Moves.last(count, predictor, pasts, action))
+        # Lags from before an episode's start are guesses. They count only if there is little else.
+        is_known = left.age[:, 0] > predictor.lags
+        weights = tf.cast(is_move, tf.float32) * tf.where(is_known, 1.0, 0.01)
+        actions = predictor.with_action(left, action)
+        predictor.linear.update(left.readings, actions, reached, weights)
+
+    def observe_sequence(
+        self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, noise: Noise
+    ) -> Trajectory:
+        (size, total), predictor, context = is_first.shape, self.predictor, self.burn_in_rows
+        length, time, noise = total - context, tf.range(total), Noise(noise.keys[:, 0])
+        forgets = is_first | (time == 0)
+        if is_training():  # Users also predict from few observations, so some windows forget.
+            cut = noise.split("cut").integers(context + 1)[:, None]
+            forgets |= (time == cut) & (noise.split("cold").uniform(1) < _COLD_SHARE)
+        steps, horizon = min(length, total - 1), min(self.config.rollout, total - 1)
+        pasts = predictor.filter(_standardized(embed), action, forgets, max(steps, horizon) + 1)
+
+        near, far = (Moves.last(count, predictor, pasts, action) for count in (steps, horizon))
+        losses = step_losses(predictor, self.mixture, near, noise)
+        losses = each(lambda x: tf.pad(x, [[0, 0], [length - steps, 0]]), losses)
+        given = is_first[:, -horizon:], predictor.linear.is_closed_loop(self.rows)
+        rollout = rollout_loss(predictor, far, *given, noise.split("rollout"), self.execution)
+        losses["rollout"] = tf.tile(rollout[:, None], [1, length])
+
+        blank = split_axis(self.initial(size * length).guess, size, length)
+        states = Readings(each(lambda x: x[:, -length:], pasts), blank)
+        latents = {"stoch": embed[:, context:], "deter": states.past.memory}
+        return Trajectory(states, self.features(states), None, None, latents, losses=losses)
+
+
+def _standardized(vector: tf.Tensor) -> tf.Tensor:
+    """Undoes the normaliser's squashing, under which a linear plant would not be linear."""
+    return tf.clip_by_value(unsquash(vector), -FURTHEST, FURTHEST) + 0 * vector  # Keeps a NaN.
