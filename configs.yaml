@@ -134,7 +134,7 @@ defaults:
     continue_scale: 1       # 0 removes the head: episodes never end in imagination
     dynamics_scale: 1       # KL, training the prior
     representation_scale: 0.5  # KL, training the posterior
-    rollout_scale: 3        # the residual RSSM's multi-step error
+    rollout_scale: 1        # the residual RSSM's multi-step error
     free_nats: 1            # KL below this is not penalised
     free_nats_per: step     # or batch: the floor applies after averaging
     muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed

@@ -211,7 +211,7 @@ _ADDED_IN_3: Json = {
     "rssm.rollout": 64,
     "rssm.members": 5,
     "rssm.modes": 3,
-    "world_model.rollout_scale": 3,
+    "world_model.rollout_scale": 1,
     "selector": "uniform",
     "selector_args": {},
     "world_model.stored_states": False,

@@ -13,7 +13,7 @@ from tfwm.datasets.dataset import Dataset
 from tfwm.storage.checkpoints import Progress
 
 AVERAGE_EVERY, CHECK_EVERY = 20, 100  # Updates.
-_AVERAGED_SHARE = 1 / 6  # The average is over about the last sixth of the updates.
+_AVERAGED_SHARE = 1 / 3  # The average is over about the last third of the updates.
 _PATIENCE = 1500  # Updates, or half of those that the best took if that is more.
 _LEAST_GAIN = 0.005
 _BEHAVIOR_UPDATES = 3000
