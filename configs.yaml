@@ -732,18 +732,14 @@ tdmpc2+size19m: {tdmpc2: {encoder_units: 1024, units: 1024, latent: 768, encoder
 tdmpc2+size48m: {tdmpc2: {encoder_units: 1792, units: 1792, latent: 768, encoder_layers: 4, critics: 5}}
 tdmpc2+size317m: {tdmpc2: {encoder_units: 4096, units: 4096, latent: 1376, encoder_layers: 5, critics: 8}}
 
-# What earlier releases gave an agent, so that their weight files fit. Runs and saved agents need no preset.
-
-release_0_2: {}
-recipe+release_0_2:
-  world_model: {dynamics: rssm, muon: true}
+# What tfwm 0.1.0 gave an agent, so that its weight files fit. Runs and saved agents need no preset.
 
 release_0_1: {hindsight: 0, action_masks: false, ibc: {optimizer: auto}}
 recipe+release_0_1:
   normalize_reward: scale
   auto_discount: {lookahead: 20}
   rssm: {act_on: sample}
-  world_model: {dynamics: rssm, muon: true, reward_head: twohot, reward_from: state}
+  world_model: {dynamics: rssm, reward_head: twohot, reward_from: state}
   actor_critic: {commit: false, critic_head: twohot, slow_critic: none}
 
 # Cost. These apply last, whatever the order.

@@ -51,10 +51,16 @@ def tanks(shared: Path, args: argparse.Namespace) -> Problem:
 
 
 def tclab(shared: Path, args: argparse.Namespace) -> Problem:
-    """The last 120 rows are the test, and the agent holds out the end of the others."""
+    """As `tfwm eval` has it: the last 120 rows choose the weights, and are then the test."""
     table = np.genfromtxt(shared / "data" / "tclab" / "data.csv", delimiter=",", skip_header=1)
-    training, test = ([(part[:, 3:5], part[:, 1:3])] for part in np.split(table, [-120]))
-    return Problem(dataset_of(training), training, test)
+    whole, training, test = ([(x[:, 3:5], x[:, 1:3])] for x in (table, *np.split(table, [-120])))
+    return Problem(dataset_of(whole), training, test)
+
+
+def tclab_unseen(shared: Path, args: argparse.Namespace) -> Problem:
+    """The agent never gets those rows, and holds out 120 more, which the linear model has."""
+    problem = tclab(shared, args)
+    return problem._replace(data=dataset_of(problem.training))
 
 
 def reactor(shared: Path, args: argparse.Namespace) -> Problem:
@@ -159,7 +165,7 @@ def recall(shared: Path, args: argparse.Namespace) -> Problem:
     return Problem(data, [], [], probe=right_sign)
 
 
-PROBLEMS = {x.__name__: x for x in (tanks, tclab, reactor, building, recall)}
+PROBLEMS = {x.__name__: x for x in (tanks, tclab, tclab_unseen, reactor, building, recall)}
 PROBLEMS |= {x: robot(x, "stand" if x == "dog" else "walk") for x in ("walker", "quadruped", "dog")}
 
 

@@ -112,5 +112,5 @@ def test_weights_that_would_mean_something_else_are_refused(tmp_path):
 
 
 def test_a_removed_key_is_named_with_what_replaces_it():
-    with pytest.raises(tfwm.UsageError, match=r"'top_up'\. It was removed .* preset residual"):
+    with pytest.raises(tfwm.UsageError, match=r"'top_up'\. It was removed .* updates auto"):
         load_config([], {"top_up": 0})

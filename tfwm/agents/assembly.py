@@ -248,7 +248,8 @@ class Assembly:
         metrics = dict(metrics)
         if kind == "update":
             self._require_priority(priority)
-            if self.config.discount == "auto" and method_of(self.config).needs_rewards:
+            is_rewarded = method_of(self.config).needs_rewards and self.codecs[0].shapes.rewarded
+            if self.config.discount == "auto" and is_rewarded:
                 metrics["discount"] = tf.reduce_mean(tf.stack(self.codecs[0].shapes.discounts))
             if penalty := self.codecs[0].penalty:
                 metrics["cost_multiplier"] = tf.identity(penalty.multiplier)

@@ -87,7 +87,7 @@ class Agent:
         paths = [os.fspath(path) for path in data if isinstance(path, str | os.PathLike)]
         dataset = tuple(paths) if data else config.dataset
         config = dataclasses.replace(config, task=tuple(named), dataset=dataset)
-        warn_of_unused(check_behaviors(config), departures(presets, settings))
+        warn_of_unused(check_behaviors(config), departures(presets, settings), tasks[0].spaces)
         request = Request.read(presets, settings | {"task": named, "dataset": dataset})
         self._adopt(Trainer(config, tasks, None), request, trust=trust)
 
@@ -167,6 +167,7 @@ class Agent:
             require_same_code(path or "This agent", trainer.provenance, config, trust=trust)
         frames = read_count("steps", config.steps if steps is None else steps)
         count = read_count("updates", config.most_updates if updates is None else updates)
+        stops_early = updates is None and config.updates == "auto"
         with open_training(
             config,
             stored,
@@ -174,6 +175,7 @@ class Agent:
             given=None if source is None else sort_source(source),
             validation=None if validation_data is None else sort_source(validation_data),
             has_learned_offline=bool(progress.offline_updates),
+            stops_early=stops_early,
         ) as sources:
             if (steps is not None and not sources.collection) or (updates and not sources.datasets):
                 raise UsageError("Give steps with an environment, and updates with a dataset.")
@@ -191,7 +193,7 @@ class Agent:
                 count,
                 frames,
                 more=True,
-                stops_early=updates is None and config.updates == "auto",
+                stops_early=stops_early,
                 path=path,
                 request=self._request,
                 listeners=[keras],
@@ -349,16 +351,23 @@ class Agent:
         *,
         task: str | None = None,
         part: Literal["policy", "model"] = "policy",
+        force: bool = False,
     ) -> None:
         """Writes the evaluation policy in float32, after checking it against the agent.
 
         With `part="model"`, it writes the world model's filter and one step of its dynamics.
+        A policy from a log that cannot show an action's effect is written only with `force`.
         """
         writers = {"savedmodel": export_saved_model, "litert": export_litert, "onnx": export_onnx}
         write = writers[choose(format, writers, "format")]
         index = find_task(self._assembly.tasks, task)
         if is_model := choose(part, ("policy", "model"), "part") == "model":
             self._imagination("Exporting the model")
+        elif (unshown := self._trainer.provenance.unshown_effects) and not force:
+            raise UsageError(
+                "This controller could act wrongly, even in sign, so it is not exported. "
+                f"{' '.join(unshown.values())} To export it anyway, pass --force (force=True)."
+            )
         write(self._assembly, Path(path).expanduser(), index, "model" if is_model else "policy")
 
     def get_weights(self) -> list[Array]:
@@ -376,7 +385,7 @@ class Agent:
 
     def load_weights(self, path: PathLike) -> None:
         """From `save_weights` of an agent that was made in the same way."""
-        load_weights(self._assembly, Path(path).expanduser())
+        self._trainer.assembly = load_weights(self._assembly, Path(path).expanduser())
 
     def _take_settings(self, run: StoredRun, resumed: Config) -> None:
         """A new agent takes on the settings of the run that it is about to resume."""
@@ -411,7 +420,7 @@ def load(
     changes = flatten(settings)
     stored = open_agent(path, checkpoint, changes, trust=trust)
     agent = from_checkpoint(stored, with_implied(stored.config, changes), trust=trust)
-    warn_of_unused(agent.config, changes)
+    warn_of_unused(agent.config, changes, agent._assembly.tasks[0].spaces)
     if changes.get("reward"):
         log.warning(
             "reward scores evaluations and relabels what fit learns from. Until then, the policy "

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from tfwm.agents.assembly import Assembly
+from tfwm.config.dynamics import suited_to_weights
 from tfwm.config.keys import to_settings
 from tfwm.config.registry import method_of
 from tfwm.core.errors import UsageError
@@ -38,9 +39,12 @@ def save_weights(assembly: Assembly, path: Path) -> None:
         file.update(arrays)
 
 
-def load_weights(assembly: Assembly, path: Path) -> None:
-    """Assigns every variable, or none. The agent's config never changes."""
+def load_weights(assembly: Assembly, path: Path) -> Assembly:
+    """Assigns every variable, or none. It is a new assembly if auto dynamics must yield to them."""
     weights, stored = _read(path)
+    suited = suited_to_weights(assembly.config, weights.keys() - assembly.scope.variables.keys())
+    if suited != assembly.config:
+        assembly = Assembly(suited, assembly.tasks)
     for key, value in _meaning(assembly).items():
         if stored.get(key, value) != value:
             raise UsageError(
@@ -51,6 +55,7 @@ def load_weights(assembly: Assembly, path: Path) -> None:
         assembly.set_weights(weights, str(path))
     except UsageError as error:
         raise UsageError(f"{error}{advice_on_misfit(weights)}") from None
+    return assembly
 
 
 def _meaning(assembly: Assembly) -> dict[str, object]:

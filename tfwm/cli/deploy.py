@@ -86,7 +86,7 @@ def export(args: argparse.Namespace) -> int:
     from tfwm.api.agent import from_checkpoint
 
     agent = from_checkpoint(checkpoint, changes)
-    agent.export(args.out, format, task=args.task, part=args.part)  # type: ignore[arg-type]
+    agent.export(args.out, format, task=args.task, part=args.part, force=args.force)  # type: ignore[arg-type]
     log.info("Wrote %s, and checked it against the agent.", args.out)
     return 0
 
@@ -98,5 +98,5 @@ def _read(args: argparse.Namespace, unused: list[str]) -> tuple[Checkpoint, dict
     checkpoint = open_agent(args.run, args.checkpoint, [*unused, *typed], trust=args.trust)
     changes = {"strategy": "single"} | with_implied(checkpoint.config, typed)
     config = check_behaviors(override(checkpoint.config, changes))
-    warn_of_unused(config, flags)
+    warn_of_unused(config, flags, checkpoint.tasks[0].spaces)
     return checkpoint, changes

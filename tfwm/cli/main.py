@@ -250,6 +250,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         "--format", default="savedmodel", help="savedmodel (default), litert or onnx"
     )
     command.add_argument("--part", default="policy", help="policy (default) or model")
+    command.add_argument("--force", action="store_true", help="despite the verdict on its log")
     command = add_showing("report", "Write an HTML page about a run, with what went wrong in it.")
     command.add_argument("run", metavar="RUN", help="a run directory, finished or not")
     command.add_argument("--out", metavar="FILE", help="by default RUN/report.html")

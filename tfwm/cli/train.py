@@ -48,7 +48,9 @@ def train(presets: Sequence[str], overrides: Mapping[str, Any], *, trust: bool =
         if config.init_from and not stored:
             read_agent(config.init_from)
         _introduce(config, sources)
-        warn_of_unused(config, departures(presets, overrides), fixed_sources=True)
+        warn_of_unused(
+            config, departures(presets, overrides), sources.tasks[0].spaces, fixed_sources=True
+        )
 
         load_tensorflow()
         from tfwm.execution.hardware import describe

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterable
 
+from tfwm.config.dynamics import choose_dynamics, only_reader
 from tfwm.config.imports import named_code
 from tfwm.config.keys import key_types
 from tfwm.config.registry import EXPLORERS, TASK_BEHAVIORS, method_of
 from tfwm.config.schema import Config
+from tfwm.core.spaces import Spaces
 
 _ALWAYS_READ = ("", "observation", "optimizer", "auto_discount")
 _ENCODER = ("encoder", "encoder_args", "freeze_encoder", "share_encoder")  # For every method.
@@ -22,14 +24,25 @@ _READ_NO_CONFIG = (
 log = logging.getLogger("tfwm")
 
 
-def warn_of_unused(config: Config, keys: Iterable[str], *, fixed_sources: bool = False) -> None:
+def warn_of_unused(
+    config: Config, keys: Iterable[str], spaces: Spaces, *, fixed_sources: bool = False
+) -> None:
     """With `fixed_sources`, nothing is learned from but the config's own task or dataset."""
+    width = sum(sum(x.choices) or x.size for x in (*spaces.observation, *spaces.action))
     for key in keys:
         if not is_read(config, key):
             name = key.rpartition(".")[2]
             twins = [x for x in key_types() if x.endswith(f".{name}") and is_read(config, x)]
             advice = " or ".join(twins) or f"the keys under {', '.join(_sections(config))}"
             log.warning("%s has no effect on this agent. Set %s.", key, advice)
+        elif (reader := only_reader(key)) and not _has_own_parts(config):
+            dynamics = choose_dynamics(config, has_images=spaces.has_images, width=width)
+            if dynamics != reader:
+                log.warning(
+                    "%s has no effect on this agent. It is for world_model.dynamics %s, and this "
+                    "has %s, whose size is %s.",
+                    *(key, reader, dynamics, "rssm.hidden" if reader == "rssm" else "rssm.deter"),
+                )
         elif fixed_sources and key == "steps" and config.dataset and not config.online:
             log.warning("steps has no effect on a dataset unless online is true. Set updates.")
         elif fixed_sources and key == "updates" and not config.dataset:
@@ -38,15 +51,18 @@ def warn_of_unused(config: Config, keys: Iterable[str], *, fixed_sources: bool =
 
 def is_read(config: Config, key: str) -> bool:
     """Whether `key` is in a section that the agent reads. A user's part may read any."""
-    if config.behavior not in TASK_BEHAVIORS or config.expl_behavior not in EXPLORERS:
-        return True
-    if any(name not in _READ_NO_CONFIG for name, _ in named_code(config)):
+    if _has_own_parts(config):
         return True
     method, (section, _, name) = method_of(config), key.rpartition(".")
     if key == "network.units" and method.reads("offline"):  # Each has a width in its own section.
         return False
     is_common = method.sections is None or section in _ALWAYS_READ or name in _ENCODER
     return is_common or section in _sections(config)
+
+
+def _has_own_parts(config: Config) -> bool:
+    is_ours = config.behavior in TASK_BEHAVIORS and config.expl_behavior in EXPLORERS
+    return not is_ours or any(name not in _READ_NO_CONFIG for name, _ in named_code(config))
 
 
 def _sections(config: Config) -> list[str]:

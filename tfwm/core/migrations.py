@@ -110,11 +110,9 @@ def complete_weights(
 
 def advice_on_misfit(weights: Mapping[str, Array]) -> str:
     """What to try when weights that came without their config do not fit an agent."""
-    if (version := weights.get(_VERSION_MARK)) is None:
-        return ""
-    return (
-        f" They are from tfwm 0.{version}.0: for its defaults, add the preset release_0_{version}."
-    )
+    if weights.get(_VERSION_MARK) == 1:
+        return " They are from tfwm 0.1.0: for its defaults, add the preset release_0_1."
+    return ""
 
 
 def advice_on_key(key: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfwm.config.dynamics import choose_dynamics
 from tfwm.config.imports import import_callable
 from tfwm.config.schema import Config
 from tfwm.config.values import Scale, coerce
@@ -34,31 +35,6 @@ from tfwm.ops.nests import by_rows, each
 from tfwm.ops.noise import Noise
 
 _CORES = {"rssm": RSSM, "residual": ResidualRSSM}
-_WIDEST_LINEAR = 1024  # Readings and action entries. A linear term costs the square of that.
-
-
-def choose_dynamics(config: Config, shapes: Shapes) -> str:
-    """`world_model.dynamics`, where auto is the residual RSSM unless something rules that out."""
-    model, normalize = config.world_model, config.observation.normalize
-    obstacles = {
-        "an observation with images": shapes.image,
-        f"over {_WIDEST_LINEAR:,} readings and action entries": shapes.vector + shapes.action
-        > _WIDEST_LINEAR,
-        f"observation.normalize {normalize}": normalize != "standard",
-        "network.encoder": config.network.encoder != "auto",
-        "world_model.decoder": model.decoder != "auto",
-        "world_model.objective barlow": model.objective == "barlow",
-        "world_model.stored_states": model.stored_states,
-    }
-    found = [name for name, is_there in obstacles.items() if is_there]
-    if model.dynamics == "auto":
-        return "rssm" if found else "residual"
-    if model.dynamics == "residual" and found:
-        raise UsageError(
-            f"The residual RSSM predicts standardised vectors directly, so it cannot take "
-            f"{' or '.join(found)}. Drop that, or set world_model.dynamics to auto."
-        )
-    return model.dynamics
 
 
 class DreamerModel(WorldModel):
@@ -68,7 +44,8 @@ class DreamerModel(WorldModel):
         super().__init__()
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         settings, self.acts_on_mode = config.world_model, config.rssm.act_on == "mode"
-        kind = choose_dynamics(config, shapes)
+        width = shapes.vector + shapes.action
+        kind = choose_dynamics(config, has_images=bool(shapes.image), width=width)
         core: Any = _CORES.get(kind) or import_callable(kind, "dynamics")
         layers = 0 if getattr(core, "predicts_vector", False) else settings.encoder_layers
         self.encoder = make_encoder(scope / "encoder", config, shapes, layers=layers)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import cover_action_bounds, require_same_pixels, transfer
+from tfwm.config.dynamics import suited_to_weights
 from tfwm.config.keys import flatten, override, to_settings
 from tfwm.config.registry import method_of
 from tfwm.config.schema import Config
@@ -29,6 +30,9 @@ log = logging.getLogger("tfwm")
 class TrainingState:
     def __init__(self, config: Config, tasks: Sequence[Task], start: Checkpoint | None) -> None:
         """A new agent, or with `start` one that goes on from there under `config`."""
+        other = read_agent(config.init_from) if config.init_from and not start else None
+        if other and not tasks[0].spaces.has_images:
+            config = suited_to_weights(config, other.weights)
         self.assembly = Assembly(config, tasks)
         self.progress, self.provenance = Progress(), Provenance()
         self.replays: list[Replay] = []
@@ -37,8 +41,7 @@ class TrainingState:
             self.restore(start)
             return
         self.assembly.require_trainable()
-        if config.init_from:
-            other = read_agent(config.init_from)
+        if other:
             require_same_pixels(config.init_from, other.tasks[0].spaces, tasks[0].spaces)
             same_reward = (other.config.reward, other.tasks) == (config.reward, tuple(tasks))
             transfer(self.assembly, other.weights, other.config, same_reward=same_reward)

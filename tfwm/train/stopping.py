@@ -15,7 +15,7 @@ from tfwm.storage.checkpoints import Progress
 AVERAGE_EVERY, CHECK_EVERY = 20, 100  # Updates.
 _AVERAGED_SHARE = 1 / 3  # The average is over about the last third of the updates.
 _PATIENCE = 1500  # Updates, or half of those that the best took if that is more.
-_LEAST_GAIN = 0.005
+_LEAST_GAIN, _WIDEST_TIE = 0.005, 0.1
 _BEHAVIOR_UPDATES = 3000
 
 log = logging.getLogger("tfwm")
@@ -24,7 +24,10 @@ log = logging.getLogger("tfwm")
 class EarlyStopping:
     """Judges a moving average of the model's weights, which is steadier than any one of them.
 
-    Once the best is back in place and calibrated, behaviours that learn from rewards go on in the
+    A few held-out rows cannot tell close errors apart. Of the weights that tie with the best and
+    beat the first, the latest are kept, since they have learned the most from the other rows.
+
+    Once those are back in place and calibrated, behaviours that learn from rewards go on in the
     frozen model for a while.
     """
 
@@ -37,9 +40,11 @@ class EarlyStopping:
             for name, variable in assembly.scope.variables.items()
             if name.startswith(("model/", "inputs/")) and "/optimizer/" not in name
         }
-        self._best = self._average = self._read()
-        self._best_error = self.forecaster.error() if progress.updates else math.inf
-        self._began = self._best_at = progress.updates
+        self._tie = 1 + min(sum(map(len, held_out)) ** -0.5, _WIDEST_TIE)
+        self._kept = self._average = self._read()
+        self._errors = [self.forecaster.error()] if progress.updates else []
+        self._began = self._improved_at = self._kept_at = progress.updates
+        self._record = min(self._errors, default=math.inf)
         self._stops_at = math.inf
 
     @property
@@ -49,7 +54,7 @@ class EarlyStopping:
     def observe(self, *, is_last: bool) -> dict[str, float]:
         """Call it every `AVERAGE_EVERY` updates, and after the last. Returns figures to log."""
         if self._stops_at < math.inf:
-            self._assign(self._best)  # Or the running statistics would drift from under it.
+            self._assign(self._kept)  # Or the running statistics would drift from under it.
             return {}
         updates, live = self.progress.updates, self._read()
         share = AVERAGE_EVERY / (_AVERAGED_SHARE * (updates - self._began))
@@ -64,19 +69,23 @@ class EarlyStopping:
         self._assign(self._average)
         error = self.forecaster.error()
         self._assign(live)
-        if error < (1 - _LEAST_GAIN) * self._best_error:
-            self._best, self._best_error, self._best_at = self._average, error, updates
-        if is_last or updates - self._best_at >= max(_PATIENCE, (self._best_at - self._began) / 2):
-            log.info("The model keeps its weights from update %s.", f"{self._best_at:,}")
+        self._errors.append(error if math.isfinite(error) else math.inf)
+        if error <= min(self._errors[0], self._tie * min(self._errors)):
+            self._kept, self._kept_at = self._average, updates
+        if error < (1 - _LEAST_GAIN) * self._record:
+            self._record, self._improved_at = error, updates
+        patience = max(_PATIENCE, (self._improved_at - self._began) / 2)
+        if is_last or updates - self._improved_at >= patience:
+            log.info("The model keeps its weights from update %s.", f"{self._kept_at:,}")
             self.keep_best()
-            self._best = self._read()
+            self._kept = self._read()
             self.optimizer.pause(True)
             self._stops_at = updates + (_BEHAVIOR_UPDATES if self.is_rewarded else 0)
         return {"held_out_forecast_error": error}
 
     def keep_best(self, *, calibrated: bool = True) -> None:
-        if self._best_error < math.inf:
-            self._assign(self._best)
+        if self._errors:
+            self._assign(self._kept)
         if calibrated:
             self.forecaster.calibrate()
 

@@ -153,9 +153,12 @@ class ResidualRSSM(Dynamics):
         (size, total), predictor, context = is_first.shape, self.predictor, self.burn_in_rows
         length, time, noise = total - context, tf.range(total), Noise(noise.keys[:, 0])
         forgets = is_first | (time == 0)
-        if is_training():  # Users also predict from few observations, so some windows forget.
-            cut = noise.split("cut").integers(context + 1)[:, None]
-            forgets |= (time == cut) & (noise.split("cold").uniform(1) < _COLD_SHARE)
+        if is_training():
+            # Users also predict from few observations, so some windows without a start forget.
+            is_cut = ~tf.reduce_any(is_first, 1, True) & (
+                noise.split("cold").uniform(1) < _COLD_SHARE
+            )
+            forgets |= is_cut & (time == noise.split("cut").integers(context + 1, 1))
         steps, horizon = min(length, total - 1), min(self.config.rollout, total - 1)
         pasts = predictor.filter(_standardized(embed), action, forgets, max(steps, horizon) + 1)
 

@@ -1,0 +1,55 @@
+"""What `world_model.dynamics: auto` comes to, and which keys each RSSM reads. No TensorFlow."""
+
+from collections.abc import Iterable
+
+from tfwm.config.keys import override
+from tfwm.config.schema import Config
+from tfwm.core.errors import UsageError
+
+_WIDEST_LINEAR = 1024  # Readings and action entries. A linear term costs the square of that.
+_RESIDUAL_KEYS = ("memory", "context", "rollout", "members", "modes")
+_LATENT_KEYS = ("encoder_layers", "decoder_layers", "representation_scale", "free_nats")
+
+
+def choose_dynamics(config: Config, *, has_images: bool, width: int) -> str:
+    """Auto is the residual RSSM, unless something rules that out.
+
+    Args:
+        width: The entries of the encoded vector and action together.
+    """
+    model, normalize = config.world_model, config.observation.normalize
+    obstacles = {
+        "an observation with images": has_images,
+        f"over {_WIDEST_LINEAR:,} readings and action entries": width > _WIDEST_LINEAR,
+        f"observation.normalize {normalize}": normalize != "standard",
+        "network.encoder": config.network.encoder != "auto",
+        "world_model.decoder": model.decoder != "auto",
+        "world_model.objective barlow": model.objective == "barlow",
+        "world_model.stored_states": model.stored_states,
+    }
+    found = [name for name, is_there in obstacles.items() if is_there]
+    if model.dynamics == "auto":
+        return "rssm" if found else "residual"
+    if model.dynamics == "residual" and found:
+        raise UsageError(
+            f"The residual RSSM predicts standardised vectors directly, so it cannot take "
+            f"{' or '.join(found)}. Drop that, or set world_model.dynamics to auto."
+        )
+    return model.dynamics
+
+
+def suited_to_weights(config: Config, names: Iterable[str]) -> Config:
+    """Auto yields to the latent RSSM, if that is what the weights of these `names` hold."""
+    is_latent = any(name.startswith("model/rssm/") for name in names)
+    if config.world_model.dynamics == "auto" and is_latent:
+        return override(config, {"world_model.dynamics": "rssm"})
+    return config
+
+
+def only_reader(key: str) -> str | None:
+    """The one of the two RSSMs that reads `key`. None if both do, or neither."""
+    section, _, name = key.partition(".")
+    if key == "world_model.rollout_scale" or (section == "rssm" and name in _RESIDUAL_KEYS):
+        return "residual"
+    is_latent = section == "world_model" and name.startswith(_LATENT_KEYS)
+    return "rssm" if is_latent or (section == "rssm" and name != "hidden") else None
