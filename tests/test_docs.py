@@ -88,6 +88,19 @@ def test_the_python_of_a_page_runs(page, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_way_from_a_log_to_a_controller_holds_the_set_point(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "exchanger.yaml").write_text(*blocks("docs/plant.md", "yaml"))
+    for command in "".join(blocks("docs/plant.md", "console")).splitlines():
+        _, program, *words = shlex.split(command)
+        briefly = ["--updates", 300] if words[0] == "train" else []
+        assert python(*words) == "" if program == "python" else cli(*words, *briefly) == 0
+    exec(*blocks("docs/plant.md", "python"), names := {})
+    assert abs(names["plant"].outlet - 66) < 0.7 and not names["fault"] and names["novelty"] < 1
+
+
+@pytest.mark.slow
 def test_the_notebook_runs(tmp_path):
     cells = json.loads((ROOT / "examples" / "tutorial.ipynb").read_text())["cells"]
     script = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")

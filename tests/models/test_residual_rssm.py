@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import tfwm
-from tests.helpers import cli, named_weights, tiny_agent
-from tests.toy_envs import Toy
+from tests.helpers import RSSM, cli, named_weights, tiny_agent
+from tests.toy_envs import Discrete, Toy
 from tfwm.models.residual.linear import RunningARX
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
@@ -209,3 +209,113 @@ def test_a_finished_command_does_not_train_again(tmp_path, monkeypatch):
 def test_what_it_cannot_take_is_named():
     with pytest.raises(tfwm.UsageError, match="cannot take an observation with images"):
         tiny_agent(Toy("image"), world_model={"dynamics": "residual"})
+
+
+def test_kernels_decay_by_as_much_as_the_data_is_small():
+    shares = []
+    for rows in (200, 800):
+        data = tfwm.Dataset.from_arrays(*log(rows, 0))
+        agent = tiny_agent(data, holdout=0, world_model={"lr": 0.01})
+        before = named_weights(agent)
+        agent.fit(data, updates=1, verbose=0)
+        after = named_weights(agent)  # The output starts at zero, so these have no gradient yet.
+        name = "model/residual/0/"
+        np.testing.assert_array_equal(after[name + "members"], before[name + "members"])
+        shares.append(1 - np.median(after[name + "kernel"] / before[name + "kernel"]))
+    np.testing.assert_allclose(shares, [0.04, 0.01], rtol=0.01)
+
+
+def test_auto_yields_to_the_weights_of_a_latent_rssm(tmp_path):
+    source, observation = tiny_agent(Toy(), **RSSM), np.zeros(3, "f")
+    source.save(tmp_path / "agent")
+    source.save_weights(tmp_path / "a.weights.h5")
+    loaded, heir = tiny_agent(Toy(), seed=1), tiny_agent(Toy(), init_from=tmp_path / "agent")
+    loaded.load_weights(tmp_path / "a.weights.h5")
+    for agent in (loaded, heir):
+        assert agent.config.world_model.dynamics == "rssm"
+        np.testing.assert_allclose(agent.predict(observation)[0], source.predict(observation)[0])
+    with pytest.raises(tfwm.UsageError, match="needs model/residual"):
+        tiny_agent(Toy(), world_model={"dynamics": "residual"}).load_weights(
+            tmp_path / "a.weights.h5"
+        )
+
+
+@pytest.mark.parametrize(
+    ("settings", "unused"), [({}, "rssm.deter"), (RSSM, "rssm.memory")], ids=["auto", "latent"]
+)
+def test_a_key_of_the_other_rssm_is_said_to_have_no_effect(settings, unused, caplog):
+    tiny_agent(Toy(), rssm={"deter": 24, "memory": 6, "hidden": 24}, **settings)
+    assert [x.split()[0] for x in caplog.messages if "no effect" in x] == [unused]
+
+
+def closed_loop_log(rows, set_points):
+    """A PI controller against an unmeasured load that jumps. A unit of action is worth 2 in all."""
+    rng, level, integral, load, steps = np.random.default_rng(0), 0.0, 0.0, 0.0, []
+    for wanted in np.repeat(rng.uniform(-set_points, set_points, rows), 50)[:rows]:
+        load = rng.normal(0, 0.5) if rng.random() < 0.02 else load
+        reading = level + rng.normal(0, 0.01)
+        integral += 0.05 * (wanted - reading)
+        steps.append((reading, load, action := integral + 0.5 * (wanted - reading)))
+        level += 0.1 * (2 * action + load - level)
+    return np.split(np.float32(steps), [2], 1)
+
+
+SMALL = {"batch_size": 16, "batch_length": 16, "jit": True}
+SMALL |= {"rssm": {"hidden": 32, "memory": 16, "context": 48, "rollout": 32}}
+
+
+@pytest.mark.slow
+def test_under_feedback_it_learns_what_an_action_does_and_not_what_it_answers():
+    data = tfwm.Dataset.from_arrays(*closed_loop_log(4000, set_points=1))
+    agent = tiny_agent(data, **SMALL)
+    agent.fit(data, updates=1500, verbose=0)
+    plans = np.float32([np.zeros((20, 1)), np.full((20, 1), 0.25)])
+    future = agent.imagine(np.zeros((20, 2)), np.zeros((19, 1)), plans, samples=256)
+    effect = np.diff(future["observations"][:, -1, 0])
+    assert effect == pytest.approx(0.5 * (1 - 0.9**20), rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_short_log_of_a_nonlinear_plant_is_simulated_far_better_than_by_a_line():
+    def tank(seed):
+        rng, levels = np.random.default_rng(seed), [1.0]
+        flows = np.repeat(rng.uniform(0.1, 2, 50), 16)
+        for flow in flows:
+            levels.append(min(levels[-1] + 0.3 * (flow - np.sqrt(levels[-1])), 2.5))
+        return np.float32(levels[:-1] + rng.normal(0, 0.01, 800))[:, None], flows[:, None]
+
+    data, (readings, actions), errors = tfwm.Dataset.from_arrays(*tank(0)), tank(1), []
+    agent = tiny_agent(data, **SMALL)
+    for updates in (20, 1000):  # At first there is only the linear term.
+        agent.fit(data, updates=updates, verbose=0)
+        future = agent.imagine(readings[:20], actions[:19], actions[19:-1], samples=32)
+        errors.append(np.sqrt(np.mean((future["observations"] - readings[20:]) ** 2)))
+    assert errors[1] < errors[0] / 2
+
+
+@pytest.mark.slow
+def test_a_label_is_remembered_for_longer_than_a_window():
+    def play(seed, count, length=24):
+        rng = np.random.default_rng(seed)
+        labels, actions = rng.choice([-1, 1], (count, 1)), rng.integers(2, size=(count, length))
+        first, last = np.eye(length)[[0, -1]]
+        readings = np.float32(np.stack([labels * first, np.tile(last, (count, 1))], -1))
+        return readings, actions, last * labels * (2 * actions - 1), np.tile(last > 0, (count, 1))
+
+    flat = [x.reshape(-1, *x.shape[2:]) for x in play(0, 200)]
+    data = tfwm.Dataset.from_arrays(*flat, action_space=Discrete(2))
+    agent = tiny_agent(data, behavior="random", network={"units": 64}, **SMALL)
+    agent.fit(data, updates=1500, verbose=0)
+    readings, actions, rewards, _ = play(1, 100)
+    predicted = agent.imagine(readings, actions[:, :-1], actions[:, -1:])["rewards"][:, 0]
+    assert np.mean(np.sign(predicted) == rewards[:, -1]) > 0.95
+
+
+def test_a_log_that_cannot_show_an_effect_is_exported_only_by_force(tmp_path):
+    data = tfwm.Dataset.from_arrays(*closed_loop_log(600, set_points=0))
+    agent = tiny_agent(data, behavior="random")
+    agent.fit(data, updates=1, verbose=0)
+    with pytest.raises(tfwm.UsageError, match=r"not exported.*--force"):
+        agent.export(tmp_path / "refused")
+    agent.export(tmp_path / "forced", force=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["forced"]
