@@ -149,7 +149,7 @@ def test_data_info_and_training_give_the_verdict(tmp_path, capsys, caplog, moves
         config = load_config(presets, {"dataset_args": COLUMNS})
         with open_sources(config, data=[path]) as sources:
             sources.prepare_training(config)
-        assert list(sources.provenance({}).unshown_effects) == expected
+        assert list(sources.verdict) == expected
         assert ("or its set point, up and down" in caplog.text) == bool(expected)
 
 

@@ -1,5 +1,7 @@
 """HDF5 files, whether datasets or weights, must be whole and must keep to themselves."""
 
+import types
+
 import h5py
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ WEIGHTS = {"actor/kernel": np.arange(12, dtype="f4").reshape(3, 4), "count": np.
 
 class StubAssembly:
     config, tasks, weights = load_config([], {}), (), WEIGHTS
+    scope = types.SimpleNamespace(variables=WEIGHTS)
 
     def stored_weights(self):
         return self.weights

@@ -54,6 +54,20 @@ def test_every_model_stops_beside_a_task_too(kind, settings, monkeypatch, tmp_pa
     assert 0 < history["held_out_forecast_error"][-1] < np.inf
 
 
+@pytest.mark.parametrize("bias", [0.0, 30.0])
+def test_a_correction_is_dropped_only_if_it_does_harm(bias):
+    rng = np.random.default_rng(0)
+    actions = np.float32(rng.uniform(-1, 1, (600, 1)))
+    data = tfwm.Dataset.from_arrays(np.roll(actions, 1) + rng.normal(0, 0.1, (600, 1)), actions)
+    agent = tiny_agent(data, world_model={"lr": 0})
+    agent.fit(data, updates=30, verbose=0)
+    predictor = agent._assembly.learner.model.dynamics.predictor
+    predictor.linear.mean[-1].assign(-30 * predictor.linear.residual_std[0] * (not bias))
+    predictor.output.bias.assign([30.0])  # It either makes up for that shift, or is one itself.
+    forecast.Forecaster(agent._assembly, [data]).calibrate()
+    assert predictor.output.bias.numpy() == 30 - bias
+
+
 def test_the_score_is_the_crps_of_a_normal():
     futures = tf.constant(np.random.default_rng(0).normal(0, 2, (1, 20_000, 1, 1)), "float32")
     error, variance, crps = np.ravel(forecast._score(futures, tf.fill([1, 1, 1], 3.0)))

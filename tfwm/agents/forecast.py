@@ -1,5 +1,6 @@
 """Open-loop forecasts of held-out windows, by which a world model is judged and calibrated."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ _FINEST_ERROR = 1e-3  # Stds. Below it, nothing is gained.
 _COVERAGE, _QUANTILE = 0.9, 1.83  # Of Student's t, for the spread of so few futures.
 _TOO_WIDE = 0.8  # Errors that are below this share of the spread narrow it.
 _MOST_IGNORANCE, _BISECTIONS = 2.5, 6
+
+log = logging.getLogger("tfwm")
 
 
 class Forecast(NamedTuple):
@@ -86,6 +89,7 @@ class Forecaster:
             return
         calibration = self.model.dynamics.calibration
         calibration.reset()
+        self._drop_harmful_correction()
         forecast = self._run()
         if not forecast.counts.any():
             return
@@ -101,6 +105,18 @@ class Forecaster:
             forecast = self._run()
         scale = np.clip(forecast.shortfall(slice(1)), 0.5, 4)
         calibration.noise_scale.assign(scale.astype(np.float32))
+
+    def _drop_harmful_correction(self) -> None:
+        """Leaves the linear term alone, if that forecasts better than with the network."""
+        output, corrected = self.model.dynamics.predictor.output, self.error()
+        learned = [(weight, weight.numpy()) for weight in (output.kernel, output.bias)]
+        for weight, value in learned:
+            weight.assign(0 * value)
+        if self.error() < corrected:
+            log.info("The linear term alone forecasts the held-out data best, so it is the model.")
+            return
+        for weight, value in learned:
+            weight.assign(value)
 
     def _run(self) -> Forecast:
         parts = [self._compiled(batches) for batches in self._batches]

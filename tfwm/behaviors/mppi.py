@@ -120,7 +120,7 @@ class MPPI(Behavior):
         if settings.gauss_newton and objective and self.score.on_mean:
             refiner = GaussNewton(self.score, self.moves, self.smoothness)
             self.gauss_newton = refiner if refiner.is_affordable else None
-        if self.gauss_newton:
+        if self.gauss_newton and not shapes.choices:  # Those are left to the sampling.
             settings = _beside_gauss_newton(settings)
         self.config = settings
         self.planning_needs = Planning(

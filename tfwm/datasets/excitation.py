@@ -47,7 +47,9 @@ def unshown_effects(dataset: Dataset) -> dict[str, str] | None:
     unshown = dict.fromkeys(range(len(readings), len(readings) + len(actions)), "")
     for values, is_first in _parts(dataset, len(names)):
         record = _Record(values, is_first, len(readings))
-        unshown = {x: text for x in unshown if (text := _judge(record, x, names))}
+        unshown = {
+            x: text for x in unshown if (text := _judge(record, x, names, dataset.has_rewards))
+        }
         if not unshown:
             break
     return {names[column]: text for column, text in unshown.items()}
@@ -73,7 +75,7 @@ def _parts(dataset: Dataset, columns: int) -> Iterator[tuple[Array, Array]]:
         yield values[has_action], rows["is_first"][:-1][has_action]
 
 
-def _judge(record: "_Record", action: int, names: list[str]) -> str:
+def _judge(record: "_Record", action: int, names: list[str], is_rewarded: bool) -> str:
     """Empty if the record shows the action's effect."""
     name = f"'{names[action]}'"
     if len(record.rows) < FEWEST_ROWS:
@@ -93,7 +95,7 @@ def _judge(record: "_Record", action: int, names: list[str]) -> str:
     elif record.follows_itself(action):
         cause = "It only follows its own past, as a ramp or a single sine wave does"
         experiment = "Record the plant while you step it"
-    elif not record.moves_a_reading(action):
+    elif not (is_rewarded or record.moves_a_reading(action)):  # An action may only earn.
         cause = "No reading responds measurably to its moves, which may be too few or too small"
         experiment = "If it acts on the plant at all, record while you step it"
     else:
