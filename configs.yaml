@@ -111,7 +111,7 @@ defaults:
     modes: 3                # normals in the mixture that its noise comes from
 
   world_model:
-    dynamics: rssm          # or residual, which predicts vectors directly; auto is that where it can be; path.py:Name
+    dynamics: rssm          # or residual, which predicts vectors directly, and which auto takes for data with no task; path.py:Name
     dynamics_args: {}       # settings for dynamics of your own
     stored_states: false    # windows start from the state that an earlier update left with their row
     objective: reconstruction  # barlow needs no decoder
@@ -137,7 +137,7 @@ defaults:
     rollout_scale: 1        # the residual RSSM's multi-step error
     free_nats: 1            # KL below this is not penalised
     free_nats_per: step     # or batch: the floor applies after averaging
-    muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed
+    muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed. auto spares the residual RSSM
     lr: 2e-3
 
   actor_critic:
@@ -324,6 +324,7 @@ recipe:
     reward_head: mean_twohot
     reward_from: move
     reward_gradient: explained
+    muon: auto
   actor_critic:
     starts: 128
     lead: 16
@@ -342,7 +343,7 @@ recipe+pixels:
   batch_size: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
-  world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full, muon: true}
+  world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full}
 
 # Domains
 

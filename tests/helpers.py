@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 TOYS = ROOT / "tests" / "toy_envs.py"
 TOY = f"{TOYS}:Toy"
 METHOD_PRESETS = list(filter(_is_method, preset_names()))
+RESIDUAL = {"world_model.dynamics": "residual"}
 RSSM = {"world_model.dynamics": "rssm"}  # For tests of its insides, whatever the default is.
 
 

@@ -68,6 +68,7 @@ class Shapes:
         cameras: The channels of each camera in one step's image, by the field's name.
         units: Decodes for the first task.
         rewarded: False if the data has no rewards, so that a batch holds zeros in their place.
+        from_data: Whether the agent was made from recorded data, with no task.
         masked: Whether the environment may forbid some choices.
         penalized: Whether a batch's rewards have a penalty for costs taken off.
         disturbances: How many of the last continuous entries are measured, and not ours to set.
@@ -85,6 +86,7 @@ class Shapes:
     cameras: Mapping[str, int] = dataclasses.field(default_factory=dict)
     units: Units | None = None
     rewarded: bool = True
+    from_data: bool = False
     masked: bool = False
     penalized: bool = False
     disturbances: int = 0

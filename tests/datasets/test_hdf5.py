@@ -1,7 +1,5 @@
 """HDF5 files, whether datasets or weights, must be whole and must keep to themselves."""
 
-import types
-
 import h5py
 import numpy as np
 import pytest
@@ -17,7 +15,9 @@ WEIGHTS = {"actor/kernel": np.arange(12, dtype="f4").reshape(3, 4), "count": np.
 
 class StubAssembly:
     config, tasks, weights = load_config([], {}), (), WEIGHTS
-    scope = types.SimpleNamespace(variables=WEIGHTS)
+
+    def suited_to(self, weights):
+        return self
 
     def stored_weights(self):
         return self.weights

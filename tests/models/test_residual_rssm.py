@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tfwm
-from tests.helpers import RSSM, cli, named_weights, tiny_agent
+from tests.helpers import RESIDUAL, RSSM, cli, named_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Discrete, Toy
 from tfwm.models.residual.linear import RunningARX
 from tfwm.nn.scope import Scope
@@ -33,7 +33,7 @@ def log(rows, seed):
 
 def core_and_batch(env=None, **rssm):
     env = env or Toy()
-    assembly = tiny_agent(env, rssm=rssm)._assembly
+    assembly = tiny_agent(env, rssm=rssm, **RESIDUAL)._assembly
     rng, shapes = np.random.default_rng(0), assembly.codecs[0].shapes
     core = assembly.learner.model.dynamics
     for weight in core.trainable_variables:
@@ -159,7 +159,7 @@ def test_its_intervals_hold_and_its_novelty_is_for_ignorance_and_not_for_noise(t
 def test_the_model_and_a_policy_export(trained, format, tmp_path):
     name = {"savedmodel": "a", "litert": "a.tflite", "onnx": "a.onnx"}[format]
     trained[0].export(tmp_path / name, format, part="model")  # Each is checked against the agent.
-    agent = tiny_agent(Toy())
+    agent = tiny_agent(Toy(), **RESIDUAL)
     agent.fit(Toy(), steps=80, verbose=0)
     agent.export(tmp_path / f"policy-{name}", format)
     assert len(list(tmp_path.iterdir())) >= 2
@@ -180,7 +180,7 @@ def test_outcomes_with_two_modes_are_imagined_as_two():
 @pytest.mark.parametrize("behavior", ["mppi", "plan2explore", "model_loss"])
 def test_every_behaviour_runs_on_it(behavior):
     env = Toy(action="mixed")
-    history = tiny_agent(env, behavior).fit(env, steps=100, verbose=0).history
+    history = tiny_agent(env, behavior, **RESIDUAL).fit(env, steps=100, verbose=0).history
     assert np.isfinite(list(history.values())).all()
     assert not any(values[-1] for name, values in history.items() if name.endswith("skipped"))
 
@@ -225,26 +225,27 @@ def test_kernels_decay_by_as_much_as_the_data_is_small():
     np.testing.assert_allclose(shares, [0.04, 0.01], rtol=0.01)
 
 
-def test_auto_yields_to_the_weights_of_a_latent_rssm(tmp_path):
-    source, observation = tiny_agent(Toy(), **RSSM), np.zeros(3, "f")
+@pytest.mark.parametrize("kind", ["rssm", "residual"])
+def test_auto_follows_the_source_and_yields_to_weights(kind, tmp_path):
+    first, second = (Toy(), toy_dataset()) if kind == "rssm" else (toy_dataset(), Toy())
+    source, path = tiny_agent(first), tmp_path / "a.weights.h5"
     source.save(tmp_path / "agent")
-    source.save_weights(tmp_path / "a.weights.h5")
-    loaded, heir = tiny_agent(Toy(), seed=1), tiny_agent(Toy(), init_from=tmp_path / "agent")
-    loaded.load_weights(tmp_path / "a.weights.h5")
-    for agent in (loaded, heir):
-        assert agent.config.world_model.dynamics == "rssm"
-        np.testing.assert_allclose(agent.predict(observation)[0], source.predict(observation)[0])
-    with pytest.raises(tfwm.UsageError, match="needs model/residual"):
-        tiny_agent(Toy(), world_model={"dynamics": "residual"}).load_weights(
-            tmp_path / "a.weights.h5"
-        )
+    source.save_weights(path)
+    loaded, heir = tiny_agent(second, seed=1), tiny_agent(second, init_from=tmp_path / "agent")
+    loaded.load_weights(path)
+    expected = {k: x for k, x in named_weights(source).items() if k.startswith(f"model/{kind}/")}
+    for agent in (loaded, heir, tfwm.load(tmp_path / "agent")):
+        weights = named_weights(agent)
+        assert expected and all(np.array_equal(weights[k], x) for k, x in expected.items())
+    with pytest.raises(tfwm.UsageError, match="The agent needs model/"):
+        tiny_agent(second, **(RESIDUAL if kind == "rssm" else RSSM)).load_weights(path)
 
 
 @pytest.mark.parametrize(
-    ("settings", "unused"), [({}, "rssm.deter"), (RSSM, "rssm.memory")], ids=["auto", "latent"]
+    ("make", "unused"), [(toy_dataset, "rssm.deter"), (Toy, "rssm.memory")], ids=["data", "task"]
 )
-def test_a_key_of_the_other_rssm_is_said_to_have_no_effect(settings, unused, caplog):
-    tiny_agent(Toy(), rssm={"deter": 24, "memory": 6, "hidden": 24}, **settings)
+def test_a_key_of_the_other_rssm_is_said_to_have_no_effect(make, unused, caplog):
+    tiny_agent(make(), rssm={"deter": 24, "memory": 6, "hidden": 24})
     assert [x.split()[0] for x in caplog.messages if "no effect" in x] == [unused]
 
 

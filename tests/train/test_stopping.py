@@ -6,7 +6,7 @@ import tensorflow as tf
 from scipy import stats
 
 import tfwm
-from tests.helpers import RSSM, named_weights, tiny_agent, toy_dataset
+from tests.helpers import RESIDUAL, named_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Toy
 from tfwm.agents import forecast
 from tfwm.train import stopping
@@ -43,7 +43,9 @@ def test_the_weights_that_are_kept(errors, kept, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "settings"), [("vector", {}), ("vector", RSSM), ("image", {})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("vector", {}), ("vector", RESIDUAL), ("image", {})]
+)
 def test_every_model_stops_beside_a_task_too(kind, settings, monkeypatch, tmp_path):
     monkeypatch.setattr(stopping, "_LEAST_GAIN", 0.9)
     env = Toy("image") if kind == "image" else Toy()

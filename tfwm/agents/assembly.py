@@ -12,6 +12,7 @@ from tfwm.agents.policy import Policy
 from tfwm.agents.sampler import PRIORITY, STORED, Notebook, Sampler, Selection, TaskSources
 from tfwm.agents.snapshot import Snapshot
 from tfwm.agents.tracing import trace_parts
+from tfwm.config.keys import override
 from tfwm.config.registry import find_learner, method_of
 from tfwm.config.schema import Config
 from tfwm.config.sizes import check_sizes
@@ -81,6 +82,17 @@ class Assembly:
         self._lagged: tuple[dict[tuple[Mode, int], Policy], Snapshot] | None = None
         if self.scope.parts:
             trace_parts(self)
+
+    def suited_to(self, weights: Mapping[str, Array]) -> "Assembly":
+        """Itself, or a new one if its dynamics are auto and `weights` hold the other RSSM."""
+        ours, theirs = (
+            {tuple(name.split("/")[:2]) for name in names}
+            for names in (self.scope.variables, weights)
+        )
+        for kind in ("rssm", "residual"):
+            if self.config.world_model.dynamics == "auto" and ("model", kind) in theirs - ours:
+                return Assembly(override(self.config, {"world_model.dynamics": kind}), self.tasks)
+        return self
 
     def require_trainable(self) -> None:
         """Refuses a batch that does not suit this machine. An agent that only acts needs none."""

@@ -8,7 +8,6 @@ import h5py
 import numpy as np
 
 from tfwm.agents.assembly import Assembly
-from tfwm.config.dynamics import suited_to_weights
 from tfwm.config.keys import to_settings
 from tfwm.config.registry import method_of
 from tfwm.core.errors import UsageError
@@ -42,9 +41,7 @@ def save_weights(assembly: Assembly, path: Path) -> None:
 def load_weights(assembly: Assembly, path: Path) -> Assembly:
     """Assigns every variable, or none. It is a new assembly if auto dynamics must yield to them."""
     weights, stored = _read(path)
-    suited = suited_to_weights(assembly.config, weights.keys() - assembly.scope.variables.keys())
-    if suited != assembly.config:
-        assembly = Assembly(suited, assembly.tasks)
+    assembly = assembly.suited_to(weights)
     for key, value in _meaning(assembly).items():
         if stored.get(key, value) != value:
             raise UsageError(

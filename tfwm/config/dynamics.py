@@ -1,8 +1,5 @@
 """What `world_model.dynamics: auto` comes to, and which keys each RSSM reads. No TensorFlow."""
 
-from collections.abc import Iterable
-
-from tfwm.config.keys import override
 from tfwm.config.schema import Config
 from tfwm.core.errors import UsageError
 
@@ -11,8 +8,10 @@ _RESIDUAL_KEYS = ("memory", "context", "rollout", "members", "modes")
 _LATENT_KEYS = ("encoder_layers", "decoder_layers", "representation_scale", "free_nats")
 
 
-def choose_dynamics(config: Config, *, has_images: bool, width: int) -> str:
-    """Auto is the residual RSSM, unless something rules that out.
+def choose_dynamics(config: Config, *, from_data: bool, has_images: bool, width: int) -> str:
+    """Auto is the residual RSSM for recorded data, unless something rules that out.
+
+    In a task, the actor learns sooner in the latent one.
 
     Args:
         width: The entries of the encoded vector and action together.
@@ -29,21 +28,13 @@ def choose_dynamics(config: Config, *, has_images: bool, width: int) -> str:
     }
     found = [name for name, is_there in obstacles.items() if is_there]
     if model.dynamics == "auto":
-        return "rssm" if found else "residual"
+        return "residual" if from_data and not found else "rssm"
     if model.dynamics == "residual" and found:
         raise UsageError(
             f"The residual RSSM predicts standardised vectors directly, so it cannot take "
             f"{' or '.join(found)}. Drop that, or set world_model.dynamics to auto."
         )
     return model.dynamics
-
-
-def suited_to_weights(config: Config, names: Iterable[str]) -> Config:
-    """Auto yields to the latent RSSM, if that is what the weights of these `names` hold."""
-    is_latent = any(name.startswith("model/rssm/") for name in names)
-    if config.world_model.dynamics == "auto" and is_latent:
-        return override(config, {"world_model.dynamics": "rssm"})
-    return config
 
 
 def only_reader(key: str) -> str | None:

@@ -125,7 +125,7 @@ class WorldModelConfig:
     rollout_scale: Scale
     free_nats: Scale
     free_nats_per: Literal["step", "batch"]
-    muon: bool
+    muon: Auto | bool
     lr: Scale
 
     def __post_init__(self) -> None:

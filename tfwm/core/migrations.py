@@ -60,7 +60,7 @@ def upgrade_run_config(content: Json, path: Path) -> tuple[Json, list[str]]:
 def upgrade_spaces(spaces: Json, version: int, path: Path) -> Json:
     _checked(version, path)
     added: Json = {"rewarded": True, "signals": [], "mask_order": [], "bounds_from_data": False}
-    spaces = added | {"disturbances": 0} | spaces
+    spaces = added | {"disturbances": 0, "from_data": False} | spaces
     unset = {"elements": [], "categories": [], "pixel_range": [0, 255]}
     for part in ("observation", "action"):
         spaces[part] = [unset | leaf for leaf in spaces[part]]

@@ -121,6 +121,7 @@ class Spaces:
         episode_length: The most decisions in an episode, where that is known.
         action_repeat: The frames in a decision, where that is known.
         rewarded: False for an agent that has only a world model, from data without rewards.
+        from_data: True for an agent that was made from recorded data, with no task.
         signals: Which of `action_mask` and `cost` are recorded from the environment.
         mask_order: The action's leaves, by index, as its space lists them. Empty if by path.
         bounds_from_data: Whether the action's bounds were read off a dataset, and no environment
@@ -139,6 +140,7 @@ class Spaces:
     mask_order: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     bounds_from_data: bool = dataclasses.field(default=False, compare=False)
     disturbances: int = 0
+    from_data: bool = dataclasses.field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         for name, prefix in (("observation", "obs"), ("action", "action")):

@@ -45,7 +45,9 @@ class DreamerModel(WorldModel):
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         settings, self.acts_on_mode = config.world_model, config.rssm.act_on == "mode"
         width = shapes.vector + shapes.action
-        kind = choose_dynamics(config, has_images=bool(shapes.image), width=width)
+        kind = choose_dynamics(
+            config, from_data=shapes.from_data, has_images=bool(shapes.image), width=width
+        )
         core: Any = _CORES.get(kind) or import_callable(kind, "dynamics")
         layers = 0 if getattr(core, "predicts_vector", False) else settings.encoder_layers
         self.encoder = make_encoder(scope / "encoder", config, shapes, layers=layers)

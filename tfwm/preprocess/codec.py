@@ -157,6 +157,7 @@ def build_codecs(scope: Scope, config: Config, tasks: Sequence[Task]) -> list[Co
         penalized=first.penalty is not None,
         disturbances=first.spaces.disturbances,
         rewarded=tasks[0].spaces.rewarded,
+        from_data=first.spaces.from_data,
         task_actions=tuple(codec.actions.size for codec in codecs) if len(tasks) > 1 else (),
     )
     for codec in codecs:

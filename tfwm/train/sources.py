@@ -360,7 +360,9 @@ def _read_datasets(sources: Sources, config: Config, data: Sequence[Any]) -> lis
         named = [(name, select(d, EnvOptions.from_config(config))) for name, d in named]
         if not method_of(config).several_tasks:
             named = [(named[0][0], merge([dataset for _, dataset in named]))]
-        sources.tasks = tuple(Task(name, d.spaces) for name, d in named)
+        sources.tasks = tuple(
+            Task(name, dataclasses.replace(d.spaces, from_data=True)) for name, d in named
+        )
     tasks = sources.tasks
     if len(tasks) not in (1, len(named)):
         raise UsageError(

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from tfwm.agents.assembly import Assembly
 from tfwm.agents.transfer import cover_action_bounds, require_same_pixels, transfer
-from tfwm.config.dynamics import suited_to_weights
 from tfwm.config.keys import flatten, override, to_settings
 from tfwm.config.registry import method_of
 from tfwm.config.schema import Config
@@ -31,9 +30,9 @@ class TrainingState:
     def __init__(self, config: Config, tasks: Sequence[Task], start: Checkpoint | None) -> None:
         """A new agent, or with `start` one that goes on from there under `config`."""
         other = read_agent(config.init_from) if config.init_from and not start else None
-        if other and not tasks[0].spaces.has_images:
-            config = suited_to_weights(config, other.weights)
         self.assembly = Assembly(config, tasks)
+        if other and not tasks[0].spaces.has_images:
+            self.assembly = self.assembly.suited_to(other.weights)
         self.progress, self.provenance = Progress(), Provenance()
         self.replays: list[Replay] = []
         self.starts: Rows = {}
