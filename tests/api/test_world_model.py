@@ -15,6 +15,7 @@ from tests.helpers import ROOT, cli, quick_first, random_replay, tiny_agent, toy
 from tests.toy_envs import Base, Box, Dict, Discrete, Toy
 from tfwm.export.graph import ServedModel, served
 from tfwm.export.verification import verify
+from tfwm.models.rssm import RSSM
 from tfwm.models.world_model import DreamerModel
 
 RNG = np.random.default_rng(0)
@@ -26,7 +27,7 @@ SEEN, TAKEN, PLAN = (
 @pytest.fixture(scope="module", autouse=True)
 def novelty_is_the_size_of_the_action():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DreamerModel, "knows_limits", True)
+        patch.setattr(RSSM, "knows_limits", True)
         patch.setattr(DreamerModel, "novelty", lambda _, __, x: tf.reduce_sum(tf.abs(x), -1))
         yield
 

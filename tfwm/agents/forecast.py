@@ -38,6 +38,11 @@ class Forecast(NamedTuple):
     is_move: Array  # [N, H]
     novelty: Array  # [N, H], of the real moves
 
+    def log_error(self, steps: slice) -> float:
+        """The mean over readings of the logarithm of their squared error at those steps."""
+        squares = np.square(self.error[:, steps][self.counts[:, steps]]).mean(0)
+        return float(np.log(squares + _FINEST_ERROR**2).mean())
+
     def shortfall(self, steps: slice) -> Array:
         """[D]: by how much to multiply the spread at those steps.
 
@@ -89,34 +94,36 @@ class Forecaster:
             return
         calibration = self.model.dynamics.calibration
         calibration.reset()
-        self._drop_harmful_correction()
         forecast = self._run()
         if not forecast.counts.any():
             return
         reach = 1.05 * np.quantile(forecast.novelty[forecast.is_move], 0.995)
         calibration.reach.assign(max(1.0, reach))
         last = np.flatnonzero(forecast.counts.sum(0) >= forecast.counts[:, 0].sum() / 4)[-1]
+        far = slice(last // 4, last + 1)
+        forecast = self._drop_harmful_correction(self._run(), far)
         # Below zero, less of the noise lasts. Above it, the futures' biases grow.
         dial = np.zeros(forecast.error.shape[-1], np.float32)
         for halving in range(1, _BISECTIONS + 1):
-            dial += np.sign(forecast.shortfall(slice(last // 4, last + 1)) - 1) / 2**halving
+            dial += np.sign(forecast.shortfall(far) - 1) / 2**halving
             calibration.persistence.assign(2 ** np.minimum(dial, 0))
             calibration.ignorance.assign(_MOST_IGNORANCE * np.maximum(dial, 0) ** 3)
             forecast = self._run()
         scale = np.clip(forecast.shortfall(slice(1)), 0.5, 4)
         calibration.noise_scale.assign(scale.astype(np.float32))
 
-    def _drop_harmful_correction(self) -> None:
-        """Leaves the linear term alone, if that forecasts better than with the network."""
-        output, corrected = self.model.dynamics.predictor.output, self.error()
+    def _drop_harmful_correction(self, corrected: Forecast, far: slice) -> Forecast:
+        """Leaves the linear term alone if it errs less `far` ahead. Returns the kept forecast."""
+        output = self.model.dynamics.predictor.output
         learned = [(weight, weight.numpy()) for weight in (output.kernel, output.bias)]
         for weight, value in learned:
             weight.assign(0 * value)
-        if self.error() < corrected:
+        if (linear := self._run()).log_error(far) < corrected.log_error(far):
             log.info("The linear term alone forecasts the held-out data best, so it is the model.")
-            return
+            return linear
         for weight, value in learned:
             weight.assign(value)
+        return corrected
 
     def _run(self) -> Forecast:
         parts = [self._compiled(batches) for batches in self._batches]

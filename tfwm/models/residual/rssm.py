@@ -18,7 +18,7 @@ from tfwm.ops.noise import Noise
 
 _COLD_SHARE = 0.5
 _PRIOR_ROWS, _FEWEST_ROWS = 800.0, 100.0
-_DOUBT_DECAY = 0.9  # Per step.
+_DOUBT_RATE = 0.1  # Per step, since errors take time to build up.
 
 
 class Guess(NamedTuple):
@@ -26,7 +26,7 @@ class Guess(NamedTuple):
 
     member: tf.Tensor  # [N, M], one-hot: whom it follows
     bias: tf.Tensor  # [N, D], standard normal: how its model is wrong
-    doubt: tf.Tensor  # [N, 1], in stds: how wrong, which is by as much as novelty exceeds 1
+    doubt: tf.Tensor  # [N, 1], in stds: how wrong. It tends to the excess of novelty over 1
     offset: tf.Tensor  # [N, D], in stds: what the features show beyond the newest reading
 
 
@@ -115,7 +115,7 @@ class ResidualRSSM(Dynamics):
         error = unit * self.mixture.sample(context, noise)
         reading = expected + fitted.persistence * error + unit * fitted.ignorance * bias
         # These only show. Fed back, they would drive a future ever further out, and bias the mean.
-        doubt = tf.maximum(outside[:, None], _DOUBT_DECAY * guess.doubt)
+        doubt = guess.doubt + _DOUBT_RATE * (outside[:, None] - guess.doubt)
         offset = doubt * bias + (fitted.noise_scale - fitted.persistence) * error
         return Readings(predictor.push(past, action, reading), Guess(member, bias, doubt, offset))
 
