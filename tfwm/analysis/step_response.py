@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tfwm.analysis.columns import entry_names, input_names
 from tfwm.analysis.open_loop import Imagine, imagine_after
 from tfwm.analysis.prediction_error import CONTEXT
+from tfwm.core.columns import entry_names, input_names
 from tfwm.core.errors import UsageError
 from tfwm.core.rows import Array, Rows, index_rows
 from tfwm.datasets.arx import fit_arx, vector_leaves

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tfwm.core.columns import entry_names, input_names
 from tfwm.core.rows import Array
-from tfwm.core.spaces import Leaf
 from tfwm.datasets.dataset import Dataset, read_segments
 from tfwm.datasets.readers import logs
 
@@ -31,6 +31,10 @@ STEPS = (
 )
 
 
+def is_log(dataset: Dataset) -> bool:
+    return set(dataset.format.split("+")) <= FORMATS and not dataset.spaces.has_images
+
+
 def unshown_effects(dataset: Dataset) -> dict[str, str] | None:
     """For each action whose effect the log cannot show, by its name: why, and what to record.
 
@@ -38,13 +42,12 @@ def unshown_effects(dataset: Dataset) -> dict[str, str] | None:
     numbers a row, and the formats of robot learning and reinforcement learning.
     """
     spaces = dataset.spaces
-    readings = [x for leaf in spaces.observation for x in _names(leaf, "observation")]
-    actions = [x for leaf in spaces.controls().action for x in _names(leaf, "action")]
-    measured = _names(spaces.disturbance, "") if spaces.disturbance else []
-    names = readings + actions + measured
-    if spaces.has_images or len(names) > MOST_COLUMNS or set(dataset.format.split("+")) - FORMATS:
+    if not is_log(dataset):
         return None
-    unshown = dict.fromkeys(range(len(readings), len(readings) + len(actions)), "")
+    readings = [x for leaf in spaces.observation for x in entry_names(leaf, "observation")]
+    if len(names := readings + input_names(spaces)) > MOST_COLUMNS:
+        return None
+    unshown = dict.fromkeys(range(len(readings), len(names) - spaces.disturbances), "")
     for values, is_first in _parts(dataset, len(names)):
         record = _Record(values, is_first, len(readings))
         unshown = {
@@ -53,13 +56,6 @@ def unshown_effects(dataset: Dataset) -> dict[str, str] | None:
         if not unshown:
             break
     return {names[column]: text for column, text in unshown.items()}
-
-
-def _names(leaf: Leaf, root: str) -> list[str]:
-    name = leaf.label or root
-    return list(
-        leaf.elements or [f"{name}[{i}]" if leaf.size > 1 else name for i in range(leaf.size)]
-    )
 
 
 def _parts(dataset: Dataset, columns: int) -> Iterator[tuple[Array, Array]]:

@@ -105,7 +105,7 @@ class Examination:
         (name, spaces), history = tasks[0], self.history
         if len(tasks) > 1:
             self._skip(f"The actions and the video are those of the first task, {name}.")
-        is_log = set(steps.format.split("+")) <= excitation.FORMATS and not spaces.has_images
+        is_log = excitation.is_log(steps)
         if is_log and can_decode(agent.config):
             self._probe_plant(agent, data, held_out)
         windows = probes.sample_windows(steps, longer=is_log)

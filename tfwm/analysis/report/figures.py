@@ -11,10 +11,10 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from tfwm.analysis.columns import entry_names, input_names
 from tfwm.analysis.report.probes import Actions, Forecast
 from tfwm.analysis.runs import Run
 from tfwm.analysis.step_response import StepResponse, StepTest
+from tfwm.core.columns import entry_names, input_names
 from tfwm.core.rows import Array
 from tfwm.core.spaces import bounds
 from tfwm.train.findings import RandomLevel

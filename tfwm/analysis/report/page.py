@@ -9,7 +9,6 @@ import matplotlib as mpl
 import numpy as np
 
 from tfwm import __version__
-from tfwm.analysis.columns import entry_names
 from tfwm.analysis.groups import show
 from tfwm.analysis.prediction_error import error_table
 from tfwm.analysis.report import figures
@@ -89,7 +88,7 @@ def _field_errors(forecast: Forecast) -> list[tuple[Any, ...]]:
     rows = []
     for key, errors in forecast.errors().items():
         leaf = forecast.spaces.observations[key]
-        names = entry_names(leaf, "") if leaf.elements else [leaf.label or "observation"]
+        names = leaf.elements or [leaf.label or "observation"]
         for name, part in zip(names, np.split(errors, len(names), -1), strict=True):
             model, last, _ = np.sqrt(part.mean(-1))
             rows.append((name, model[0], last[0], model[-1], last[-1]))
