@@ -1,5 +1,7 @@
 """HDF5 files, whether datasets or weights, must be whole and must keep to themselves."""
 
+from types import SimpleNamespace
+
 import h5py
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from tfwm.api.weight_files import load_weights, save_weights
 from tfwm.config.loading import load_config
 from tfwm.core.errors import UsageError
 from tfwm.datasets.load import load_dataset
+from tfwm.storage.provenance import Provenance
 
 WEIGHTS = {"actor/kernel": np.arange(12, dtype="f4").reshape(3, 4), "count": np.array(7)}
 
@@ -26,13 +29,17 @@ class StubAssembly:
         self.weights = weights
 
 
+def stub_state():
+    return SimpleNamespace(assembly=StubAssembly(), provenance=Provenance())
+
+
 def read_weights(path):
-    load_weights(assembly := StubAssembly(), path)
-    return assembly.weights
+    load_weights(state := stub_state(), path)
+    return state.assembly.weights
 
 
 def weights(folder):
-    save_weights(StubAssembly(), folder / "agent.weights.h5")
+    save_weights(stub_state(), folder / "agent.weights.h5")
     return folder / "agent.weights.h5"
 
 

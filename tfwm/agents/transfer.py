@@ -29,11 +29,14 @@ def module_of(name: str) -> str | None:
 
 def transfer(
     assembly: Assembly, weights: Mapping[str, Array], config: Config, *, same_reward: bool
-) -> None:
+) -> bool:
     """Copies each module that `weights` has in the same shapes, and says which those are.
 
     Args:
         config: That of the agent which `weights` come from.
+
+    Returns:
+        Whether any of them has learned about actions.
     """
     source = assembly.config.init_from
     # Equal shapes, but the outputs mean something else.
@@ -58,14 +61,15 @@ def transfer(
             f"init_from is {source}, which has no network in this agent's shapes. Use the "
             "presets and settings that it was trained with."
         )
-    if all(module.startswith("inputs") or "encoder" in module for module in copied):
-        copied = [module for module in copied if not module.endswith("/action")]  # None saw one.
+    knows_actions = not all(module.startswith("inputs") or "encoder" in module for module in copied)
+    copied = [module for module in copied if knows_actions or not module.endswith("/action")]
     for module in copied:
         for name, variable in modules[module].items():
             variable.assign(weights[name].astype(variable.dtype.as_numpy_dtype))
     log.info("From %s: %s", source, ", ".join(copied))
     if fresh := [module for module in modules if module not in copied]:
         log.info("New: %s", ", ".join(fresh))
+    return knows_actions
 
 
 def require_same_pixels(source: str, before: Spaces, now: Spaces) -> None:

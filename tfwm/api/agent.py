@@ -381,11 +381,11 @@ class Agent:
         self._assembly.set_weights(dict(zip(names, weights, strict=True)), "the list")
 
     def save_weights(self, path: PathLike, overwrite: bool = True) -> None:
-        save_weights(self._assembly, _target(path, overwrite))
+        save_weights(self._trainer, _target(path, overwrite))
 
     def load_weights(self, path: PathLike) -> None:
         """From `save_weights` of an agent that was made in the same way."""
-        self._trainer.assembly = load_weights(self._assembly, Path(path).expanduser())
+        load_weights(self._trainer, Path(path).expanduser())
 
     def _take_settings(self, run: StoredRun, resumed: Config) -> None:
         """A new agent takes on the settings of the run that it is about to resume."""

@@ -3,6 +3,7 @@
 import json
 import zlib
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -17,6 +18,7 @@ from tfwm.core.rows import Array
 from tfwm.datasets.diagnosis import refuse_other_format
 from tfwm.datasets.fields import reading
 from tfwm.datasets.hdf5 import open_self_contained
+from tfwm.train.state import TrainingState
 
 # Under another value of these keys, weights of the same shapes would mean something else.
 _MEANING = (
@@ -27,7 +29,8 @@ _MEANING = (
 )
 
 
-def save_weights(assembly: Assembly, path: Path) -> None:
+def save_weights(state: TrainingState, path: Path) -> None:
+    assembly = state.assembly
     # Flat, since a name may also begin other names.
     arrays = {name.replace("/", "."): x for name, x in assembly.stored_weights().items()}
     # From version 1.10, HDF5 keeps checksums of its own structures, though not of the values.
@@ -35,13 +38,14 @@ def save_weights(assembly: Assembly, path: Path) -> None:
         file.attrs["format_version"] = FORMAT_VERSION
         file.attrs["checksum"] = _checksum(arrays)
         file.attrs["config"] = np.bytes_(json.dumps(_meaning(assembly)))
+        file.attrs["unshown_effects"] = np.bytes_(json.dumps(state.provenance.unshown_effects))
         file.update(arrays)
 
 
-def load_weights(assembly: Assembly, path: Path) -> Assembly:
-    """Assigns every variable, or none. It is a new assembly if auto dynamics must yield to them."""
-    weights, stored = _read(path)
-    assembly = assembly.suited_to(weights)
+def load_weights(state: TrainingState, path: Path) -> None:
+    """Assigns every variable, or none. The verdict on their log comes with them."""
+    weights, stored, verdict = _read(path)
+    assembly = state.assembly.suited_to(weights)
     for key, value in _meaning(assembly).items():
         if stored.get(key, value) != value:
             raise UsageError(
@@ -52,7 +56,7 @@ def load_weights(assembly: Assembly, path: Path) -> Assembly:
         assembly.set_weights(weights, str(path))
     except UsageError as error:
         raise UsageError(f"{error}{advice_on_misfit(weights)}") from None
-    return assembly
+    state.assembly, state.provenance.unshown_effects = assembly, verdict
 
 
 def _meaning(assembly: Assembly) -> dict[str, object]:
@@ -63,7 +67,7 @@ def _meaning(assembly: Assembly) -> dict[str, object]:
     return meaning
 
 
-def _read(path: Path) -> tuple[dict[str, Array], dict[str, object]]:
+def _read(path: Path) -> tuple[dict[str, Array], dict[str, Any], dict[str, str]]:
     foreign = "a file from save_weights"
     if not path.is_symlink() and not path.is_file():
         raise UsageError(f"{path} is not {foreign}: there is no such file.")
@@ -80,7 +84,10 @@ def _read(path: Path) -> tuple[dict[str, Array], dict[str, object]]:
                 f"{path} is damaged: its weights do not match their checksum. Copy or save it "
                 "again. If you edited them on purpose, delete the file's 'checksum' attribute."
             )
-        return weights, json.loads(file.attrs.get("config", "{}"))
+        stored, verdict = (
+            json.loads(file.attrs.get(x, "{}")) for x in ("config", "unshown_effects")
+        )
+        return weights, stored, verdict
 
 
 def _checksum(arrays: dict[str, Array]) -> int:

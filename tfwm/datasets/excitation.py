@@ -14,6 +14,8 @@ from tfwm.core.columns import entry_names, input_names
 from tfwm.core.rows import Array
 from tfwm.datasets.dataset import Dataset, read_segments
 from tfwm.datasets.readers import logs
+from tfwm.datasets.table import Table
+from tfwm.replay.buffer import Replay
 
 FORMATS = {*logs.FORMATS, "arrays", "tf.data"}  # The others hold demonstrations or an agent's play.
 MOST_COLUMNS, FEWEST_ROWS = 48, 30
@@ -56,6 +58,18 @@ def unshown_effects(dataset: Dataset) -> dict[str, str] | None:
         if not unshown:
             break
     return {names[column]: text for column, text in unshown.items()}
+
+
+def shows_effects(replay: Replay) -> bool:
+    """Whether a reading responds to every action in its newest steps, by the tests for a log."""
+    spaces = replay.spaces
+    count = max(4 * PART_VALUES // (spaces.row_bytes * replay.streams), 1)
+    rows = replay.read(max(replay.oldest, replay.added - count), replay.added)
+    rows["is_first"][0] = True  # So that no stream seems to go on from the one before.
+    columns = {key: np.concatenate(x.swapaxes(0, 1)) for key, x in rows.items()}
+    unfinished = np.zeros_like(columns["is_first"])
+    table = Table("arrays", spaces, columns, has_rewards=False, unfinished=unfinished)
+    return unshown_effects(Dataset(table)) == {}
 
 
 def _parts(dataset: Dataset, columns: int) -> Iterator[tuple[Array, Array]]:

@@ -35,14 +35,14 @@ class Provenance:
     """What a run has learned from.
 
     Attributes:
-        data: A `fingerprint` of each dataset.
+        data: A `fingerprint` of each of the latest datasets.
         version: Of the tfwm that read the datasets.
         files: The absolute path and the `dataset_args` of each, if all came from files. Logs that
             were read as one dataset have a list of paths.
         is_split: Whether a part of them was held out.
         environments: Tells apart the tasks that were given as objects, and so have no name.
         unshown_effects: The verdict on a log that a world model learned from: each action whose
-            effect it cannot show, with why and what to record.
+            effect neither it nor later data has shown, with why and what to record.
     """
 
     code: Code = dataclasses.field(default_factory=dict)

@@ -16,6 +16,7 @@ from tfwm.config.validation import can_decode
 from tfwm.contracts import Mode
 from tfwm.core.errors import RunError
 from tfwm.datasets.dataset import Dataset
+from tfwm.datasets.excitation import shows_effects
 from tfwm.replay.buffer import Replay
 from tfwm.storage.checkpoints import Checkpoint
 from tfwm.storage.directory import RunDirectory, find_worker
@@ -250,6 +251,8 @@ class Loop:
         self._begin_period()
         for listener in self._watchers:
             listener.begin_update()
+        if not self._is_traced:
+            self.state.provenance.unshown_effects |= self.sources.verdict
         draw = self.assembly.draw(self._data(), self._rng(_SAMPLING, self.progress.updates))
         # Tracing stays where it can be interrupted, and replicas' collectives in one order.
         at_once = bool(self._watchers) or not self._is_traced
@@ -330,6 +333,7 @@ class Loop:
     def _end_period(self) -> None:
         self._begin_period()
         self._settle()
+        self._review_verdict()
         progress = self.progress
         # A lone worker can give up a long evaluation at once; several must stop together.
         scores = self.reporter.score(self._poll if self.worker.count == 1 else lambda: None)
@@ -346,6 +350,17 @@ class Loop:
         record = self.reporter.close_period(scores)
         for listener in self.listeners:
             listener.end_period(record)
+
+    def _review_verdict(self) -> None:
+        """A verdict goes only once the model has learned from data that shows the effect."""
+        provenance = self.state.provenance
+        if not (provenance.unshown_effects and self._is_traced):
+            return
+        if self._is_offline and self.sources.is_judged:
+            provenance.unshown_effects = dict(self.sources.verdict)
+        elif not self._is_offline and all(map(shows_effects, self.replays)):
+            log.info("The steps in the task show each action's effect, which lifts the verdict.")
+            provenance.unshown_effects = {}
 
     def _note_if_best(self, scores: Record) -> bool:
         """The best has the highest return within `cost_limit`, or the least cost while none is."""

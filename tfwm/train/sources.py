@@ -35,7 +35,7 @@ from tfwm.envs.contract import close_env
 from tfwm.envs.group import EnvGroup, open_group
 from tfwm.envs.group.clocked import ClockedGroup
 from tfwm.envs.options import EnvOptions
-from tfwm.storage.provenance import Code, Provenance, fingerprint, require_same_data
+from tfwm.storage.provenance import Provenance, fingerprint, require_same_data
 from tfwm.storage.resuming import StoredRun
 from tfwm.train import signals
 
@@ -63,6 +63,7 @@ class Sources(contextlib.ExitStack):
     files: list[Any] = dataclasses.field(default_factory=list)  # Likewise; None for arrays.
     is_split: bool = False
     verdict: dict[str, str] = dataclasses.field(default_factory=dict)  # See `unshown_effects`.
+    is_judged: bool = False  # Whether that covers every dataset.
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -160,15 +161,23 @@ class Sources(contextlib.ExitStack):
         changed = Task(name, dataclasses.replace(spaces, **changes))
         self.tasks = (*self.tasks[:index], changed, *self.tasks[index + 1 :])
 
-    def provenance(self, code: Code) -> Provenance:
-        files = self.files if all(self.files) else []
-        return Provenance(code, self.fingerprints, files=files, is_split=self.is_split)
+    def provenance(self, before: Provenance) -> Provenance:
+        """That of an agent which goes on to these datasets."""
+        return Provenance(
+            before.code,
+            self.fingerprints,
+            files=self.files if all(self.files) else [],
+            is_split=self.is_split,
+            environments=before.environments,
+            unshown_effects=before.unshown_effects | self.verdict,
+        )
 
     def prepare_training(self, config: Config) -> None:
-        """Judges the logs that are all a world model will know, and decodes any videos."""
-        if method_of(config).behaviors and not self.collection:
-            for dataset in self.datasets:
-                self.verdict |= unshown_effects(dataset) or {}
+        """Judges the logs that a world model will learn from, and decodes any videos."""
+        if method_of(config).behaviors and self.datasets:
+            verdicts = [unshown_effects(dataset) for dataset in self.datasets]
+            self.verdict = {name: text for x in verdicts if x for name, text in x.items()}
+            self.is_judged = None not in verdicts
             for text in self.verdict.values():
                 log.warning("%s", text)
         side = config.observation.image_size

@@ -43,7 +43,8 @@ class TrainingState:
         if other:
             require_same_pixels(config.init_from, other.tasks[0].spaces, tasks[0].spaces)
             same_reward = (other.config.reward, other.tasks) == (config.reward, tuple(tasks))
-            transfer(self.assembly, other.weights, other.config, same_reward=same_reward)
+            if transfer(self.assembly, other.weights, other.config, same_reward=same_reward):
+                self.provenance.unshown_effects = other.provenance.unshown_effects
         self.provenance.code = describe_code(config)
 
     @classmethod

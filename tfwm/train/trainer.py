@@ -68,9 +68,9 @@ class Trainer(TrainingState):
             run = stack.enter_context(self._open_run(path, request, sources)) if path else None
             is_resumed = bool(path and list_checkpoints(path))
             self._prepare_replays(sources, run)
-            if sources.datasets and not self.provenance.data:
-                self.provenance = sources.provenance(self.provenance.code)
-            self.provenance.unshown_effects = sources.verdict  # Newer data may show more.
+            known = self.provenance.data
+            if sources.datasets and not (known and (is_resumed or known == sources.fingerprints)):
+                self.provenance = sources.provenance(self.provenance)
             self.provenance.code |= describe_code(config)
             remember(config)
             if not config.task:

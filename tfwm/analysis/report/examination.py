@@ -70,6 +70,7 @@ class Examination:
             self._skip("No random episode was logged, so there is no random level.")
         with self._noting(_NOT_LOADED):
             self.checkpoint = open_agent(run.path, which, (), trust=trust)
+            self.verdict = self.checkpoint.provenance.unshown_effects or None
 
     @property
     def findings(self) -> list[Finding]:
