@@ -1,10 +1,12 @@
 import base64
+import dataclasses
 import re
 import shutil
 from xml.etree import ElementTree
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Dict
 
@@ -13,7 +15,8 @@ from tests.analysis.room import ROOM, write_room
 from tests.helpers import ROOT, TOYS, cli, metrics_of, tiny_agent, train_words
 from tests.made_up_runs import lines, write_run
 from tests.toy_envs import Base, Toy
-from tfwm.analysis.report import examination, probes
+from tfwm.analysis.report import examination, figures, probes
+from tfwm.datasets.table import Period
 
 ODD = r"<b>$\oops$ & 温度"
 
@@ -92,12 +95,16 @@ def fit_log(path, **columns):
 def test_a_log_is_reported_in_its_own_words_and_without_a_reward(tmp_path):
     names = {"observation": ODD, "action": '"><i>Power', "disturbance": "<u>Outside"}
     log = write_room(tmp_path / "room.csv", noise=0.05, names=names.values())
-    page = report(fit_log(log, **names))
+    times = pd.date_range("2025-03-01", periods=600, freq="2min")
+    pd.read_csv(log).assign(Time=times).to_csv(log, index=False)
+    page = report(fit_log(log, **names, time="Time"))
     texts, body = chart_texts(page), page.partition("<h2>Settings")[0]
     assert "vary enough" in page and "unshown_effects" not in findings(page)
     assert "&gt;&lt;i&gt;Power rises by 2" in page and "&lt;u&gt;Outside rises by 5" in page
     assert not re.search("<[biu]>", body) and "Held-out errors" in page
     assert {ODD, "linear model (ARX)", "90% of its futures"} <= texts
+    assert {"minutes after the input changed", "minutes ahead", "60"} <= texts
+    assert "<td>60</td>" in page and not any(text.startswith("steps a") for text in texts)
     assert not re.search("reward|return|actor", re.sub(r'src="[^"]+', "", body) + " ".join(texts))
 
 
@@ -119,6 +126,12 @@ def test_a_log_with_rewards_keeps_their_charts(tmp_path):
     page = report(fit_log(log, **ROOM, reward="Room (K)"))
     assert {"imagined", "reward", "Room (K)"} <= chart_texts(page)
     assert "Step responses" in page and "not checked" not in page
+
+
+def test_images_without_rewards_have_no_open_loop_chart():
+    data = tfwm.Dataset.from_arrays(np.zeros((50, 16, 16, 3), np.uint8), np.zeros((50, 1)))
+    spaces, windows = dataclasses.replace(data.spaces, rewarded=False), probes.sample_windows(data)
+    assert figures.open_loop(probes.Forecast(spaces, windows, windows, 0), Period()) is None
 
 
 def test_predictions_line_up_with_the_recorded_steps():

@@ -8,6 +8,7 @@ from tests.analysis.room import ROOM, heated, write_room
 from tfwm.analysis.report import figures
 from tfwm.analysis.report.verdicts import judge_effects
 from tfwm.analysis.step_response import step_test
+from tfwm.datasets.table import Period
 
 RISE = (1 - 0.8 ** np.arange(1, 33))[:, None] / 0.2  # The room's, under a push of 1 a step.
 
@@ -73,6 +74,6 @@ def test_many_columns_leave_each_chart_the_readings_that_move_most():
         return {"observations": future_actions[..., ::-1]}
 
     test = step_test(imagine, data)
-    chart = figures.step_responses(test, test.responses[2]).decode()
+    chart = figures.step_responses(test, test.responses[2], Period()).decode()
     assert (len(test.responses), len(test.untested)) == (24, 6)
     assert "observation[27]" in chart and chart.count("observation[") == 4

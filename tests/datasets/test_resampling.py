@@ -11,7 +11,7 @@ import tfwm
 from tfwm.cli.data import parse_columns
 from tfwm.config.loading import load_config
 from tfwm.core.spaces import bounds
-from tfwm.datasets.dataset import fingerprint
+from tfwm.datasets.dataset import fingerprint, merge
 from tfwm.storage.provenance import Provenance, recorded_data
 
 COLUMNS = {"observation": "y", "action": "u", "time": "t"}
@@ -107,6 +107,26 @@ def test_a_file_without_labels_is_joined_to_every_machine():
     weather = pd.DataFrame({"when": [0, 1], "d": [9, 10]})
     data = load([rooms, weather], time=["t", "when"], episode="room", disturbance="d", period=1)
     assert episodes(data) == [[[1, 5, 9], [3, 7, 10]], [[2, 6, 9], [4, 8, 10]]]
+
+
+@pytest.mark.parametrize(
+    ("times", "period", "expected"),
+    [
+        (range(0, 50, 5), None, (5, "t")),
+        (range(0, 50, 5), 10, (10, "t")),
+        (pd.date_range(START, periods=10, freq="5s"), None, (5, "seconds")),
+        (pd.date_range(START, periods=10, freq="5s"), 15, (0.25, "minutes")),
+        (range(2025030108, 2025030118), None, (1, "hours")),
+    ],
+)
+def test_a_log_knows_how_long_a_step_lasts(times, period, expected):
+    data = load(frame(times, y=range(10), u=1), period=period)
+    assert merge([data, data])._table.period.readable() == expected
+
+
+def test_logs_of_different_rates_are_not_pooled():
+    with pytest.raises(tfwm.UsageError, match="steps of 1, and another of 2"):
+        merge([load(frame([0, step, 2 * step], y=range(3), u=1)) for step in (2, 1)])
 
 
 def test_whole_files_of_different_rates_stay_apart():

@@ -87,7 +87,7 @@ def assemble(parts: Iterable[Episodes], format: str, source: object, pixels: boo
         bounds_from_data=not is_known,
     )
     has_rewards = first.rewards is not None
-    table = Table(format, spaces, columns, has_rewards, unfinished, infos=kept)
+    table = Table(format, spaces, columns, has_rewards, unfinished, infos=kept, period=first.period)
     if first.action_leaves:
         table = fit_actions(table, first.action_leaves, str(source), "its action space")
     elif first.normalized_actions:

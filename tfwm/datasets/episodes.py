@@ -12,6 +12,7 @@ from tfwm.core.spaces import Leaf
 from tfwm.datasets.boundaries import cut_short, last_rows, lengths_between
 from tfwm.datasets.columns import slabs
 from tfwm.datasets.fields import Field, Fields
+from tfwm.datasets.table import Period
 
 # What recorders write beside the observations, where a format does not keep the two apart.
 LABELS = re.compile(
@@ -57,6 +58,7 @@ class Episodes:
     unfinished: Array | bool = False
     disturbances: Field | None = None
     action_bounds: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    period: Period | None = None
 
     def __post_init__(self) -> None:
         actions = first_field(self.actions)

@@ -19,7 +19,7 @@ from tfwm.datasets.observations import (
     task_leaf,
     task_numbers,
 )
-from tfwm.datasets.table import Table
+from tfwm.datasets.table import SAME_RATE, Period, Table
 
 log = logging.getLogger("tfwm")
 
@@ -46,7 +46,20 @@ def pool(tables: Sequence[Table]) -> Table:
         has_rewards,
         normalized_actions=all(table.normalized_actions for table in tables),
         unfinished=np.concatenate([table.is_unfinished for table in tables]),
+        period=_common_period(tables),
     )
+
+
+def _common_period(tables: Sequence[Table]) -> Period | None:
+    periods = sorted(table.period for table in tables if table.period)
+    if len({period.unit for period in periods}) != 1:
+        return None
+    if (high := periods[-1].length) > SAME_RATE * (low := periods[0].length):
+        raise UsageError(
+            f"One log has steps of {low:.3g}, and another of {high:.3g}. Each row counts as an "
+            "equal step, so give the period to resample them to."
+        )
+    return periods[0]
 
 
 def _with_common_instructions(tables: Sequence[Table]) -> list[Table]:

@@ -1,7 +1,7 @@
 """What a dataset holds: whole episodes as rows, and how they are to be understood."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,23 @@ from tfwm.core.rows import Array, Rows
 from tfwm.core.spaces import Leaf, Spaces
 from tfwm.datasets.frames import FrameColumn
 from tfwm.replay.windows import sample_windows
+
+SECONDS = "seconds"
+SAME_RATE = 1.2  # The greatest ratio between the periods of logs that are pooled.
+
+
+class Period(NamedTuple):
+    """How long a step lasts: in `SECONDS`, or in the unit of the log's column of that name."""
+
+    length: float = 1.0
+    unit: str = "steps"
+
+    def readable(self) -> "Period":
+        """In a unit that suits a few dozen steps."""
+        for unit, seconds in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
+            if self.unit == SECONDS and self.length >= seconds / 5:
+                return Period(self.length / seconds, unit)
+        return self
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +52,7 @@ class Table:
     order: Array | None = None
     normalized_actions: bool = False
     infos: dict[Leaf, Array] = dataclasses.field(default_factory=dict)
+    period: Period | None = None
 
     def __len__(self) -> int:
         return len(self.columns["is_first"] if self.order is None else self.order)

@@ -15,10 +15,12 @@ def summarize(spaces: Spaces, image_size: int) -> list[str]:
         f"Observation {label(leaf.path)}: {_outline(leaf)} -> {_encoder(leaf, image_size)}"
         for leaf in spaces.observation
     ]
-    for leaf in spaces.action:
+    for leaf in spaces.controls().action:
         name = f"Action {leaf.label}".strip()
         kind = "discrete" if leaf.kind == "discrete" else "continuous"
         lines.append(f"{name}: {kind} {list(leaf.shape)} {leaf.dtype}, {_ranges(leaf)}")
+    if measured := spaces.disturbance:
+        lines.append(f"Disturbance: {_outline(measured)}, {_ranges(measured)} in the data")
     if "action_mask" in spaces.signals:
         lines.append("Action masks: no choice that they forbid is taken")
     length = spaces.episode_length

@@ -20,6 +20,7 @@ from tfwm.datasets import excitation
 from tfwm.datasets.dataset import Dataset, merge
 from tfwm.datasets.load import load_dataset
 from tfwm.datasets.readers.run import find_tasks
+from tfwm.datasets.table import Period
 from tfwm.storage.checkpoints import Checkpoint
 from tfwm.storage.resuming import open_agent
 from tfwm.train.findings import Finding, History, diagnose
@@ -43,6 +44,7 @@ class Examination:
         verdict: What `unshown_effects` says of the log that it learned from, if that was judged.
         errors: What `prediction_error` says of a log's held-out part.
         is_held_out: Whether `forecast` is of steps that the model has not trained on.
+        period: Of the steps that it was probed on.
     """
 
     def __init__(self, run: Run, which: Any, *, trust: bool, film: bool | None) -> None:
@@ -52,7 +54,7 @@ class Examination:
         self.notes: list[tuple[str, str]] = []
         self.is_complete = True
         self.forecast: probes.Forecast | None = None
-        self.is_held_out = False
+        self.is_held_out, self.period = False, Period()
         self.actions: probes.Actions | None = None
         self.steps: StepTest | None = None
         self.errors: dict[str, Any] | None = None
@@ -106,6 +108,7 @@ class Examination:
         (name, spaces), history = tasks[0], self.history
         if len(tasks) > 1:
             self._skip(f"The actions and the video are those of the first task, {name}.")
+        self.period = (steps._table.period or self.period).readable()
         is_log = excitation.is_log(steps)
         if is_log and can_decode(agent.config):
             self._probe_plant(agent, data, held_out)

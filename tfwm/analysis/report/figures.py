@@ -17,6 +17,7 @@ from tfwm.analysis.step_response import StepResponse, StepTest
 from tfwm.core.columns import entry_names, input_names
 from tfwm.core.rows import Array
 from tfwm.core.spaces import bounds
+from tfwm.datasets.table import Period
 from tfwm.train.findings import RandomLevel
 
 MOST_PANELS = 24
@@ -78,7 +79,7 @@ def metric_curves(run: Run, names: Sequence[str]) -> bytes:
     return _svg(figure)
 
 
-def open_loop(forecast: Forecast) -> bytes:
+def open_loop(forecast: Forecast, period: Period) -> bytes | None:
     """One window: a panel for each entry of each field that is no image, and for any reward."""
     fields = {k: leaf for k, leaf in forecast.spaces.observations.items() if leaf.kind != "image"}
     # In turns, so that a long field leaves room for the others.
@@ -88,8 +89,10 @@ def open_loop(forecast: Forecast) -> bytes:
     panels_of = [(names[key][index], key, index) for key, index in shown]
     if forecast.spaces.rewarded:
         panels_of.append(("reward", "reward", 0))
-    figure, panels = _fitted_panels(len(panels_of))
-    window, times = _lively_window(forecast), np.arange(1 - forecast.observed, forecast.horizon + 1)
+    if not panels_of:
+        return None
+    (figure, panels), window = _fitted_panels(len(panels_of)), _lively_window(forecast)
+    times = period.length * np.arange(1 - forecast.observed, forecast.horizon + 1)
     for axes, (name, key, index) in zip(panels, panels_of, strict=True):
         truth, model = (
             rows[key][window].reshape(len(rows[key][window]), -1)[:, index]
@@ -103,11 +106,11 @@ def open_loop(forecast: Forecast) -> bytes:
         spread = forecast.truth[key].reshape(forecast.truth["reward"].size, -1)[:, index].std()
         axes.update_datalim([(0, truth.mean() - spread / 2), (0, truth.mean() + spread / 2)])
         _name(axes, name)
-    figure.supxlabel("steps after the last observation that the model saw", fontsize=9)
+    figure.supxlabel(f"{period.unit} after the last observation that the model saw", fontsize=9)
     return _svg(figure, legend=panels[0])
 
 
-def step_responses(test: StepTest, response: StepResponse) -> bytes:
+def step_responses(test: StepTest, response: StepResponse, period: Period) -> bytes:
     """A panel for each reading, or of too many, for those that either model moves most."""
     peaks = np.abs([response.mean, response.linear]).max((0, 1))
     sizes = peaks / np.where(test.stds > 0, test.stds, np.inf)
@@ -115,40 +118,41 @@ def step_responses(test: StepTest, response: StepResponse) -> bytes:
     shown = np.sort(np.argsort(-sizes, kind="stable")[:most])
     figure, panels = _fitted_panels(len(shown))
     curves = response.mean, response.band, response.futures.mean(1), response.linear
+    times = period.length * np.arange(1 + len(response.linear))
     for axes, index in zip(panels, shown, strict=True):
         std = test.stds[index] or 1
         mean, band, points, linear = (_from_rest(x[..., index], _RUNAWAY * std) for x in curves)
         axes.axhline(0, color=_TRUTH, linewidth=0.6)
-        axes.plot(mean, linewidth=2, zorder=3, **_PREDICTORS["model"])
+        axes.plot(times, mean, linewidth=2, zorder=3, **_PREDICTORS["model"])
         area = {"color": _MODEL, "alpha": 0.18, "linewidth": 0}
-        axes.fill_between(np.arange(len(mean)), *band, label="90% of its futures", **area)
-        lines = axes.plot(points.T, color=_MODEL, linewidth=0.5, alpha=0.5)
+        axes.fill_between(times, *band, label="90% of its futures", **area)
+        lines = axes.plot(times, points.T, color=_MODEL, linewidth=0.5, alpha=0.5)
         lines[0].set_label("at each operating point")
-        axes.plot(linear, zorder=4, **_PREDICTORS["linear"])
+        axes.plot(times, linear, zorder=4, **_PREDICTORS["linear"])
         axes.update_datalim([(0, -std / 10), (0, std / 10)])  # No effect should look like none.
         axes.margins(x=0)
         _name(axes, test.readings[index])
-    figure.supxlabel("steps after the input changed", fontsize=9)
+    figure.supxlabel(f"{period.unit} after the input changed", fontsize=9)
     return _svg(figure, legend=panels[0])
 
 
-def held_out_errors(result: dict[str, Any]) -> bytes:
+def held_out_errors(result: dict[str, Any], period: Period) -> bytes:
     """Of what `prediction_error` returned: a panel for each of the first columns."""
     columns = list(result["prediction_error"].items())[:MOST_PANELS]
     figure, panels = _fitted_panels(len(columns))
     for axes, (name, error) in zip(panels, columns, strict=True):
         curves = {k: np.array(x, float) for k, x in error["by_step"].items() if k in _PREDICTORS}
         for predictor, curve in curves.items():
-            axes.plot(1 + np.arange(len(curve)), curve, **_PREDICTORS[predictor])
+            axes.plot(period.length * np.arange(1, 1 + len(curve)), curve, **_PREDICTORS[predictor])
         # The others' errors may dwarf the model's, so only their start is sure to be shown.
         top = np.nan_to_num([*4 * curves["model"], 1.5 * curves["last_reading"][0]]).max()
         axes.set_ylim(0, min(axes.get_ylim()[1], top or np.inf))
         _name(axes, name)
-    figure.supxlabel("steps ahead", fontsize=9)
+    figure.supxlabel(f"{period.unit} ahead", fontsize=9)
     return _svg(figure, legend=panels[0])
 
 
-def model_quality(forecast: Forecast) -> bytes:
+def model_quality(forecast: Forecast, period: Period) -> bytes:
     """Imagined against real returns, beside the error by horizon."""
     errors = forecast.relative_errors()
     figure, panels = _panels(1 + (errors is not None), 2, 3.2)
@@ -158,12 +162,14 @@ def model_quality(forecast: Forecast) -> bytes:
     title = f"Return of {forecast.horizon} recorded actions"
     panels[0].set(xlabel="real", ylabel="imagined", title=title)
     if errors is not None:
-        ahead = np.arange(1, forecast.horizon + 1)
+        ahead = period.length * np.arange(1, forecast.horizon + 1)
         panels[1].plot(ahead, errors[0], ".-", color=_MODEL, label="model")
         panels[1].plot(
             ahead, errors[1], ".--", color=_NAIVE, label="repeating the last observation"
         )
-        panels[1].set(xlabel="steps ahead", ylabel="squared error / variance", ylim=(0, None))
+        panels[1].set(
+            xlabel=f"{period.unit} ahead", ylabel="squared error / variance", ylim=(0, None)
+        )
         panels[1].set_title("Error of the predicted observation")
         panels[1].locator_params(axis="x", integer=True)
         panels[1].legend()

@@ -25,15 +25,15 @@ def render(examination: Examination, *, show_args: bool) -> str:
     """The page is made to be passed on, so it has the values of arguments only if asked."""
     run, forecast, actions = examination.run, examination.forecast, examination.actions
     steps, errors, checkpoint = examination.steps, examination.errors, examination.checkpoint
-    rewarded = not checkpoint or checkpoint.tasks[0].spaces.rewarded
+    rewarded, period = not checkpoint or checkpoint.tasks[0].spaces.rewarded, examination.period
     with mpl.rc_context(figures.STYLE):
         metrics = [name for name in _metric_names(run) if rewarded or name != "discount"]
         charts = {
             "score": figures.score_curve(run, examination.history.random_level),
-            "open_loop": forecast and figures.open_loop(forecast),
-            "steps": steps and [figures.step_responses(steps, x) for x in steps.responses],
-            "errors": errors and figures.held_out_errors(errors),
-            "quality": forecast and rewarded and figures.model_quality(forecast),
+            "open_loop": forecast and figures.open_loop(forecast, period),
+            "steps": steps and [figures.step_responses(steps, x, period) for x in steps.responses],
+            "errors": errors and figures.held_out_errors(errors, period),
+            "quality": forecast and rewarded and figures.model_quality(forecast, period),
             "actions": actions and figures.action_histograms(actions),
             "metrics": metrics and figures.metric_curves(run, metrics),
         }
@@ -48,6 +48,7 @@ def render(examination: Examination, *, show_args: bool) -> str:
     return environment.get_template("page.html").render(
         examination=examination,
         run=run,
+        period=period,
         hidden=[key for key in run.settings if is_argument(key) and not show_args],
         facts=_facts(examination),
         charts=charts,

@@ -19,8 +19,7 @@ from tfwm.datasets.readers.logs.recording import Recording, parse, plain_labels,
 from tfwm.datasets.readers.logs.resampling import resample
 from tfwm.datasets.readers.logs.steps import find_gaps
 from tfwm.datasets.readers.logs.tables import LogTable
-
-SAME_RATE = 1.2  # The greatest ratio between the periods of logs that are pooled.
+from tfwm.datasets.table import SAME_RATE, Period
 
 log = logging.getLogger("tfwm")
 
@@ -37,8 +36,12 @@ def from_tables(
         recorded = list(recordings)
         for recording in recorded:
             _require_one_machine(recording, recording.in_sequence(), columns)
-        recordings = iter([resample(recorded, columns, options.period)])
-    parts = _episodes(recordings, columns)
+        steady = resample(recorded, columns, options.period)
+        order, is_end, _ = _arrange(steady, "")
+        period = Period(options.period, recorded[0].unit)
+        parts = iter([_join(steady, order, is_end, columns, period)])
+    else:
+        parts = _episodes(recordings, columns)
     return _with_numbers(parts, options) if options.episodes and not columns.episode else parts
 
 
@@ -65,7 +68,8 @@ def _episodes(recordings: Iterable[Recording], columns: Columns) -> Iterator[Epi
                     f"{periods[low]} has steps of {low:.3g}, but {periods[high]} of {high:.3g}. "
                     "Each row counts as an equal step, so give the period to resample them to."
                 )
-        yield _join(recording, order, is_end, columns)
+        step = Period(period, recording.unit) if period else None
+        yield _join(recording, order, is_end, columns, step)
     if periods:
         log.info(
             "The log's rows are %.3g apart in column '%s'.",
@@ -147,7 +151,9 @@ def _require_one_machine(recording: Recording, order: Array, columns: Columns) -
             )
 
 
-def _join(recording: Recording, order: Array, is_end: Array, columns: Columns) -> Episodes:
+def _join(
+    recording: Recording, order: Array, is_end: Array, columns: Columns, period: Period | None
+) -> Episodes:
     """A row holds a reading, the action taken on it, and that action's reward."""
     source, values = recording.source, recording.values
     if is_end.all():
@@ -186,7 +192,14 @@ def _join(recording: Recording, order: Array, is_end: Array, columns: Columns) -
         for element in _elements(name, values[name])
     }
     return Episodes(
-        observations, actions, rewards, lengths, never, disturbances=measured, action_bounds=ranges
+        observations,
+        actions,
+        rewards,
+        lengths,
+        never,
+        disturbances=measured,
+        action_bounds=ranges,
+        period=period,
     )
 
 

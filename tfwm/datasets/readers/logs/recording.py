@@ -28,6 +28,7 @@ class Recording:
         labels: [N], a number for each label in the episode column.
         times: [N] float64, if a column holds them.
         label_names: The label behind each number, if it has an episode column.
+        unit: Of the times; see `Period`.
     """
 
     source: object
@@ -36,6 +37,7 @@ class Recording:
     labels: Array
     times: Array | None
     label_names: Sequence[str] = ()
+    unit: str = ""
 
     def in_sequence(self) -> Array:
         """[N], the rows of each label together and oldest first. Machines may take turns."""
@@ -51,9 +53,9 @@ def parse(table: LogTable, columns: Columns, options: Options) -> Recording:
     values = {name: read_quantity(table, name, decimal, options) for name in quantities}
     for name in values.keys() & columns.action_bounds.keys():
         values[name] = _saturated(values[name], *columns.action_bounds[name], name, table.source)
-    times = read_times(table, time, decimal, options) if time else None
+    times, unit = read_times(table, time, decimal, options) if time else (None, "")
     labels, names = read_labels(table, columns)
-    return Recording(table.source, table.cells.index.to_numpy(), values, labels, times, names)
+    return Recording(table.source, table.cells.index.to_numpy(), values, labels, times, names, unit)
 
 
 def read_labels(table: LogTable, columns: Columns) -> tuple[Array, list[str]]:

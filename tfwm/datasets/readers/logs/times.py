@@ -15,6 +15,7 @@ from tfwm.datasets.readers.logs.numbers import to_numbers
 from tfwm.datasets.readers.logs.options import Options, argument
 from tfwm.datasets.readers.logs.steps import GAP, usual_step
 from tfwm.datasets.readers.logs.tables import TEXT, LogTable, as_text
+from tfwm.datasets.table import SECONDS
 
 HOUR, DAY = 3_600, 86_400
 PROBED, SLAB_ROWS = 50, 2**17
@@ -27,12 +28,14 @@ FORMAT = argument("time_format", "%d/%m/%Y %H:%M")
 FIX = f"Write all times in one way, or delete the row. For an unusual way, give {FORMAT}."
 
 
-def read_times(table: LogTable, names: Sequence[str], decimal: str, options: Options) -> Array:
-    """[N] float64: numbers as they are, and the rest in seconds. Several columns are joined."""
+def read_times(
+    table: LogTable, names: Sequence[str], decimal: str, options: Options
+) -> tuple[Array, str]:
+    """[N] float64 and their unit, as a `Period` has it. Several columns are joined."""
     cells = table.cells[names[0]]
     for other in names[1:]:  # A workbook's dates come with a time of day.
         cells = as_text(cells).str.removesuffix(" 00:00:00") + " " + as_text(table.cells[other])
-    cells = cells.rename(" ".join(names))
+    cells, unit = cells.rename(" ".join(names)), SECONDS
     if cells.dtype.kind in "Mm":
         times = _seconds(cells)
     elif options.time_format:
@@ -41,7 +44,9 @@ def read_times(table: LogTable, names: Sequence[str], decimal: str, options: Opt
         except ValueError as error:
             raise UsageError(f"time_format is {options.time_format!r}: {error}.") from None
     elif np.isfinite(to_numbers(cells.head(PROBED), decimal)).mean() >= 0.5:
-        times = _from_numbers(to_numbers(cells, decimal))
+        numbers = to_numbers(cells, decimal)
+        dates = _as_dates(numbers)
+        times, unit = (numbers, " ".join(names)) if dates is None else (dates, SECONDS)
     else:
         text = as_text(cells)
         if text.head(PROBED).str.contains(r":\d\d,\d").any():
@@ -53,17 +58,17 @@ def read_times(table: LogTable, names: Sequence[str], decimal: str, options: Opt
         is_time = np.isfinite(times := parse(text.head(PROBED))).mean() >= 0.5
         times = parse(text) if is_time else times
     table.refuse(cells, ~np.isfinite(times), "is not a time", FIX)
-    return times
+    return times, unit
 
 
-def _from_numbers(numbers: Array) -> Array:
+def _as_dates(numbers: Array) -> Array | None:
     """A number such as 20240131130005 is a date."""
     for digits, format in DIGITS_ONLY.items():
         years = numbers / 10 ** (digits - 4)
         if ((years > 1950) & (years < 2100) & (numbers % 1 == 0)).all():
             dates = _dates(as_text(pd.Series(numbers.astype(np.int64))), format)
-            return dates if np.isfinite(dates).all() else numbers
-    return numbers
+            return dates if np.isfinite(dates).all() else None
+    return None
 
 
 def _iso_dates(text: pd.Series) -> Array:
