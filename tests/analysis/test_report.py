@@ -120,6 +120,16 @@ def test_the_verdict_on_a_log_comes_first_even_when_the_log_has_moved(tmp_path, 
     assert cli("report", run, "--dataset", log) == 2
 
 
+def test_a_run_from_arrays_is_reported_from_a_file_of_them(tmp_path):
+    log, run = write_room(tmp_path / "room.csv", noise=0.05), tmp_path / "run"
+    rows = np.loadtxt(log, delimiter=",", skiprows=1)
+    data = tfwm.Dataset.from_arrays(rows[:, :1], rows[:, 1:2])
+    tiny_agent(data).fit(data, updates=0, logdir=run, verbose=0)
+    columns = "--dataset_args.observation", "Room (K)", "--dataset_args.action", "Power (kW)"
+    page = report(run, "--dataset", log, *columns)
+    assert "vary enough" in page and "steps after the input changed" in chart_texts(page)
+
+
 @pytest.mark.slow
 def test_a_log_with_rewards_keeps_their_charts(tmp_path):
     log = write_room(tmp_path / "room.csv", noise=0.05)

@@ -1,6 +1,7 @@
 """Finds the data that a run learned from, and data that it has never seen. No TensorFlow."""
 
 import logging
+from typing import Any
 
 from tfwm.datasets.dataset import Dataset, conform, fingerprint
 from tfwm.datasets.load import load_tasks
@@ -11,14 +12,17 @@ from tfwm.train.sources import open_sources
 log = logging.getLogger("tfwm")
 
 
-def find_data(run: Checkpoint, path: str | None) -> tuple[Dataset | None, Dataset | None]:
+def find_data(
+    run: Checkpoint, path: str | None, columns: dict[str, Any] | None = None
+) -> tuple[Dataset | None, Dataset | None]:
     """The training and the held-out data of the first task, each if it is at hand.
 
     Args:
         path: Where the run's data has moved to, or else other data, which is all held out.
+        columns: Its `dataset_args`, if not the run's.
     """
     config, stored = run.config, run.provenance
-    arguments = stored.files[0][1] if stored.files else config.dataset_args
+    arguments = columns or (stored.files[0][1] if stored.files else config.dataset_args)
     given = load_tasks(path, arguments=arguments) if path else []
     is_same = bool(given) and list(map(fingerprint, given)) == stored.data
     training = held_out = None

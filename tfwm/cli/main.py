@@ -43,6 +43,7 @@ _PLANNER_FLAGS: dict[str, Any] = {
     "mppi.move_cost": {"metavar": "X", "nargs": "+", "help": "weights of squared action changes"},
     "mppi.max_move": {"metavar": "X", "nargs": "+", "help": "limits on each action entry's change"},
 }
+_DOTTED_FLAGS = {"eval": "--task_args", "report": "--dataset_args"}
 _TRUST_HELP = "run whatever code it names, also if that was edited since"
 _SWEEP_HELP = """\
 Every other flag is passed to `tfwm train`. The same command resumes.
@@ -98,10 +99,9 @@ def _run(words: list[str]) -> int:
         from tfwm.cli.sweep import sweep
 
         return sweep(words[1:])
-    if unknown := _unknown(rest, takes_task_args=args.command == "eval"):
+    if unknown := _unknown(rest, _DOTTED_FLAGS.get(args.command)):
         flags = [*commands[args.command]._option_string_actions]
-        if args.command == "eval":
-            flags.append("--task_args")
+        flags += filter(None, [_DOTTED_FLAGS.get(args.command)])
         raise UsageError(f"Unknown argument '{unknown}'. {suggest(unknown.split('=')[0], flags)}")
     if args.command == "configs":
         from tfwm.cli.configs import show
@@ -118,7 +118,7 @@ def _run(words: list[str]) -> int:
     if args.command == "report":
         from tfwm.cli.report import report
 
-        return report(args)
+        return report(args, rest)
     from tfwm.cli import deploy
 
     if args.command == "eval":
@@ -145,11 +145,11 @@ def _run_stoppable(command: Callable[..., int], *arguments: Any) -> int:
     return 128 + number
 
 
-def _unknown(rest: list[str], *, takes_task_args: bool) -> str | None:
-    """The first word that argparse left over and that is no part of a `--task_args`."""
+def _unknown(rest: list[str], flag: str | None) -> str | None:
+    """The first word that argparse left over and that is no part of `flag` or its dotted forms."""
     for index, word in enumerate(rest):
         is_value = index > 0 and not word.startswith("--")
-        if not (takes_task_args and (is_value or re.match(r"--task[_-]args($|[.=])", word))):
+        if not (flag and (is_value or re.match(flag.replace("_", "[_-]") + "($|[.=])", word))):
             return word
     return None
 
@@ -252,6 +252,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     command.add_argument("--part", default="policy", help="policy (default) or model")
     command.add_argument("--force", action="store_true", help="despite the verdict on its log")
     command = add_showing("report", "Write an HTML page about a run, with what went wrong in it.")
+    command.epilog = "--dataset_args.KEY names the columns of --dataset, if not as in the run."
     command.add_argument("run", metavar="RUN", help="a run directory, finished or not")
     command.add_argument("--out", metavar="FILE", help="by default RUN/report.html")
     command.add_argument("--checkpoint", default="latest", help="latest (default) or best")

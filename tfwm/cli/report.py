@@ -2,9 +2,11 @@
 
 import argparse
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from tfwm.analysis.runs import Run, find_runs
+from tfwm.cli.data import parse_columns
 from tfwm.cli.startup import load_tensorflow
 from tfwm.core.errors import UsageError, choose, import_extra
 from tfwm.core.files import atomic_write
@@ -12,7 +14,8 @@ from tfwm.core.files import atomic_write
 log = logging.getLogger("tfwm")
 
 
-def report(args: argparse.Namespace) -> int:
+def report(args: argparse.Namespace, column_flags: Sequence[str]) -> int:
+    columns = parse_columns(column_flags)
     if (run := Run.read(Path(args.run).expanduser())) is None:
         example = find_runs([args.run])[0].path
         raise UsageError(f"{args.run} is a folder of runs. Name one of them, such as {example}.")
@@ -30,7 +33,7 @@ def report(args: argparse.Namespace) -> int:
     examination = Examination(run, which, trust=args.trust, film=args.video)
     if examination.checkpoint:
         load_tensorflow()
-        examination.probe_agent(examination.checkpoint, args.dataset)
+        examination.probe_agent(examination.checkpoint, args.dataset, columns)
     page = render(examination, show_args=args.show_args)
     with atomic_write(out) as file:
         file.write(page.encode(errors="replace"))

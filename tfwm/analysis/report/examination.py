@@ -79,8 +79,10 @@ class Examination:
         """A verdict against the log comes first, since nothing else matters until it is lifted."""
         return list(filter(None, [verdicts.judge_log(self.verdict or {}), *self._findings]))
 
-    def probe_agent(self, checkpoint: Checkpoint, dataset: str | None) -> None:
-        """`dataset` is the path that `find_data` takes."""
+    def probe_agent(
+        self, checkpoint: Checkpoint, dataset: str | None, columns: dict[str, Any]
+    ) -> None:
+        """`dataset` and `columns` are as for `find_data`."""
         from tfwm.api.agent import from_checkpoint
 
         # These few calls take less time than XLA would to compile them.
@@ -88,7 +90,7 @@ class Examination:
         with self._noting(_NOT_LOADED):
             agent = from_checkpoint(checkpoint, execution)
             with self._noting("The model and actor were not checked, for want of recorded steps."):
-                self._probe(agent, checkpoint.tasks, *self._data(checkpoint, dataset))
+                self._probe(agent, checkpoint.tasks, *self._data(checkpoint, dataset, columns))
             lacks_video = self._films is None and self.run.tasks and not self._has_policy_video
             if self._films or (lacks_video and self._is_built_in):
                 self._film(agent, checkpoint)
@@ -103,7 +105,7 @@ class Examination:
         if (steps := held_out or data) is None:
             raise UsageError(
                 "The run has no episodes, and no data that is still in its files. Give a log with "
-                "--dataset."
+                "--dataset, and for a run from arrays or a DataFrame its --dataset_args."
             )
         (name, spaces), history = tasks[0], self.history
         if len(tasks) > 1:
@@ -149,7 +151,7 @@ class Examination:
             self._skip("None of the log was held out. For held-out errors, give --dataset.")
 
     def _data(
-        self, checkpoint: Checkpoint, dataset: str | None
+        self, checkpoint: Checkpoint, dataset: str | None, columns: dict[str, Any]
     ) -> tuple[Dataset | None, Dataset | None]:
         """Steps that it learned from, and any that were held out."""
         if not dataset and (stored := find_tasks(self.run.path)):
@@ -161,7 +163,7 @@ class Examination:
                     parts.append(load_dataset(stored[0][place].path))
             if parts:
                 return merge(parts), None
-        return find_data(checkpoint, dataset)
+        return find_data(checkpoint, dataset, columns)
 
     def _film(self, agent: "Agent", checkpoint: Checkpoint) -> None:
         caption = f"A new episode of the policy of step {checkpoint.progress.step:,}"

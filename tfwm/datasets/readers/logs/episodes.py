@@ -19,7 +19,7 @@ from tfwm.datasets.readers.logs.recording import Recording, parse, plain_labels,
 from tfwm.datasets.readers.logs.resampling import resample
 from tfwm.datasets.readers.logs.steps import find_gaps
 from tfwm.datasets.readers.logs.tables import LogTable
-from tfwm.datasets.table import SAME_RATE, Period
+from tfwm.datasets.table import SAME_RATE, SECONDS, Period
 
 log = logging.getLogger("tfwm")
 
@@ -71,11 +71,8 @@ def _episodes(recordings: Iterable[Recording], columns: Columns) -> Iterator[Epi
         step = Period(period, recording.unit) if period else None
         yield _join(recording, order, is_end, columns, step)
     if periods:
-        log.info(
-            "The log's rows are %.3g apart in column '%s'.",
-            np.mean([*periods]),
-            " ".join(columns.time),
-        )
+        apart = f"{np.mean([*periods]):.3g}" + (" seconds" if recording.unit == SECONDS else "")
+        log.info("The log's rows are %s apart in column '%s'.", apart, " ".join(columns.time))
 
 
 def _with_labels(
