@@ -60,7 +60,7 @@ def video_frames(video: Video, name: str, places: Array, pixels: str = "rgb24") 
 
 def _decode(video: Video, places: Array, pixels: str, side: int | None) -> Iterator[Array]:
     """The frames at ascending places, [H, W, C] each."""
-    import av
+    import av.filter
 
     place, graph = -1, av.filter.Graph()
     with _open(video.path) as (file, stream):
