@@ -60,13 +60,7 @@ def _product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., 
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # Members that share their input act as one wide layer.
         wide = map(side_by_side, (upstream, kernel)) if shared else (upstream, kernel)
-        to_x = tf.matmul(*wide, transpose_b=True)
-        if x.shape[-1] <= kernel.shape[-1]:  # Move the narrower of the two.
-            return to_x, _flipped(x) @ upstream
-        return to_x, tf.linalg.matrix_transpose(_flipped(upstream) @ x)
+        flipped = fence(tf.linalg.matrix_transpose(x))
+        return tf.matmul(*wide, transpose_b=True), flipped @ upstream
 
     return x @ kernel, gradient
-
-
-def _flipped(x: tf.Tensor) -> tf.Tensor:
-    return tf.cast(transposed(x, [1, 0] if x.shape.rank == 2 else [0, 2, 1]), x.dtype)
