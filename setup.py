@@ -29,7 +29,7 @@ CPU_EXTRAS = {
         "zarr>=3.1.0",
         "pandas>=2.2.2",
         "pyarrow>=16.0.0",
-        "av>=17.0.0",
+        "av>=19.2.0",
     ],
     "litert": ["ai-edge-litert>=1.0.1"],
     "onnx": ["onnx>=1.17.0", "onnxruntime>=1.20.1", "tf2onnx>=1.17.0"],

@@ -93,7 +93,7 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         if what := identify(require_content(path)):
             raise UsageError(f"{path} is not a video: it is {what}.")
         try:
-            file = av.open(f"file:{path}", container_options=allowed, metadata_errors="ignore")
+            file = av.open(f"file:{path}", container_options=allowed)
         except av.ArgumentError as error:  # What FFmpeg says of a format that is not allowed.
             raise UsageError(f"{path} is not a self-contained video. Convert it to MP4.") from error
         with file:
