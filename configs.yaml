@@ -106,12 +106,12 @@ defaults:
     # The residual RSSM reads `hidden` and the keys from here on.
     memory: 32              # size of its recurrent state
     context: 96             # rows before each window that warm the memory up
-    rollout: 64             # steps for which it is trained on its own predictions
+    rollout: auto           # steps for which it is trained on its own predictions; auto is 8 in a task, else 64
     members: 5              # of its ensemble
     modes: 3                # normals in the mixture that its noise comes from
 
   world_model:
-    dynamics: rssm          # or residual, which predicts vectors directly, and which auto takes for data with no task; path.py:Name
+    dynamics: rssm          # or residual, which predicts vectors directly, and which auto takes where it can; path.py:Name
     dynamics_args: {}       # settings for dynamics of your own
     stored_states: false    # windows start from the state that an earlier update left with their row
     objective: reconstruction  # barlow needs no decoder
@@ -137,7 +137,7 @@ defaults:
     rollout_scale: 1        # the residual RSSM's multi-step error
     free_nats: 1            # KL below this is not penalised
     free_nats_per: step     # or batch: the floor applies after averaging
-    muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed. auto spares the residual RSSM
+    muon: false             # orthogonalise the steps of its matrices: dearer, but fewer are needed. auto takes those that do not over-fit
     lr: 2e-3
 
   actor_critic:

@@ -95,6 +95,13 @@ def reactor(shared: Path, args: argparse.Namespace) -> Problem:
     return Problem(tfwm.load_dataset(path, **columns), training, test, probe=step_tests)
 
 
+def reactor_known_feed(shared: Path, args: argparse.Namespace) -> Problem:
+    """The feed's temperature is an input, so what is left of the error is the model's own."""
+    problem = reactor(shared, args)
+    training, test = ([(x[:, :2], np.c_[u, x[:, 2]]) for x, u in part] for part in problem[1:3])
+    return Problem(dataset_of(training), training, test)
+
+
 def building(shared: Path, args: argparse.Namespace) -> Problem:
     plant = importlib.import_module("building")
 
@@ -165,7 +172,8 @@ def recall(shared: Path, args: argparse.Namespace) -> Problem:
     return Problem(data, [], [], probe=right_sign)
 
 
-PROBLEMS = {x.__name__: x for x in (tanks, tclab, tclab_unseen, reactor, building, recall)}
+LOGS = tanks, tclab, tclab_unseen, reactor, reactor_known_feed, building
+PROBLEMS = {x.__name__: x for x in (*LOGS, recall)}
 PROBLEMS |= {x: robot(x, "stand" if x == "dog" else "walk") for x in ("walker", "quadruped", "dog")}
 
 

@@ -7,7 +7,7 @@ entries in [-1, 1] followed by one one-hot group per choice. Steps follow `tfwm.
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -249,6 +249,14 @@ class Dynamics(tf.Module, abc.ABC):
         self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, rows: tf.Tensor
     ) -> None:
         """If it `predicts_vector`, learns without gradients from windows of data of `rows` rows."""
+
+    def unscale(self, leading: tf.Tensor) -> tf.Tensor:
+        """If it `predicts_vector`, the vector [..., D] that features with this beginning show."""
+        return leading
+
+    def suited_to_muon(self) -> bool | Sequence[tf.Module]:
+        """What `world_model.muon: auto` comes to: the whole model, or only some modules."""
+        return True
 
     def weight_decay(self) -> tf.Tensor | float:
         """Its kernels shrink by this times the learning rate in each update."""

@@ -129,7 +129,7 @@ def test_a_constraint_holds_the_plant_at_its_limit(load):
 
 
 def test_caution_leaves_the_data_slowly_and_still_arrives(load):
-    bold, wary = (control(load(**x), 30, 120, weather=4.0)[0] for x in ({}, {"caution": 30}))
+    bold, wary = (control(load(**x), 30, 120, weather=4.0)[0] for x in ({}, {"caution": 1}))
     assert wary[8] < bold[8] - 0.3
     assert_allclose([bold[-1], wary[-1]], 30, atol=0.1)
 

@@ -36,7 +36,7 @@ def test_plain_variables_and_keras_layers_are_trained_saved_and_transferred(tmp_
     env = Toy()
     agent, observation = tiny_agent(env, behavior=parts.Plain), env.reset(seed=0)[0]
     before = named_weights(agent)
-    train_on(agent, random_replay(env), 60)
+    train_on(agent, random_replay(env), 150)
     after = named_weights(agent)
     own = {name for name in after if name.startswith("task/") and "optimizer" not in name}
     moved = {name for name in own if not np.array_equal(before[name], after[name])}

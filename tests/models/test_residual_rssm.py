@@ -48,7 +48,7 @@ def core_and_batch(env=None, **rssm):
 
 def fit_arx(readings, actions, lags=(2, 2)):
     """From readings [T, D] and the actions taken at them. Also returns the lagged rows."""
-    fit = RunningARX(Scope(), (lags[0], readings.shape[1]), (lags[1], actions.shape[1]))
+    fit = RunningARX(Scope(), readings.shape[1], np.zeros(actions.shape[1], bool), *lags)
     now = np.arange(max(lags), len(readings) - 1)
     lagged = [
         np.float32(x[now[:, None] - np.arange(1 + count)].reshape(len(now), -1))
@@ -72,6 +72,27 @@ def test_the_running_arx_is_least_squares_and_survives_a_broken_batch():
     np.testing.assert_allclose(fit.residual_std, [1, 10], rtol=0.1)
     near, far = fit.distance(tf.fill([2, 2], 5.0), tf.constant([[5.1], [5.8]])).numpy()
     assert near < 1 < far and far / near == pytest.approx(8, rel=0.1)
+
+
+def test_a_reading_beyond_its_range_is_novel_however_wild_the_transients_were():
+    rng = np.random.default_rng(0)
+    readings, actions = rng.uniform(-(3**0.5), 3**0.5, (2, 4000, 1))
+    readings = np.c_[readings, rng.standard_t(3, 4000)]
+    fit, _ = fit_arx(readings, actions)
+    points = tf.constant([[1.7, 0, 0], [2.1, 0, 0], [-2.1, 0, 0], [0, 0, 2.1]])
+    assert (fit.distance(points[:, :2], points[:, 2:]).numpy() > 1).tolist() == [0, 1, 1, 0]
+
+
+def test_white_noise_is_faint_in_the_features_and_is_decoded_whole():
+    (level, actions), rng = log(600, 0), np.random.default_rng(1)
+    readings = np.float32(np.c_[level, rng.normal(size=600)])
+    agent = tiny_agent(data := tfwm.Dataset.from_arrays(readings, actions), batch_size=64)
+    agent.fit(data, updates=16, verbose=0)
+    model = agent._assembly.learner.model
+    embed = tf.constant([[0.5, 0.5]])
+    features = model.features(model.dynamics.observe(model.initial(1), [[0.0]], embed, None))
+    assert features[0, 0] == pytest.approx(0.5) and features[0, 1] < 0.15
+    np.testing.assert_allclose(model.decode_features(features)["vector"], embed, rtol=1e-5)
 
 
 @pytest.mark.parametrize("gain", [0, 0.5])
@@ -100,6 +121,18 @@ def test_a_window_is_filtered_as_its_steps_are_one_by_one():
     np.testing.assert_allclose(
         seen.features, np.stack(features, 1)[:, core.burn_in_rows :], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("gain", [0, 0.5])
+def test_only_a_log_without_feedback_trains_rollouts(gain):
+    rng, level, rows = np.random.default_rng(0), 0.0, []
+    for _ in range(1000):
+        rows.append((level, rng.normal(0, 0.3) - gain * level))
+        level = 0.9 * level + 0.2 * rows[-1][1] + rng.normal(0, 0.3)
+    data = tfwm.Dataset.from_arrays(*np.split(np.float32(rows), 2, 1))
+    agent = tiny_agent(data, batch_size=256, **{"rssm.context": 16})
+    history = agent.fit(data, updates=4, verbose=0).history
+    assert (history["model/rollout_loss"][-1] == 0) == bool(gain)
 
 
 def test_gradients_reach_the_context_but_not_across_a_reset():
@@ -226,9 +259,9 @@ def test_kernels_decay_by_as_much_as_the_data_is_small():
 
 
 @pytest.mark.parametrize("kind", ["rssm", "residual"])
-def test_auto_follows_the_source_and_yields_to_weights(kind, tmp_path):
+def test_auto_yields_to_weights(kind, tmp_path):
     first, second = (Toy(), toy_dataset()) if kind == "rssm" else (toy_dataset(), Toy())
-    source, path = tiny_agent(first), tmp_path / "a.weights.h5"
+    source, path = tiny_agent(first, world_model={"dynamics": kind}), tmp_path / "a.weights.h5"
     source.save(tmp_path / "agent")
     source.save_weights(path)
     loaded, heir = tiny_agent(second, seed=1), tiny_agent(second, init_from=tmp_path / "agent")
@@ -241,11 +274,9 @@ def test_auto_follows_the_source_and_yields_to_weights(kind, tmp_path):
         tiny_agent(second, **(RESIDUAL if kind == "rssm" else RSSM)).load_weights(path)
 
 
-@pytest.mark.parametrize(
-    ("make", "unused"), [(toy_dataset, "rssm.deter"), (Toy, "rssm.memory")], ids=["data", "task"]
-)
-def test_a_key_of_the_other_rssm_is_said_to_have_no_effect(make, unused, caplog):
-    tiny_agent(make(), rssm={"deter": 24, "memory": 6, "hidden": 24})
+@pytest.mark.parametrize(("kind", "unused"), [("vector", "rssm.deter"), ("image", "rssm.memory")])
+def test_a_key_of_the_other_rssm_is_said_to_have_no_effect(kind, unused, caplog):
+    tiny_agent(Toy(kind), rssm={"deter": 24, "memory": 6, "hidden": 24})
     assert [x.split()[0] for x in caplog.messages if "no effect" in x] == [unused]
 
 

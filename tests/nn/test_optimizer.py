@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tfwm.config.loading import load_config
 from tfwm.config.schema import OptimizerConfig
 from tfwm.execution.graphs import Execution
+from tfwm.nn.layers import Dense
 from tfwm.nn.normalizers import Magnitude, Moments, RewardScale, Spread
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
@@ -88,6 +90,19 @@ def test_orthogonalizing_keeps_singular_vectors_and_levels_their_values(shape, d
     values = np.diagonal(inner, 0, -2, -1)
     assert 0.65 < values.min() < values.max() < 1.22
     np.testing.assert_allclose(inner, values[..., None] * np.eye(16), atol=0.08)
+
+
+def test_muon_may_be_for_some_modules_only():
+    scope = Scope()
+    layers = [Dense(scope / name, 16, 16, "glorot", bias=False) for name in "ab"]
+    optimizer = Optimizer(scope / "test", layers, 0.1, load_config([]).optimizer, muon=layers[:1])
+    before, slope = [x.kernel.numpy() for x in layers], np.float32(np.eye(16) + 0.01)
+    with tf.GradientTape() as tape:
+        loss = sum(tf.reduce_sum(slope * x.kernel) for x in layers)
+    optimizer.step(tape, loss)
+    orthogonal, signs = (old - x.kernel.numpy() for old, x in zip(before, layers, strict=True))
+    assert orthogonal[0, 0] > 0.1 > 10 * abs(orthogonal[0, 1])
+    np.testing.assert_allclose(signs, 0.1, rtol=1e-3)
 
 
 def test_muon_moves_matrices_along_their_momentum_and_leaves_the_rest_to_adam():

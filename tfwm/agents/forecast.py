@@ -12,6 +12,7 @@ from tfwm.contracts import Observation, State, Window
 from tfwm.core.rows import Array
 from tfwm.datasets.dataset import Dataset
 from tfwm.execution.loops import scan
+from tfwm.models.residual.rssm import ResidualRSSM
 from tfwm.nn.normalizers import unsquash
 from tfwm.ops.nests import by_rows, each, merge_axes, repeat_rows, split_axis, swap_axes
 from tfwm.ops.noise import Noise
@@ -21,6 +22,7 @@ from tfwm.preprocess.observations import Columns
 _WINDOWS, _FUTURES = 128, 16
 _IMAGE_WINDOWS, _IMAGE_FUTURES = 32, 2
 _PAST = 10  # Observations before a forecast, where the model asks for no more.
+_NEAR = slice(4)
 _FINEST_ERROR = 1e-3  # Stds. Below it, nothing is gained.
 _COVERAGE, _QUANTILE = 0.9, 1.83  # Of Student's t, for the spread of so few futures.
 _TOO_WIDE = 0.8  # Errors that are below this share of the spread narrow it.
@@ -66,7 +68,8 @@ class Forecaster:
             windows, self._futures = _IMAGE_WINDOWS, _IMAGE_FUTURES
         burn_in = self.model.burn_in_rows
         self._start = max(_PAST - 1 - burn_in, 0)
-        horizon = config.rssm.rollout if self.model.knows_limits else config.batch_length
+        self._is_residual = isinstance(self.model.dynamics, ResidualRSSM)
+        horizon = self.model.dynamics.horizon if self._is_residual else config.batch_length
         self._window = Window(burn_in + self._start + 1 + horizon)
         sample = assembly.sampler(config.batch_size, self._window, burn_in)
         rng, sources = np.random.default_rng(0), [[dataset] for dataset in held_out]
@@ -90,7 +93,7 @@ class Forecaster:
 
     def calibrate(self) -> None:
         """Fits each reading's spread to its errors, far ahead and one step ahead, and the reach."""
-        if not self.model.knows_limits:
+        if not self._is_residual:
             return
         calibration = self.model.dynamics.calibration
         calibration.reset()
@@ -113,12 +116,17 @@ class Forecaster:
         calibration.noise_scale.assign(scale.astype(np.float32))
 
     def _drop_harmful_correction(self, corrected: Forecast, far: slice) -> Forecast:
-        """Leaves the linear term alone if it errs less `far` ahead. Returns the kept forecast."""
+        """Leaves the linear term alone if it errs less `far` ahead. Returns the kept forecast.
+
+        A correction that no rollout has trained must also win near, where the evidence is better.
+        """
         output = self.model.dynamics.predictor.output
+        spans = [far] if self.model.dynamics.trusts_rollouts() else [far, _NEAR]
         learned = [(weight, weight.numpy()) for weight in (output.kernel, output.bias)]
         for weight, value in learned:
             weight.assign(0 * value)
-        if (linear := self._run()).log_error(far) < corrected.log_error(far):
+        linear = self._run()
+        if any(linear.log_error(steps) < corrected.log_error(steps) for steps in spans):
             log.info("The linear term alone forecasts the held-out data best, so it is the model.")
             return linear
         for weight, value in learned:
@@ -163,7 +171,7 @@ class Forecaster:
 
     def _readings(self, observation: Observation) -> Observation:
         """In the scale in which the model's spread is calibrated."""
-        return each(unsquash, observation) if self.model.knows_limits else observation
+        return each(unsquash, observation) if self._is_residual else observation
 
     def _is_warm(self, is_first: tf.Tensor) -> tf.Tensor:
         """[B, 1]. A start with hardly any past errs for want of it, whatever the model."""

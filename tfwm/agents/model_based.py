@@ -49,7 +49,7 @@ def make_dreamer(scope: Scope, config: Config, shapes: Shapes) -> "ModelBased":
         config = override(config, {"world_model.reward_scale": 0})
     settings, home = config.world_model, scope / "model"
     model = DreamerModel(home, config, shapes)
-    muon = not model.dynamics.predicts_vector if settings.muon == "auto" else settings.muon
+    muon = model.dynamics.suited_to_muon() if settings.muon == "auto" else settings.muon
     optimizer = TwoPhaseOptimizer(
         home, [model], settings.lr, config.optimizer, muon=muon, decayed=model.dynamics
     )

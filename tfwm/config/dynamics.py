@@ -8,10 +8,8 @@ _RESIDUAL_KEYS = ("memory", "context", "rollout", "members", "modes")
 _LATENT_KEYS = ("encoder_layers", "decoder_layers", "representation_scale", "free_nats")
 
 
-def choose_dynamics(config: Config, *, from_data: bool, has_images: bool, width: int) -> str:
-    """Auto is the residual RSSM for recorded data, unless something rules that out.
-
-    In a task, the actor learns sooner in the latent one.
+def choose_dynamics(config: Config, *, has_images: bool, width: int) -> str:
+    """Auto is the residual RSSM, unless something rules that out.
 
     Args:
         width: The entries of the encoded vector and action together.
@@ -28,7 +26,7 @@ def choose_dynamics(config: Config, *, from_data: bool, has_images: bool, width:
     }
     found = [name for name, is_there in obstacles.items() if is_there]
     if model.dynamics == "auto":
-        return "residual" if from_data and not found else "rssm"
+        return "rssm" if found else "residual"
     if model.dynamics == "residual" and found:
         raise UsageError(
             f"The residual RSSM predicts standardised vectors directly, so it cannot take "

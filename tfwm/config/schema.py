@@ -88,7 +88,7 @@ class RSSMConfig:
     boost_action: bool
     memory: Width
     context: Steps
-    rollout: Length
+    rollout: Auto | Length
     members: Depth
     modes: Depth
 

@@ -36,9 +36,7 @@ def warn_of_unused(
             advice = " or ".join(twins) or f"the keys under {', '.join(_sections(config))}"
             log.warning("%s has no effect on this agent. Set %s.", key, advice)
         elif (reader := only_reader(key)) and not _has_own_parts(config):
-            dynamics = choose_dynamics(
-                config, from_data=spaces.from_data, has_images=spaces.has_images, width=width
-            )
+            dynamics = choose_dynamics(config, has_images=spaces.has_images, width=width)
             if dynamics != reader:
                 log.warning(
                     "%s has no effect on this agent. It is for world_model.dynamics %s, and this "

@@ -206,7 +206,7 @@ _REMOVED_KEYS = {
 _ADDED_IN_3: Json = {
     "rssm.memory": 32,
     "rssm.context": 96,
-    "rssm.rollout": 64,
+    "rssm.rollout": "auto",
     "rssm.members": 5,
     "rssm.modes": 3,
     "world_model.rollout_scale": 1,

@@ -45,9 +45,7 @@ class DreamerModel(WorldModel):
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         settings, self.acts_on_mode = config.world_model, config.rssm.act_on == "mode"
         width = shapes.vector + shapes.action
-        kind = choose_dynamics(
-            config, from_data=shapes.from_data, has_images=bool(shapes.image), width=width
-        )
+        kind = choose_dynamics(config, has_images=bool(shapes.image), width=width)
         core: Any = _CORES.get(kind) or import_callable(kind, "dynamics")
         layers = 0 if getattr(core, "predicts_vector", False) else settings.encoder_layers
         self.encoder = make_encoder(scope / "encoder", config, shapes, layers=layers)
@@ -70,7 +68,7 @@ class DreamerModel(WorldModel):
         self.decoder: Decoder | None = None
         representation: Head | None = None
         if self.dynamics.predicts_vector:
-            self.decoder = Readout(shapes.vector)
+            self.decoder = Readout(self.dynamics, shapes.vector)
         elif settings.objective == "barlow":
             representation = BarlowTwins(scope / "projection", config, self)
         else:

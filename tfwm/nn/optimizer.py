@@ -32,7 +32,8 @@ class Optimizer(tf.Module):
         config: `config.optimizer`.
         slower: Modules among them that learn at another rate.
         decay_steps: If set, the rate falls along a cosine to a tenth over this many steps.
-        muon: Whether matrices step along their orthogonalised momentum (Jordan et al., 2024).
+        muon: Whether matrices step along their orthogonalised momentum (Jordan et al., 2024), or
+            the modules whose matrices do.
         decayed: One of the modules, whose kernels shrink by its `weight_decay()` times the rate.
     """
 
@@ -45,7 +46,7 @@ class Optimizer(tf.Module):
         *,
         slower: Sequence[tuple[tf.Module, float]] = (),
         decay_steps: int = 0,
-        muon: bool = False,
+        muon: bool | Sequence[tf.Module] = False,
         decayed: Any = None,
     ) -> None:
         super().__init__()
@@ -54,7 +55,7 @@ class Optimizer(tf.Module):
         # Not stored, since it follows the budget. In a closure, no part counts as holding it.
         horizon = tf.Variable(float(decay_steps), trainable=False) if decay_steps else None
         self.decay_variable: Callable[[], Any] = lambda: horizon
-        self.muon, self._scope = muon, scope
+        self._muon, self._scope = lambda: modules if muon is True else muon or (), scope
         self._decayed = lambda: decayed
         self._modules = lambda: (modules, slower)  # Not an attribute: their owner names them.
         self.weights: list[tf.Variable] = []
@@ -207,10 +208,10 @@ class Optimizer(tf.Module):
         weight_decay = config.shrink
         keep = tf.where(finite, 1 - weight_decay, 1.0) if weight_decay else 1.0
         changes = tf.split(rate / (1 - beta1**count) * mean / after, self.sizes)
-        if self.muon:
+        if chosen := {id(found.variable) for found in find_variables(self._muon())}:
             nesterov = tf.split(tf.where(finite, beta1 * mean + fresh, 0.0), self.sizes)
             for index, weight in enumerate(self.weights):
-                if shape := _matrix_shape(weight):
+                if id(weight) in chosen and (shape := _matrix_shape(weight)):
                     step = orthogonalize(tf.reshape(nesterov[index], shape), self.execution.dtype)
                     changes[index] = rate * _MUON_STEP * math.sqrt(max(shape[-2:])) * step
         decay = self._decayed().weight_decay() if self._decayed() else 0.0

@@ -10,6 +10,7 @@ _FORGETTING = 0.998  # Per batch, so that the fit follows a replay and its norma
 _RIDGE, _DISTANCE_RIDGE = 1e-5, 1e-3  # On standardised regressors.
 _SMALLEST_STD = 1e-3
 _SOLVE_EVERY = 16
+_EXCESS_WEIGHT = 4.0  # A quarter of a std beyond the data's range is novel by itself.
 _LEAST_FEEDBACK = 0.03  # Of an action's variance, beyond what chance explains.
 
 
@@ -18,14 +19,21 @@ class RunningARX(tf.Module):
 
     Both have the newest first. It also knows where that newest pair has been.
 
+    Args:
+        is_measured: bool [A], the entries of an action that hold a disturbance.
+
     Attributes:
         change_rms: [D], of the readings' last change. It is empty if L is zero.
         residual_std: [D], of what the fit leaves.
     """
 
-    def __init__(self, scope: Scope, readings: tuple[int, int], actions: tuple[int, int]) -> None:
+    def __init__(
+        self, scope: Scope, size: int, is_measured: np.ndarray, lags: int, action_lags: int
+    ) -> None:
         super().__init__()
-        (lags, size), (action_lags, action) = readings, actions
+        action = len(is_measured)
+        # A controller may go beyond the log's actions, and only pays by their distance.
+        self.has_range = np.r_[np.ones(size), is_measured].astype(np.float32)
         self.execution, self.size, self.action_size = scope.execution, size, action
         self.located = size + action
         self.past_actions, self.change_size = action_lags * action, size if lags else 0
@@ -41,6 +49,7 @@ class RunningARX(tf.Module):
         self.change_rms = variable("change_rms", np.ones(self.change_size))
         self.residual_std = variable("residual_std", np.ones(size))
         self.whitening = variable("whitening", np.eye(self.located))
+        self.extremes = variable("extremes", np.zeros(2 * self.located))  # Of x, and of -x.
         self.feedback, self.log_reach = variable("feedback", 0.0), variable("log_reach", 0.0)
 
     def __call__(self, readings: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
@@ -49,8 +58,14 @@ class RunningARX(tf.Module):
         return centred @ self.kernel + self.mean[self.inputs :]
 
     def distance(self, reading: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
-        """[N]: the Mahalanobis distance from the data, where 1 is a usual batch's farthest row."""
-        return self._mahalanobis(reading, action) * tf.exp(-self.log_reach)
+        """[N]: the Mahalanobis distance from the data, where 1 is a usual batch's farthest row.
+
+        A few transients make that yardstick long, so leaving the data's range adds to it.
+        """
+        beyond = (_both_signs(reading, action) - self.extremes) * np.tile(self.has_range, 2)
+        excess = tf.nn.relu(tf.reduce_max(beyond, -1))
+        usual = self._mahalanobis(reading, action) * tf.exp(-self.log_reach)
+        return tf.sqrt(tf.square(usual) + _EXCESS_WEIGHT * excess)
 
     def is_closed_loop(self, rows: tf.Tensor) -> tf.Tensor:
         """Whether readings help to predict an action in data of that many `rows` (Granger)."""
@@ -89,10 +104,19 @@ class RunningARX(tf.Module):
         for variable, value in zip(solved, values, strict=True):
             assign_finite(variable, value)
 
-        distances = self._mahalanobis(newest, actions[:, : self.action_size])
-        distances = tf.where(weights > 0, distances, 0.0)
-        step = tf.math.log(tf.reduce_max(self.execution.gather(distances))) - self.log_reach
+        self._update_reach(newest, actions[:, : self.action_size], weights > 0, share)
+
+    def _update_reach(
+        self, reading: tf.Tensor, action: tf.Tensor, counts: tf.Tensor, share: tf.Tensor
+    ) -> None:
+        sizes = tf.concat(
+            [self._mahalanobis(reading, action)[:, None], _both_signs(reading, action)], 1
+        )
+        largest = tf.reduce_max(self.execution.gather(tf.where(counts[:, None], sizes, -np.inf)), 0)
+        step = tf.math.log(largest[0]) - self.log_reach
         assign_finite(self.log_reach, self.log_reach + tf.maximum(share, 0.02) * step)
+        faded = largest[1:] + _FORGETTING * tf.nn.relu(self.extremes - largest[1:])
+        assign_finite(self.extremes, faded)
 
     def _regressors(self, readings: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
         """[N, P]: earlier actions, readings, the action. Lags are differences: less collinear."""
@@ -129,3 +153,7 @@ class RunningARX(tf.Module):
         drift = tf.cast(mean[changes], tf.float64)
         stds = tf.sqrt(std[changes, 0] ** 2 + drift**2), tf.sqrt(unexplained) + _SMALLEST_STD
         return [tf.cast(x, tf.float32) for x in (kernel / std, *stds, whitening, feedback)]
+
+
+def _both_signs(reading: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+    return tf.concat([reading, action, -reading, -action], -1)

@@ -9,12 +9,10 @@ from tfwm.execution.graphs import Execution
 from tfwm.execution.loops import recur
 from tfwm.models.residual.mixture import Mixture
 from tfwm.models.residual.predictor import FURTHEST, Past, Predictor
-from tfwm.ops.nests import by_rows, clear, detach, each, merge_axes, select, split_axis, swap_axes
+from tfwm.ops.nests import clear, detach, each, merge_axes, select, split_axis, swap_axes
 from tfwm.ops.noise import Noise
-from tfwm.ops.returns import last_break
 
 _DEGREES = 20.0  # Of the errors' Student's t, which is near a normal but forgives a glitch.
-_JUMP = 1.25  # A change that lies so many stds from the linear term's is taken as given.
 
 
 class Moves(NamedTuple):
@@ -48,45 +46,28 @@ def step_losses(predictor: Predictor, mixture: Mixture, moves: Moves, noise: Noi
 
 
 def rollout_loss(
-    predictor: Predictor,
-    moves: Moves,
-    is_first: tf.Tensor,
-    is_closed_loop: tf.Tensor,
-    noise: Noise,
-    execution: Execution,
+    predictor: Predictor, moves: Moves, is_first: tf.Tensor, noise: Noise, execution: Execution
 ) -> tf.Tensor:
     """[B]: the error of one member's mean, fed its own predictions through all the `moves`.
-
-    A controller in the log answers each disturbance. So a rollout could learn to read disturbances
-    off the later actions, and would then mistake what actions do. Under feedback it is therefore
-    told of each surprising change, and its far steps count less.
 
     Args:
         is_first: [B, T], where it starts again from the truth.
     """
-    starts_again = is_first | ~moves.is_sane
     horizon, unit = is_first.shape[1], predictor.linear.residual_std
-    ahead = tf.range(horizon) + 1 - last_break(tf.pad(starts_again, [[0, 0], [1, 0]]))[:, 1:]
-    (left, action, truth, *_), starts_again, ahead = swap_axes((moves, starts_again, ahead))
+    (left, action, truth, *_), starts_again = swap_axes((moves, is_first | ~moves.is_sane))
     member = tf.tile(predictor.draw_member(noise)[None], [horizon, 1, 1])
-    change, actions = truth - predictor.newest(left), by_rows(predictor.with_action, left, action)
-    surprise = change - by_rows(predictor.linear, left.readings, actions)
-    is_jump = is_closed_loop & (tf.abs(surprise) > _JUMP * unit)
 
     def step(past: Past, inputs: tuple[Any, ...]) -> tuple[Past, tuple[()]]:
-        begins, left, member, action, is_jump, change, starts_again, truth = inputs
+        begins, left, member, action, starts_again, truth = inputs
         past = select(begins, left, past)  # No gradient reaches a loop's first state.
-        expected = predictor(past, action, member)[0]
-        expected = tf.where(is_jump, predictor.newest(past) + change, expected)
-        reading = select(starts_again, truth, expected)
+        reading = select(starts_again, truth, predictor(past, action, member)[0])
         age, action = clear(starts_again, (past.age, action))
         return predictor.push(past._replace(age=age), action, reading), ()
 
-    begins = tf.broadcast_to(tf.range(horizon)[:, None] == 0, ahead.shape)
-    inputs = begins, left, member, action, is_jump, change, starts_again, truth
+    begins = tf.broadcast_to(tf.range(horizon)[:, None] == 0, starts_again.shape)
+    inputs = begins, left, member, action, starts_again, truth
     blank = each(lambda x: tf.zeros_like(x[0]), left)
     squares = tf.square(predictor.newest(recur(step, blank, inputs, execution)[0]) - truth)
-    squares /= tf.cast(tf.where(is_closed_loop, tf.maximum(ahead, 1), 1), tf.float32)[..., None]
 
     # Each reading weighs by its usual error, so one that is only noise counts for little.
     count = tf.reduce_sum(tf.cast(~starts_again, tf.float32))

@@ -19,6 +19,7 @@ from tfwm.ops.noise import Noise
 from tfwm.ops.returns import last_break
 
 FURTHEST = 200.0  # Stds. An unstable prediction stops there, and such a reading teaches nothing.
+_CLEAR_SHARE, _FAINTEST = 1 / 3, 0.1
 _LAGGED_ENTRIES, _MOST_READING_LAGS, _MOST_ACTION_LAGS = 48, 9, 15
 
 
@@ -49,7 +50,8 @@ class Predictor(tf.Module):
         self.size, self.action_size, self.members = size, action, settings.members
         self.lags = min(_LAGGED_ENTRIES // size, _MOST_READING_LAGS)
         self.action_lags = min(max(_LAGGED_ENTRIES // action, 1), _MOST_ACTION_LAGS)
-        self.linear = RunningARX(scope / "linear", (self.lags, size), (self.action_lags, action))
+        layout = size, shapes.is_disturbance, self.lags, self.action_lags
+        self.linear = RunningARX(scope / "linear", *layout)
         lagged, cues = self.action_lags * action, math.ceil(settings.memory / 2)
         self.sizes = Past((1 + self.lags) * size, lagged, 1, settings.memory, cues)
 
@@ -73,7 +75,7 @@ class Predictor(tf.Module):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The mean [N, D] for one-hot members [N, M], and a context that noise may depend on."""
         actions = self.with_action(past, action)
-        earlier = actions[:, self.action_size :] - tf.tile(action, [1, self.action_lags])
+        earlier = actions[:, self.action_size :] - tf.concat([action] * self.action_lags, 1)
         x = inputs = tf.concat([self.features(past._replace(actions=earlier, cues=())), action], -1)
         for layer, gains in zip(self.hidden, self.gains, strict=True):
             x = layer(x)
@@ -139,5 +141,18 @@ class Predictor(tf.Module):
 
     def _seen(self, reading: tf.Tensor, change: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
         """A reading as networks take it, its last change if the readings are few, and `others`."""
-        rates = [squash(change / self.linear.change_rms)] if self.lags else []
-        return tf.concat([squash(reading), *rates, *others], -1)
+        rates = (
+            [self._predictability() * squash(change / self.linear.change_rms)] if self.lags else []
+        )
+        return tf.concat([self.loudness() * squash(reading), *rates, *others], -1)
+
+    def loudness(self) -> tf.Tensor:
+        """[D]: how strongly networks get each reading. White noise is faint beside the others.
+
+        Else they would fit rewards and values to it. It can still be heard if it matters.
+        """
+        return (weights := self._predictability()) / tf.reduce_max(weights)
+
+    def _predictability(self) -> tf.Tensor:
+        explained = 1 - tf.square(self.linear.residual_std)
+        return tf.clip_by_value(explained / _CLEAR_SHARE, _FAINTEST, 1.0)

@@ -17,8 +17,18 @@ from tfwm.ops.nests import detach, each, merge_axes, select, split_axis
 from tfwm.ops.noise import Noise
 
 _COLD_SHARE = 0.5
-_PRIOR_ROWS, _FEWEST_ROWS = 800.0, 100.0
+_FEWEST_ROWS = 100.0
 _DOUBT_RATE = 0.1  # Per step, since errors take time to build up.
+
+
+class Regime(NamedTuple):
+    rollout: int  # What `rssm.rollout: auto` comes to.
+    prior_rows: float  # The weight decay is this over the number of rows.
+
+
+# A log is all that there will be, and is asked about the far future. In a task the model is asked
+# about a few steps, must keep up with a growing replay, and is corrected wherever it misleads.
+_FROM_DATA, _IN_TASK = Regime(64, 800.0), Regime(8, 80.0)
 
 
 class Guess(NamedTuple):
@@ -36,14 +46,14 @@ class Readings(NamedTuple):
 
 
 class Readout(Decoder):
-    """The features begin with the observation."""
+    """Takes the vector out of the features of a core that `predicts_vector`."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, dynamics: Dynamics, size: int) -> None:
         super().__init__()
-        self.size = size
+        self._read = lambda features: dynamics.unscale(features[..., :size])
 
     def __call__(self, features: tf.Tensor) -> Observation:
-        return {"vector": features[..., : self.size]}
+        return {"vector": self._read(features)}
 
 
 class Calibration(tf.Module):
@@ -78,10 +88,13 @@ class ResidualRSSM(Dynamics):
         super().__init__()
         self.config, self.execution = config.rssm, scope.execution
         self.size, self.burn_in_rows = shapes.vector, config.rssm.context
+        self.from_data = shapes.from_data
+        rollout, self.prior_rows = _FROM_DATA if shapes.from_data else _IN_TASK
+        self.horizon = rollout if config.rssm.rollout == "auto" else config.rssm.rollout
         self.predictor = predictor = Predictor(scope, config, shapes)
         self.mixture = Mixture(scope / "mixture", config, predictor.context_size, self.size)
         self.calibration = Calibration(scope / "calibration", self.size)
-        self.rows = scope.variable("rows", _PRIOR_ROWS, trainable=False)
+        self.rows = scope.variable("rows", self.prior_rows, trainable=False)
         self.feature_size = predictor.feature_size
         # Earlier actions would tell every row from all others, and so give away a noisy reward.
         self.outcome_size = self.feature_size - predictor.sizes.actions + shapes.action
@@ -93,6 +106,9 @@ class ResidualRSSM(Dynamics):
 
     def features(self, state: Readings) -> tf.Tensor:
         return self.predictor.features(state.past, state.guess.offset)
+
+    def unscale(self, leading: tf.Tensor) -> tf.Tensor:
+        return leading / self.predictor.loudness()
 
     def observe(
         self, state: Readings, action: tf.Tensor, embed: tf.Tensor, noise: Noise | None
@@ -129,9 +145,21 @@ class ResidualRSSM(Dynamics):
         distance = self.predictor.linear.distance(self.predictor.newest(state.past), action)
         return distance / self.calibration.reach
 
+    def trusts_rollouts(self) -> tf.Tensor | bool:
+        """False for a log under feedback, whose controller answers each disturbance.
+
+        A rollout would learn to read those off the later actions, and so mistake what actions do.
+        Errors one step ahead have no such bias (Forssell and Ljung, 1999).
+        """
+        return ~self.predictor.linear.is_closed_loop(self.rows) if self.from_data else True
+
+    def suited_to_muon(self) -> list[tf.Module]:
+        """It learns in fewer updates, but by heart where it can: a short log, or a noisy reward."""
+        return [] if self.from_data else [*self.predictor.hidden, self.predictor.output]
+
     def weight_decay(self) -> tf.Tensor:
         """Like a prior, it counts for less as the rows grow (Wang and Aitchison, 2024)."""
-        return _PRIOR_ROWS / tf.maximum(self.rows, _FEWEST_ROWS)
+        return self.prior_rows / tf.maximum(self.rows, _FEWEST_ROWS)
 
     def update_statistics(
         self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, rows: tf.Tensor
@@ -159,15 +187,19 @@ class ResidualRSSM(Dynamics):
                 noise.split("cold").uniform(1) < _COLD_SHARE
             )
             forgets |= is_cut & (time == noise.split("cut").integers(context + 1, 1))
-        steps, horizon = min(length, total - 1), min(self.config.rollout, total - 1)
-        pasts = predictor.filter(_standardized(embed), action, forgets, max(steps, horizon) + 1)
+        steps, horizon = min(length, total - 1), min(self.horizon, total - 1)
+        span = max(steps // horizon, 1) * horizon  # Short rollouts lie end to end.
+        pasts = predictor.filter(_standardized(embed), action, forgets, max(steps, span) + 1)
 
-        near, far = (Moves.last(count, predictor, pasts, action) for count in (steps, horizon))
+        near, far = (Moves.last(count, predictor, pasts, action) for count in (steps, span))
         losses = step_losses(predictor, self.mixture, near, noise)
         losses = each(lambda x: tf.pad(x, [[0, 0], [length - steps, 0]]), losses)
-        given = is_first[:, -horizon:], predictor.linear.is_closed_loop(self.rows)
-        rollout = rollout_loss(predictor, far, *given, noise.split("rollout"), self.execution)
-        losses["rollout"] = tf.tile(rollout[:, None], [1, length])
+        far = split_axis(merge_axes((far, is_first[:, -span:])), -1, horizon)
+        noise = merge_axes(noise.split("rollout").expand(span // horizon))
+        rollout = rollout_loss(predictor, *far, noise, self.execution)
+        rollout = tf.where(self.trusts_rollouts(), rollout, 0.0)
+        rollout = tf.reduce_mean(split_axis(rollout, size, -1), 1, keepdims=True)
+        losses["rollout"] = tf.tile(rollout, [1, length])
 
         blank = split_axis(self.initial(size * length).guess, size, length)
         states = Readings(each(lambda x: x[:, -length:], pasts), blank)
