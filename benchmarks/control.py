@@ -121,9 +121,8 @@ def calm(trial: Trial) -> dict[str, Any]:
         lost = {"observation": np.full(4, np.nan)} if step == GLITCH else {}
         return exported(observation | lost, state, step)
 
-    sampling = acting(tfwm.load(path, rssm={"act_on": "sample"}))
     figures: dict[str, Any] = {}
-    for name, act in (("export", exported), ("sampled_latent", sampling), ("nan", glitching)):
+    for name, act in (("export", exported), ("nan", glitching)):
         episodes = trial.play(env, act)
         forces = [np.array([step.action for step in steps[REST]]) for steps in episodes]
         changes = np.concatenate([np.abs(np.diff(x, axis=0)) for x in forces if len(x)])
