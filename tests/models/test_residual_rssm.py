@@ -91,7 +91,7 @@ def test_white_noise_is_faint_in_the_features_and_is_decoded_whole():
     model = agent._assembly.learner.model
     embed = tf.constant([[0.5, 0.5]])
     features = model.features(model.dynamics.observe(model.initial(1), [[0.0]], embed, None))
-    assert features[0, 0] == pytest.approx(0.5) and features[0, 1] < 0.15
+    assert float(features[0, 0]) == pytest.approx(0.5) and features[0, 1] < 0.15
     np.testing.assert_allclose(model.decode_features(features)["vector"], embed, rtol=1e-5)
 
 

@@ -42,7 +42,9 @@ def probe(path: Path) -> Video:
         packets = (x for x in file.demux(stream) if x.size and not x.is_discard)
         ticks = np.sort([x.dts if container in UNTIMED else x.pts for x in packets])
         times = ticks * float(stream.time_base)
-        return Video(path.absolute(), container, stream.height, stream.width, ticks, times)
+        return Video(
+            path.absolute(), container, stream.cctx.height, stream.cctx.width, ticks, times
+        )
 
 
 def video_frames(video: Video, name: str, places: Array, pixels: str = "rgb24") -> LazyFrames:
@@ -66,13 +68,13 @@ def _decode(video: Video, places: Array, pixels: str, side: int | None) -> Itera
     with _open(video.path) as (file, stream):
         graph.link_nodes(
             graph.add_buffer(template=stream),
-            graph.add("scale", f"{side}:{side}:flags={SCALING}" if side else "iw:ih"),
+            graph.add("scale", f"{side or 'iw'}:{side or 'ih'}:flags={SCALING}"),
             graph.add("format", pixels),
             graph.add("buffersink"),
         ).configure()
         if places[0] and video.container in INDEXED:
             file.seek(int(video.ticks[places[0]]), stream=stream)
-        stream.thread_type = "AUTO"
+        stream.cctx.thread_type = "AUTO"
         frames = file.decode(stream)
         for wanted in places:
             while place < wanted and (frame := next(frames, None)):
