@@ -141,6 +141,7 @@ defaults:
     lr: 2e-3
 
   actor_critic:
+    critic: v               # of states; q values actions, and learns real returns too; auto is q with the residual RSSM
     horizon: 16             # of imagination
     starts: 0               # states of a batch that imagination starts from; 0 is all
     lead: 0                 # moves that half of them first make, so that later states are met too
@@ -326,6 +327,7 @@ recipe:
     reward_gradient: explained
     muon: auto
   actor_critic:
+    critic: auto
     starts: 128
     lead: 16
     returns_from: start

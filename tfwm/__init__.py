@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tfwm.api import Agent as Agent
     from tfwm.api import load as load
     from tfwm.api.conformance import check_agent as check_agent
-    from tfwm.behaviors.actor_critic import Rollout as Rollout
+    from tfwm.behaviors.actor import Rollout as Rollout
     from tfwm.behaviors.explorer import Explorer as Explorer
     from tfwm.config.registry import register_behavior as register_behavior
     from tfwm.config.registry import register_method as register_method
@@ -72,7 +72,7 @@ _HOMES = {
     "replay.selectors": "RowSource Selector",
     "config.registry": "register_behavior register_method",
     "behaviors.explorer": "Explorer",
-    "behaviors.actor_critic": "Rollout",
+    "behaviors.actor": "Rollout",
     "nn.distributions": "draw one_hot",
     "nn.encoders": "make_encoder",
     "nn.heads": "ActionHead ScalarHead",

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tfwm.core.rows import Array
 from tfwm.core.spaces import Spaces
 from tfwm.ops.noise import Noise
 
@@ -190,6 +191,21 @@ class Trajectory(NamedTuple):
     losses: Mapping[str, tf.Tensor] = {}
 
 
+FINEST_ERROR = 1e-3  # Stds. Below it, a forecast gains nothing.
+
+
+class HeldOutForecast(NamedTuple):
+    """How a model's futures fared on N windows, over H steps."""
+
+    error: Array  # [N, H, D], absolute, of the futures' mean, in stds. An image is one reading.
+    variance: Array  # [N, H, D], of the futures
+    crps: Array  # [N, H, D], their continuous ranked probability score
+    counts: Array  # [N, H], whether the episode lasted that long
+    reward_error: Array  # [N, H], given the observations
+    is_move: Array  # [N, H]
+    novelty: Array  # [N, H], of the real moves
+
+
 class Dynamics(tf.Module, abc.ABC):
     """The core of a world model, made as `Dynamics(scope, config, shapes, embed_size)`.
 
@@ -202,11 +218,13 @@ class Dynamics(tf.Module, abc.ABC):
         burn_in_rows: As `Learner.burn_in_rows`. A `Trajectory` leaves those rows out.
         knows_limits: Whether it has `novelty` and `expect`, as a `WorldModel` does.
         outcome_size: If set, rewards and endings are predicted from that many leading features.
+        horizon: If set, held-out forecasts go that many steps ahead, and not `batch_length`.
     """
 
     feature_size: int
     latent_sizes: Mapping[str, int] = {}
     outcome_size: int | None = None
+    horizon: int | None = None
     predicts_vector = knows_limits = False
     burn_in_rows = 0
 
@@ -249,6 +267,9 @@ class Dynamics(tf.Module, abc.ABC):
         self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, rows: tf.Tensor
     ) -> None:
         """If it `predicts_vector`, learns without gradients from windows of data of `rows` rows."""
+
+    def calibrate(self, forecast: Callable[[], HeldOutForecast]) -> None:
+        """Runs once training on a dataset has stopped by itself, to fit its spread."""
 
     def unscale(self, leading: tf.Tensor) -> tf.Tensor:
         """If it `predicts_vector`, the vector [..., D] that features with this beginning show."""

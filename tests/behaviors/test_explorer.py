@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tests.helpers import tiny_agent
 from tests.toy_envs import Toy
-from tfwm.behaviors.actor_critic import Rollout
+from tfwm.behaviors.actor import Rollout
 from tfwm.ops.noise import Noise
 
 ROWS = 2000

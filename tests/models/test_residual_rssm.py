@@ -258,20 +258,19 @@ def test_kernels_decay_by_as_much_as_the_data_is_small():
     np.testing.assert_allclose(shares, [0.04, 0.01], rtol=0.01)
 
 
-@pytest.mark.parametrize("kind", ["rssm", "residual"])
-def test_auto_yields_to_weights(kind, tmp_path):
-    first, second = (Toy(), toy_dataset()) if kind == "rssm" else (toy_dataset(), Toy())
-    source, path = tiny_agent(first, world_model={"dynamics": kind}), tmp_path / "a.weights.h5"
+def test_auto_yields_to_the_weights_of_a_latent_rssm(tmp_path):
+    second = toy_dataset()
+    source, path = tiny_agent(Toy(), **RSSM), tmp_path / "a.weights.h5"
     source.save(tmp_path / "agent")
     source.save_weights(path)
     loaded, heir = tiny_agent(second, seed=1), tiny_agent(second, init_from=tmp_path / "agent")
     loaded.load_weights(path)
-    expected = {k: x for k, x in named_weights(source).items() if k.startswith(f"model/{kind}/")}
+    expected = {k: x for k, x in named_weights(source).items() if k.startswith("model/rssm/")}
     for agent in (loaded, heir, tfwm.load(tmp_path / "agent")):
         weights = named_weights(agent)
         assert expected and all(np.array_equal(weights[k], x) for k, x in expected.items())
     with pytest.raises(tfwm.UsageError, match="The agent needs model/"):
-        tiny_agent(second, **(RESIDUAL if kind == "rssm" else RSSM)).load_weights(path)
+        tiny_agent(second, **RESIDUAL).load_weights(path)
 
 
 @pytest.mark.parametrize(("kind", "unused"), [("vector", "rssm.deter"), ("image", "rssm.memory")])

@@ -9,6 +9,8 @@ import tfwm
 from tests.helpers import RESIDUAL, named_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Toy
 from tfwm.agents import forecast
+from tfwm.contracts import HeldOutForecast
+from tfwm.models.residual.calibration import shortfall
 from tfwm.train import stopping
 
 
@@ -83,6 +85,6 @@ def test_a_wrong_spread_is_corrected_and_a_right_one_of_any_shape_is_left():
     jumps = 5 * (rng.random(count) < 0.04)
     errors = np.c_[rng.normal(0, [3, 1, 0.2], (count, 3)), np.ones(count), jumps][:, None]
     counts = np.ones([count, 1], bool)
-    found = forecast.Forecast(np.abs(errors), np.ones_like(errors), None, counts, None, None, None)
-    wider, *same, narrower = found.shortfall(slice(1))[[0, 1, 3, 4, 2]]
+    found = HeldOutForecast(np.abs(errors), np.ones_like(errors), None, counts, None, None, None)
+    wider, *same, narrower = shortfall(found, slice(1))[[0, 1, 3, 4, 2]]
     assert 2.5 < wider < 3 and same == [1, 1, 1] and 0.2 < narrower < 0.3

@@ -84,14 +84,13 @@ class Assembly:
             trace_parts(self)
 
     def suited_to(self, weights: Mapping[str, Array]) -> "Assembly":
-        """Itself, or a new one if its dynamics are auto and `weights` hold the other RSSM."""
+        """Itself, or a new one if its dynamics are auto and `weights` hold the latent RSSM."""
         ours, theirs = (
-            {tuple(name.split("/")[:2]) for name in names}
+            any(name.startswith("model/rssm/") for name in names)
             for names in (self.scope.variables, weights)
         )
-        for kind in ("rssm", "residual"):
-            if self.config.world_model.dynamics == "auto" and ("model", kind) in theirs - ours:
-                return Assembly(override(self.config, {"world_model.dynamics": kind}), self.tasks)
+        if self.config.world_model.dynamics == "auto" and theirs and not ours:
+            return Assembly(override(self.config, {"world_model.dynamics": "rssm"}), self.tasks)
         return self
 
     def require_trainable(self) -> None:

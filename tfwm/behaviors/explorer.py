@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfwm.behaviors.actor_critic import ActorCritic, Rollout
+from tfwm.behaviors.actor import Rollout
+from tfwm.behaviors.actor_critic import make_actor_critic
 from tfwm.config.schema import Config, IntrinsicConfig
 from tfwm.contracts import Behavior, Experience, Feedback, Metrics, State, WorldModel
 from tfwm.nn.actions import uniform_action
@@ -46,7 +47,7 @@ class Explorer(Behavior):
         self.optimizer = Optimizer(scope / "predictor", [predictor], own.lr, config.optimizer)
         self.intrinsic_size = Magnitude(scope / "intrinsic_size", own.momentum)
         self.extrinsic_size = Magnitude(scope / "extrinsic_size", own.momentum)
-        self.actor_critic = ActorCritic(scope, config, model, self.reward)
+        self.actor_critic = make_actor_critic(scope, config, model, self.reward)
 
     @abc.abstractmethod
     def predictor_loss(self, experience: Experience) -> tf.Tensor:

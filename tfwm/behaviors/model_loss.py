@@ -5,7 +5,7 @@ Noise that nothing can predict keeps this reward high, whereas Plan2Explore's fa
 
 import tensorflow as tf
 
-from tfwm.behaviors.actor_critic import Rollout
+from tfwm.behaviors.actor import Rollout
 from tfwm.behaviors.explorer import Explorer
 from tfwm.config.schema import Config
 from tfwm.contracts import Experience, WorldModel

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfwm.behaviors.actor_critic import Rollout
+from tfwm.behaviors.actor import Rollout
 from tfwm.behaviors.explorer import Explorer
 from tfwm.config.schema import Config
 from tfwm.contracts import Experience, WorldModel

@@ -1,4 +1,4 @@
-"""What `world_model.dynamics: auto` comes to, and which keys each RSSM reads. No TensorFlow."""
+"""Which RSSM and which critic auto comes to, and which keys each reads. No TensorFlow."""
 
 from tfwm.config.schema import Config
 from tfwm.core.errors import UsageError
@@ -6,6 +6,7 @@ from tfwm.core.errors import UsageError
 _WIDEST_LINEAR = 1024  # Readings and action entries. A linear term costs the square of that.
 _RESIDUAL_KEYS = ("memory", "context", "rollout", "members", "modes")
 _LATENT_KEYS = ("encoder_layers", "decoder_layers", "representation_scale", "free_nats")
+KEYS_OF_V = ("lead", "returns_from", "critic_head", "slow_critic", "slow_every")
 
 
 def choose_dynamics(config: Config, *, has_images: bool, width: int) -> str:
@@ -33,6 +34,25 @@ def choose_dynamics(config: Config, *, has_images: bool, width: int) -> str:
             f"{' or '.join(found)}. Drop that, or set world_model.dynamics to auto."
         )
     return model.dynamics
+
+
+def choose_critic(config: Config, *, has_images: bool, width: int) -> str:
+    """Auto is Q with the residual RSSM, unless a setting asks for what only V has."""
+    settings = config.actor_critic
+    asked = {
+        f"gradient {settings.gradient}": settings.gradient != "auto",
+        f"distribution {settings.distribution}": settings.distribution in ("normal", "tanh_normal"),
+        "replay_value_scale": settings.replay_value_scale > 0,
+    }
+    found = [f"actor_critic.{name}" for name, is_there in asked.items() if is_there]
+    if settings.critic == "auto":
+        is_residual = choose_dynamics(config, has_images=has_images, width=width) == "residual"
+        return "q" if is_residual and not found else "v"
+    if settings.critic == "q" and found:
+        raise UsageError(
+            f"actor_critic.critic q cannot take {' or '.join(found)}. Drop that, or set it to auto."
+        )
+    return settings.critic
 
 
 def only_reader(key: str) -> str | None:

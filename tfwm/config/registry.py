@@ -139,7 +139,7 @@ def _register_offline(
 _BUILT_IN_METHODS: tuple[str, ...] = ()
 _BUILT_IN_BEHAVIORS: tuple[str, ...] = ()
 
-register_behavior("actor_critic", "tfwm.behaviors.actor_critic:ActorCritic")
+register_behavior("actor_critic", "tfwm.behaviors.actor_critic:make_actor_critic")
 register_behavior("q_prior", "tfwm.behaviors.q_prior:QPrior")
 register_behavior("mppi", "tfwm.behaviors.mppi:make_planner")
 register_behavior("plan2explore", "tfwm.behaviors.plan2explore:Plan2Explore")

@@ -138,12 +138,13 @@ class WorldModelConfig:
 
 @dataclass(frozen=True)
 class ActorCriticConfig:
+    critic: Literal["auto", "v", "q"]
     horizon: Length
     starts: Episodes
     lead: Steps
     return_lambda: Fraction
     gradient: Literal["auto", "dynamics", "reinforce"]
-    distribution: Literal["truncated_normal", "normal", "tanh_normal"]
+    distribution: Literal["truncated_normal", "normal", "tanh_normal", "clipped_normal"]
     min_std: Annotated[float, Range("from 1e-6 to 1", 1e-6, 1)]
     saturation_scale: Scale
     unimix: Fraction

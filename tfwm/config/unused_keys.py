@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from tfwm.config.dynamics import choose_dynamics, only_reader
+from tfwm.config.dynamics import KEYS_OF_V, choose_critic, choose_dynamics, only_reader
 from tfwm.config.imports import named_code
 from tfwm.config.keys import key_types
 from tfwm.config.registry import EXPLORERS, TASK_BEHAVIORS, method_of
@@ -43,6 +43,9 @@ def warn_of_unused(
                     "has %s, whose size is %s.",
                     *(key, reader, dynamics, "rssm.hidden" if reader == "rssm" else "rssm.deter"),
                 )
+        elif key.removeprefix("actor_critic.") in KEYS_OF_V and not _has_own_parts(config):
+            if choose_critic(config, has_images=spaces.has_images, width=width) == "q":
+                log.warning("%s has no effect on this agent. It is for actor_critic.critic v.", key)
         elif fixed_sources and key == "steps" and config.dataset and not config.online:
             log.warning("steps has no effect on a dataset unless online is true. Set updates.")
         elif fixed_sources and key == "updates" and not config.dataset:

@@ -204,6 +204,7 @@ _REMOVED_KEYS = {
 
 # Each key that a format added, with the value under which an older agent behaves as it did.
 _ADDED_IN_3: Json = {
+    "actor_critic.critic": "v",
     "rssm.memory": 32,
     "rssm.context": 96,
     "rssm.rollout": "auto",

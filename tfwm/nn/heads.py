@@ -24,7 +24,8 @@ from tfwm.nn.scope import Scope
 
 _BINS = {"twohot": (63, 9.0), "raw_twohot": (255, 20.0), "mean_twohot": (63, 10.0)}
 _TAIL_DECAY = 1.5  # Of the logits, per symlog unit. Above 1, the odds fall faster than bins grow.
-_VALUE_UNIT = 20.0  # Standardised rewards add up to tens, and a network's outputs are near 1.
+_OVERREACH = 1.2  # Of a clipped normal's mean, so that it gets to a bound before tanh flattens.
+VALUE_UNIT = 20.0  # Standardised rewards add up to tens, and a network's outputs are near 1.
 
 
 class ScalarHead(tf.Module):
@@ -55,7 +56,7 @@ class ScalarHead(tf.Module):
         if self.kind == "bernoulli":
             return tfd.Bernoulli(logits=output, dtype=tf.float32)
         if self.kind == "mean":
-            return RelativeError(output, _VALUE_UNIT)
+            return RelativeError(output, VALUE_UNIT)
         return Symlog(output) if self.kind == "symlog" else tfd.Normal(output, 1.0)
 
 
@@ -105,6 +106,9 @@ class ActionHead(tf.Module):
         kind, floor = self.config.distribution, self.config.min_std
         if kind == "truncated_normal":
             return TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + floor, -1.0, 1.0)
+        if kind == "clipped_normal":
+            std = (1 - floor) * tf.sigmoid(spread + 1) + floor
+            return tfd.Normal(_OVERREACH * tf.tanh(centre), std)
         if kind == "normal":
             return tfd.Normal(tf.tanh(centre), (1 - floor) * tf.sigmoid(spread + 2) + floor)
         scale = tf.nn.softplus(spread + math.log(math.expm1(5))) + floor

@@ -84,6 +84,10 @@ class Optimizer(tf.Module):
         lr = self.configured_rate or 1
         rates = {id(x.variable): rate / lr for part, rate in slower for x in find_variables(part)}
         self.factors = [rates.get(id(weight), 1.0) for weight in self.weights]
+        self._by_muon = self._among(self._muon())
+        kernels = {id(x) for name, x in scope.registry.items() if name.endswith("/kernel")}
+        pairs = zip(self._among(self._decayed() or ()), self.weights, strict=True)
+        self._decays = [is_among and id(weight) in kernels for is_among, weight in pairs]
         # The moments of all weights are one vector, which spares XLA hundreds of tiny kernels.
         home = scope / "optimizer"
         self.mean = home.variable("mean", np.zeros(sum(self.sizes)), trainable=False)
@@ -208,24 +212,26 @@ class Optimizer(tf.Module):
         weight_decay = config.shrink
         keep = tf.where(finite, 1 - weight_decay, 1.0) if weight_decay else 1.0
         changes = tf.split(rate / (1 - beta1**count) * mean / after, self.sizes)
-        if chosen := {id(found.variable) for found in find_variables(self._muon())}:
+        if any(self._by_muon):
             nesterov = tf.split(tf.where(finite, beta1 * mean + fresh, 0.0), self.sizes)
             for index, weight in enumerate(self.weights):
-                if id(weight) in chosen and (shape := _matrix_shape(weight)):
+                if self._by_muon[index] and (shape := _matrix_shape(weight)):
                     step = orthogonalize(tf.reshape(nesterov[index], shape), self.execution.dtype)
                     changes[index] = rate * _MUON_STEP * math.sqrt(max(shape[-2:])) * step
         decay = self._decayed().weight_decay() if self._decayed() else 0.0
-        kernels = self._kernels_of(self._decayed()) if tf.is_tensor(decay) or decay else ()
+        steps = zip(self.weights, self._decays, self.factors, changes, strict=True)
+        shrinks = tf.is_tensor(decay) or decay
         weights = [
-            (keep - rate * decay if id(weight) in kernels else keep) * weight
+            (keep - rate * decay if decays and shrinks else keep) * weight
             - factor * tf.reshape(change, weight.shape)
-            for weight, factor, change in zip(self.weights, self.factors, changes, strict=True)
+            for weight, decays, factor, change in steps
         ]
         return norm, [*weights, mean, square, *self._next_counters(finite)]
 
-    def _kernels_of(self, module: tf.Module) -> set[int]:
-        named = {id(x) for name, x in self._scope.registry.items() if name.endswith("/kernel")}
-        return named & {id(found.variable) for found in find_variables(module)}
+    def _among(self, modules: Any) -> list[bool]:
+        """For each weight, whether it is one of theirs."""
+        theirs = {id(found.variable) for found in find_variables(modules)}
+        return [id(weight) in theirs for weight in self.weights]
 
     def _clip_to(self, weight: tf.Variable, gradient: tf.Tensor) -> tf.Tensor:
         """Limits a gradient to a share of its weight's own norm."""

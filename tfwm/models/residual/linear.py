@@ -11,6 +11,7 @@ _RIDGE, _DISTANCE_RIDGE = 1e-5, 1e-3  # On standardised regressors.
 _SMALLEST_STD = 1e-3
 _SOLVE_EVERY = 16
 _EXCESS_WEIGHT = 4.0  # A quarter of a std beyond the data's range is novel by itself.
+_RESOLUTION = 1e-3  # Of a change's variance. An exact fit leaves no more than rounding to explain.
 _LEAST_FEEDBACK = 0.03  # Of an action's variance, beyond what chance explains.
 
 
@@ -25,6 +26,8 @@ class RunningARX(tf.Module):
     Attributes:
         change_rms: [D], of the readings' last change. It is empty if L is zero.
         residual_std: [D], of what the fit leaves.
+        lag_shares: [K], how much of a reading's error would be owed to leaving out each earlier
+            action and all before it. It is near one within a dead time.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class RunningARX(tf.Module):
         self.kernel = variable("kernel", np.zeros([inputs, size]))
         self.change_rms = variable("change_rms", np.ones(self.change_size))
         self.residual_std = variable("residual_std", np.ones(size))
+        self.lag_shares = variable("lag_shares", np.ones(action_lags))
         self.whitening = variable("whitening", np.eye(self.located))
         self.extremes = variable("extremes", np.zeros(2 * self.located))  # Of x, and of -x.
         self.feedback, self.log_reach = variable("feedback", 0.0), variable("log_reach", 0.0)
@@ -94,7 +98,8 @@ class RunningARX(tf.Module):
         assign_finite(self.weight, total)
         self.batches.assign_add(1.0)
 
-        solved = self.kernel, self.change_rms, self.residual_std, self.whitening, self.feedback
+        solved = [self.kernel, self.change_rms, self.residual_std, self.whitening]
+        solved += [self.feedback, self.lag_shares]
         is_due = (self.batches < _SOLVE_EVERY) | (self.batches % _SOLVE_EVERY == 0)
         # While the rows are few, they are shrunk as by a prior of one row's weight.
         ridge = _RIDGE + 1 / (self.weight * weights.shape[0] * self.execution.replicas + 1)
@@ -146,13 +151,22 @@ class RunningARX(tf.Module):
         by_readings = tf.reduce_sum(beyond_past[:, : -self.action_size], 1)
         feedback = tf.reduce_max(by_readings / tf.reduce_sum(beyond_past, 1))
 
+        # With the earlier actions last, each explains only what nothing newer does.
+        rolled = tf.linalg.cholesky(tf.roll(correlation + ridge * identity, [-past] * 2, [0, 1]))
+        parts = tf.linalg.triangular_solve(rolled, tf.roll(cross, -past, 0))[-past:]
+        by_lag = tf.reduce_sum(tf.reshape(parts**2, [-1, self.action_size, self.size]), 1)
+        owed = tf.cumsum(by_lag, reverse=True)
+        anyway = unexplained + _RESOLUTION * variance[count:] + _SMALLEST_STD**2
+        lag_shares = tf.reduce_max(owed / (owed + anyway), 1)
+
         root = tf.linalg.cholesky((correlation + _DISTANCE_RIDGE * identity)[-located:, -located:])
         inverse = tf.linalg.triangular_solve(root, identity[:located, :located])
         whitening = tf.transpose(inverse) / std[-located:]
         changes = slice(past, past + self.change_size)
         drift = tf.cast(mean[changes], tf.float64)
         stds = tf.sqrt(std[changes, 0] ** 2 + drift**2), tf.sqrt(unexplained) + _SMALLEST_STD
-        return [tf.cast(x, tf.float32) for x in (kernel / std, *stds, whitening, feedback)]
+        solved = kernel / std, *stds, whitening, feedback, lag_shares
+        return [tf.cast(x, tf.float32) for x in solved]
 
 
 def _both_signs(reading: tf.Tensor, action: tf.Tensor) -> tf.Tensor:

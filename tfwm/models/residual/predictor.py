@@ -20,6 +20,8 @@ from tfwm.ops.returns import last_break
 
 FURTHEST = 200.0  # Stds. An unstable prediction stops there, and such a reading teaches nothing.
 _CLEAR_SHARE, _FAINTEST = 1 / 3, 0.1
+_MEMORY_LOUDNESS = 0.25
+_CHANCE_SHARE = 0.1  # That much, earlier actions explain by standing in for what is not linear.
 _LAGGED_ENTRIES, _MOST_READING_LAGS, _MOST_ACTION_LAGS = 48, 9, 15
 
 
@@ -152,6 +154,17 @@ class Predictor(tf.Module):
         Else they would fit rewards and values to it. It can still be heard if it matters.
         """
         return (weights := self._predictability()) / tf.reduce_max(weights)
+
+    def muffle(self, past: Past) -> Past:
+        """For heads and behaviours: faint memories, and no action that has had all its effect.
+
+        A critic would fit its errors to them, and so tell the actor of effects that do not exist.
+        The last action stays, since a reward may charge for a change.
+        """
+        weights = tf.clip_by_value((self.linear.lag_shares - _CHANCE_SHARE) / _CLEAR_SHARE, 0, 1)
+        weights = tf.repeat(tf.concat([[1.0], weights[1:]], 0), self.action_size)
+        memory, cues = each(lambda x: _MEMORY_LOUDNESS * x, (past.memory, past.cues))
+        return past._replace(actions=weights * past.actions, memory=memory, cues=cues)
 
     def _predictability(self) -> tf.Tensor:
         explained = 1 - tf.square(self.linear.residual_std)

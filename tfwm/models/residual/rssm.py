@@ -1,13 +1,14 @@
 """Joins the predictor and the noise into a `Dynamics`, whose futures show what it does not know."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tfwm.config.schema import Config
-from tfwm.contracts import Decoder, Dynamics, Observation, Shapes, Trajectory
+from tfwm.contracts import Decoder, Dynamics, HeldOutForecast, Observation, Shapes, Trajectory
 from tfwm.execution.graphs import is_training
+from tfwm.models.residual.calibration import Calibration
 from tfwm.models.residual.losses import Moves, rollout_loss, step_losses
 from tfwm.models.residual.mixture import Mixture
 from tfwm.models.residual.predictor import FURTHEST, Past, Predictor
@@ -24,11 +25,14 @@ _DOUBT_RATE = 0.1  # Per step, since errors take time to build up.
 class Regime(NamedTuple):
     rollout: int  # What `rssm.rollout: auto` comes to.
     prior_rows: float  # The weight decay is this over the number of rows.
+    muon: bool  # It learns in fewer updates, but a short log by heart.
+    heeds_feedback: bool  # See `trusts_rollouts`.
 
 
 # A log is all that there will be, and is asked about the far future. In a task the model is asked
 # about a few steps, must keep up with a growing replay, and is corrected wherever it misleads.
-_FROM_DATA, _IN_TASK = Regime(64, 800.0), Regime(8, 80.0)
+_FROM_DATA = Regime(rollout=64, prior_rows=800.0, muon=False, heeds_feedback=True)
+_IN_TASK = Regime(rollout=8, prior_rows=80.0, muon=True, heeds_feedback=False)
 
 
 class Guess(NamedTuple):
@@ -56,29 +60,6 @@ class Readout(Decoder):
         return {"vector": self._read(features)}
 
 
-class Calibration(tf.Module):
-    """What held-out data says of the spread of each reading [D], and of the novelty.
-
-    Attributes:
-        noise_scale: Multiplies the noise that a future shows.
-        persistence: The share of its noise that lasts. The rest is the sensor's.
-        ignorance: The size of each future's bias within the data.
-        reach: Divides `novelty`.
-    """
-
-    def __init__(self, scope: Scope, size: int) -> None:
-        super().__init__()
-        self.noise_scale = scope.variable("noise_scale", np.ones(size), trainable=False)
-        self.persistence = scope.variable("persistence", np.ones(size), trainable=False)
-        self.ignorance = scope.variable("ignorance", np.zeros(size), trainable=False)
-        self.reach = scope.variable("reach", 1.0, trainable=False)
-
-    def reset(self) -> None:
-        for variable in (self.noise_scale, self.persistence, self.reach):
-            variable.assign(tf.ones_like(variable))
-        self.ignorance.assign(tf.zeros_like(self.ignorance))
-
-
 class ResidualRSSM(Dynamics):
     """Gradients reach back through the `rssm.context` rows before each window."""
 
@@ -88,13 +69,12 @@ class ResidualRSSM(Dynamics):
         super().__init__()
         self.config, self.execution = config.rssm, scope.execution
         self.size, self.burn_in_rows = shapes.vector, config.rssm.context
-        self.from_data = shapes.from_data
-        rollout, self.prior_rows = _FROM_DATA if shapes.from_data else _IN_TASK
-        self.horizon = rollout if config.rssm.rollout == "auto" else config.rssm.rollout
+        self.regime = regime = _FROM_DATA if shapes.from_data else _IN_TASK
+        self.horizon: int = regime.rollout if config.rssm.rollout == "auto" else config.rssm.rollout
         self.predictor = predictor = Predictor(scope, config, shapes)
         self.mixture = Mixture(scope / "mixture", config, predictor.context_size, self.size)
         self.calibration = Calibration(scope / "calibration", self.size)
-        self.rows = scope.variable("rows", self.prior_rows, trainable=False)
+        self.rows = scope.variable("rows", regime.prior_rows, trainable=False)
         self.feature_size = predictor.feature_size
         # Earlier actions would tell every row from all others, and so give away a noisy reward.
         self.outcome_size = self.feature_size - predictor.sizes.actions + shapes.action
@@ -105,7 +85,7 @@ class ResidualRSSM(Dynamics):
         return each(lambda size: tf.zeros([rows, size]), sizes)
 
     def features(self, state: Readings) -> tf.Tensor:
-        return self.predictor.features(state.past, state.guess.offset)
+        return self.predictor.features(self.predictor.muffle(state.past), state.guess.offset)
 
     def unscale(self, leading: tf.Tensor) -> tf.Tensor:
         return leading / self.predictor.loudness()
@@ -123,9 +103,8 @@ class ResidualRSSM(Dynamics):
         member, bias = select(tf.reduce_sum(guess.member, -1) < 0.5, drawn, guess[:2])
         expected, context = predictor(past, action, member)
         outside = tf.nn.relu(self.novelty(state, action) - 1)
-        if (
-            is_training()
-        ):  # A mode's chance has no gradient, so the rest of it would mislead an actor.
+        if is_training():
+            # A mode's chance has no gradient, so the rest of it would mislead an actor.
             context, outside = detach((context, outside))
         unit = predictor.linear.residual_std
         error = unit * self.mixture.sample(context, noise)
@@ -151,15 +130,18 @@ class ResidualRSSM(Dynamics):
         A rollout would learn to read those off the later actions, and so mistake what actions do.
         Errors one step ahead have no such bias (Forssell and Ljung, 1999).
         """
-        return ~self.predictor.linear.is_closed_loop(self.rows) if self.from_data else True
+        return not self.regime.heeds_feedback or ~self.predictor.linear.is_closed_loop(self.rows)
 
     def suited_to_muon(self) -> list[tf.Module]:
-        """It learns in fewer updates, but by heart where it can: a short log, or a noisy reward."""
-        return [] if self.from_data else [*self.predictor.hidden, self.predictor.output]
+        """Never the heads, which would learn a noisy reward by heart."""
+        return [*self.predictor.hidden, self.predictor.output] if self.regime.muon else []
+
+    def calibrate(self, forecast: Callable[[], HeldOutForecast]) -> None:
+        self.calibration.fit(forecast, self.predictor.output, bool(self.trusts_rollouts()))
 
     def weight_decay(self) -> tf.Tensor:
         """Like a prior, it counts for less as the rows grow (Wang and Aitchison, 2024)."""
-        return self.prior_rows / tf.maximum(self.rows, _FEWEST_ROWS)
+        return self.regime.prior_rows / tf.maximum(self.rows, _FEWEST_ROWS)
 
     def update_statistics(
         self, action: tf.Tensor, embed: tf.Tensor, is_first: tf.Tensor, rows: tf.Tensor
