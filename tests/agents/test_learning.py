@@ -76,7 +76,14 @@ def test_actions_line_up_in_the_model_the_ensemble_and_the_policy():
 
 @pytest.mark.parametrize(
     ("action", "gradient"),
-    quick_first(2, [("continuous", "dynamics"), ("discrete", "auto"), ("continuous", "reinforce")]),
+    quick_first(
+        2,
+        [
+            *((action, "auto") for action in ("continuous", "discrete")),
+            *(("continuous", gradient) for gradient in ("dynamics", "reinforce")),
+            ("discrete", "reinforce"),
+        ],
+    ),
 )
 def test_the_actor_critic_learns_to_centre_the_point(action, gradient):
     env = Toy(action=action)
@@ -96,8 +103,8 @@ def test_only_a_time_limit_is_bootstrapped_through(terminate, repeat):
     history = agent.fit(env, steps=61, verbose=0).history
     assert history["train_return"] == [5]
     experience = experience_of(agent, agent._trainer.replays[0])
-    values = agent._assembly.learner.behaviors["task"].critic.value(experience.features)
-    at_start = np.mean(values[experience.batch.is_first])
+    values = agent._assembly.learner.behaviors["task"].value(merge_axes(experience.states), None)
+    at_start = np.mean(values[merge_axes(experience.batch.is_first)])
     if terminate:
         assert at_start == pytest.approx({1: 3.36, 3: 4.6}[repeat], rel=0.15)
     else:  # Far more than the episode could pay.

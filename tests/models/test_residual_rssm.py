@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from numpy.testing import assert_allclose
 
 import tfwm
 from tests.helpers import RESIDUAL, RSSM, cli, named_weights, tiny_agent, toy_dataset
-from tests.toy_envs import Discrete, Toy
+from tests.toy_envs import Base, Discrete, Toy, unit_box
 from tfwm.models.residual.linear import RunningARX
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
@@ -350,3 +351,15 @@ def test_a_log_that_cannot_show_an_effect_is_exported_only_by_force(tmp_path):
         agent.export(tmp_path / "refused")
     agent.export(tmp_path / "forced", force=True)
     assert [path.name for path in tmp_path.iterdir()] == ["forced"]
+
+
+def test_behaviours_hear_the_actions_within_a_dead_time_and_no_earlier_ones():
+    readings, actions = log(2000, 0)
+    predictor = tiny_agent(Base(unit_box(1)))._assembly.learner.model.dynamics.predictor
+    fit, _ = fit_arx(readings, actions, (predictor.lags, predictor.action_lags))
+    # An action's variance is a third, and what nothing explains is the noise.
+    assert_allclose(fit.lag_shares[:DELAY], 1 / (1 + 3 * NOISE**2), atol=0.01)
+    predictor.linear.lag_shares.assign(fit.lag_shares)
+    heard = predictor.muffle(each(lambda size: tf.ones([1, size]), predictor.sizes)).actions[0]
+    assert_allclose(heard[:DELAY], 1)
+    assert_allclose(heard[DELAY + 2 :], 0)  # The next two make up for the ridge's shrinkage.

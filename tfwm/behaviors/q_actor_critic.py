@@ -146,16 +146,15 @@ class QActorCritic(Actor):
         self, start: State, alive: tf.Tensor, noise: Noise
     ) -> tuple[Targets, Metrics]:
         """One actor step. Returns what the critic may learn from its rollouts."""
-        closings, has_amounts, variables = self.closings, self.shapes.continuous, self.actor
-        imagine = self.execution.pure_subfunction(
-            self._imagine_with_table, variables.trainable_variables
-        )
+        closings, has_amounts = self.closings, self.shapes.continuous
+        variables = self.actor.trainable_variables
+        imagine = self.execution.pure_subfunction(self._imagine_with_table, variables)
 
         def value(table: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
             return split_axis(self.critic.value(table, merge_axes(action)), len(closings.steps), -1)
 
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(self.actor.trainable_variables)
+            tape.watch(variables)
             with contextlib.nullcontext() if has_amounts else tape.stop_recording():
                 rollout, (output, allowed, _), table = imagine(start, noise)
                 reward = (rollout.reward if self.reward is None else self.reward(rollout))[:-1]

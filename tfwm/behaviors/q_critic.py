@@ -5,6 +5,8 @@ Axes: M members, N rows, F features, A action entries, K values of all choices.
 
 from typing import NamedTuple
 
+import numpy as np
+import scipy.linalg
 import tensorflow as tf
 
 from tfwm.config.schema import Config
@@ -19,6 +21,7 @@ from tfwm.nn.scope import Scope
 _MEMBERS, _WIDENING = 2, 2
 _PESSIMISM = 0.25  # Times the members' difference. A half would be the lower of the two.
 _CHOICE_UNIT = 0.25  # A choice changes a value far less than the state does.
+_SHARED, _NEIGHBOURHOOD = 0.9, 1 / 20  # Of a value's output, and of the choice's size.
 
 
 class Targets(NamedTuple):
@@ -43,13 +46,15 @@ class QCritic(tf.Module):
             MLP(home, *sizes, Style.of(config.network), gain=0.0, members=_MEMBERS)
             for home in (scope, scope / "slow")
         )
+        self.sharing = scipy.linalg.block_diag(1, *map(_neighbours, shapes.choices)).astype("f")
         self.slow = EMA(scope, twin, self.network)
         self.optimizer = Optimizer(scope, [self.network], self.config.critic_lr, config.optimizer)
 
     def table(self, features: tf.Tensor, action: tf.Tensor, *, slow: bool = False) -> tf.Tensor:
         """[M, N, 1 + K], at the continuous entries of `action`."""
         network = self.slow.network if slow else self.network
-        return network(tf.concat([features, action[:, : self.continuous]], -1))
+        output = network(tf.concat([features, action[:, : self.continuous]], -1))
+        return output @ self.sharing if len(self.sharing) > 1 else output
 
     def value(self, table: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """[N], a little below the members' mean. In place of a choice, `action` may have odds."""
@@ -70,3 +75,13 @@ class QCritic(tf.Module):
             return table[..., 0]
         chosen = tf.reduce_sum(table[..., 1:] * action[:, self.continuous :], -1)
         return table[..., 0] + _CHOICE_UNIT * chosen
+
+
+def _neighbours(size: int) -> np.ndarray:
+    """[size, size], invertible: what a value teaches, those next to it learn too.
+
+    Many values are mostly an amount in steps, and too many to try each one. Few share nothing.
+    """
+    apart = np.subtract.outer(range(size), range(size)) / (_NEIGHBOURHOOD * size)
+    kernel = np.exp(-(apart**2) / 2)
+    return (1 - _SHARED) * np.eye(size) + _SHARED * kernel / kernel.sum(0)

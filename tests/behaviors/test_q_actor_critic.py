@@ -1,0 +1,176 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium.spaces import Discrete
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tfwm
+from tests.helpers import RSSM, named_weights, random_replay, tiny_agent, train_on
+from tests.toy_envs import Base, Toy, unit_box
+from tfwm.behaviors import q_actor_critic, q_critic
+from tfwm.behaviors.q_actor_critic import Closings, QActorCritic
+from tfwm.ops.nests import detach, each, merge_axes
+from tfwm.ops.noise import Noise
+
+
+def setting(env, *presets, **settings):
+    agent = tiny_agent(env, *presets, **settings)
+    assembly = agent._assembly
+    rows = assembly.sample([[random_replay(env)]], np.random.default_rng(0))
+    batch, noise = assembly.encode(each(tf.constant, rows))
+    experience = detach(assembly.learner.model.loss(batch, noise)[1])
+    return agent, assembly.learner.behaviors, experience, noise
+
+
+@pytest.mark.parametrize(
+    ("horizon", "steps"), [(1, [0, 1]), (3, [0, 2, 3]), (16, [0, 2, 4, 8, 16])]
+)
+@pytest.mark.parametrize("lambda_", [0, 0.9, 1])
+def test_the_return_mixes_the_n_step_returns_at_its_closings(horizon, steps, lambda_):
+    closings, rng = Closings.of(horizon, lambda_), np.random.default_rng(0)
+    reward, discount = rng.random((2, horizon, 3), np.float32)
+    values = rng.random((len(steps), 3), np.float32)
+    weights = np.cumprod(np.r_[np.ones((1, 3)), discount], 0)
+    each_return = [
+        (weights[:n] * reward[:n]).sum(0) + weights[n] * value
+        for n, value in zip(steps, values, strict=True)
+    ]
+    shares = -np.diff([*(lambda_**n for n in steps), 0])
+    returns = closings.returns(*map(tf.constant, (reward, discount, values)))
+    mixed = values[0] + closings.lambdas[0] * (returns[0] - values[0])
+    assert closings.steps == steps
+    assert_allclose(mixed, shares @ each_return, rtol=1e-5)
+    parts = [shares[np.array(steps) >= step].sum() for step in range(horizon + 1)]
+    assert_allclose(closings.reach, parts, rtol=1e-5)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_real_returns_stop_at_an_ending_and_fade_where_the_data_leaves_the_policy(
+    terminal, monkeypatch
+):
+    _, behaviors, experience, noise = setting(Base(), batch_size=1, batch_length=6, discount=0.9)
+    values, usual = tf.constant([10.0, 20, 30, 40, 50]), tf.zeros([5, 1])
+    monkeypatch.setattr(behaviors["task"], "_expect", lambda *_: (values, usual))
+    batch = experience.batch._replace(
+        action=tf.constant([0, 1, 0, 0.5, 0, 1], shape=[1, 6, 1]),
+        reward=tf.constant([[0.0, 1, 2, 3, 0, 5]]),
+        is_first=tf.constant((np.arange(6) == 4)[None]),
+        is_terminal=tf.constant((np.arange(6) == 3)[None] & terminal),
+    )
+    targets = behaviors["task"].real_targets(experience._replace(batch=batch), noise)
+    full = q_actor_critic._REAL_LAMBDA
+    faded = full * np.exp(-q_actor_critic._TRACE_CUT * 0.5**2)
+    third = 3 + (0 if terminal else 0.9 * 30)
+    second = 2 + 0.9 * ((1 - faded) * 20 + faded * third)
+    first = 1 + 0.9 * ((1 - full) * 10 + full * second)
+    assert_allclose(targets.returns.numpy()[[0, 1, 2, 4]], [first, second, third, 50], rtol=1e-5)
+    assert_array_equal(targets.weights, [1, 1, 1, 0, 1])
+    assert_array_equal(targets.action[:, 0], [1, 0, 0.5, 0, 1])
+    assert_array_equal(targets.features, experience.features[0, :-1])
+
+
+def test_odds_give_the_expectation_and_disagreement_lowers_a_value():
+    critic = setting(Base(action_space=Discrete(3)))[1]["task"].critic
+    table, odds = tf.constant([[[1.0, 4, 8, -4]]] * 2), np.float32([[0.2, 0.3, 0.5]])
+    each_value = [critic.value(table, np.eye(3, dtype="f")[[i]])[0] for i in range(3)]
+    assert_allclose(each_value, [40, 60, 0])
+    assert_allclose(critic.value(table, odds), odds @ each_value, rtol=1e-6)
+    apart = table + tf.constant([[[0.5, 0, 0, 0]], [[-0.5, 0, 0, 0]]])
+    assert_allclose(critic.value(apart, odds), odds @ each_value - 5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 18, 60, 500])
+def test_only_many_values_share_what_they_learn_and_any_table_can_still_be_learned(size):
+    sharing = q_critic._neighbours(size)
+    assert_allclose(sharing.sum(0), 1)
+    assert np.linalg.cond(sharing) < 12
+    assert (sharing[0, 0] > 0.999) == (size <= 4)
+
+
+class Bandit(Base):
+    """Pays for an action near `best` times the reading."""
+
+    def __init__(self, best):
+        super().__init__(unit_box(1), unit_box(1))
+        self.best = best
+
+    def observe(self):
+        self.reading = np.float32([self.np_random.choice([-1, 1])])
+        return self.reading
+
+    def act(self, action):
+        return -float((action - self.best * self.reading)[0] ** 2)
+
+
+@pytest.mark.parametrize("best", [0.4, pytest.param(2.0, marks=pytest.mark.slow)])
+def test_real_returns_teach_the_actor_what_the_model_never_learns(best):
+    env, own = Bandit(best), {"return_lambda": 0, "actor_lr": 3e-3, "critic_lr": 5e-3}
+    frozen = {"lr": 0, "continue_scale": 0}
+    agent = tiny_agent(env, actor_critic=own, world_model=frozen, discount=0.5, batch_size=16)
+    train_on(agent, random_replay(env, 1000), 500)
+    assert not np.ptp(agent.imagine(np.ones((2, 1, 1)), None, [[[0]], [[1]]])["rewards"])
+    actions = [agent.predict(np.float32([x]))[0][0] for x in (-1, 1)]
+    assert_allclose(actions, np.clip([-best, best], -1, 1), atol=0.15 if best < 1 else 0)
+
+
+@pytest.mark.parametrize(("action", "flows"), [("continuous", True), ("discrete", False)])
+def test_only_amounts_take_gradients_through_the_model(action, flows):
+    def gradient_only(rollout):  # Worth nothing, but with a gradient towards the reached states.
+        total = tf.reduce_sum(rollout.features[1:], -1)
+        return total - tf.stop_gradient(total)
+
+    own = {"entropy": 0, "discrete_entropy": 0}
+    _, behaviors, experience, noise = setting(Toy(action=action), actor_critic=own)
+    behaviors["task"].reward = gradient_only
+    norm = behaviors["task"].update(experience, noise).metrics["actor/grad_norm"]
+    assert norm > 1e-3 if flows else norm < 1e-6
+
+
+def test_each_behaviour_trains_only_itself_and_an_explorer_ignores_real_rewards():
+    results = []
+    for offset in (0, 100):
+        agent, behaviors, experience, noise = setting(Toy(), "plan2explore")
+        batch = experience.batch._replace(reward=experience.batch.reward + offset)
+        for role, behavior in behaviors.items():
+            before = named_weights(agent)
+            behavior.update(experience._replace(batch=batch), noise)
+            after = named_weights(agent)
+            changed = {name for name in after if not np.array_equal(before[name], after[name])}
+            assert f"{role}/q/out/kernel" in changed and f"{role}/actor/out/kernel" in changed
+            assert all(name.startswith(f"{role}/") for name in changed)
+        results.append(after)
+    same = [name for name in after if np.array_equal(results[0][name], after[name])]
+    assert "explore/q/out/kernel" in same and "task/q/out/kernel" not in same
+
+
+def test_the_best_action_is_the_averaged_actors_and_a_draw_the_newest():
+    _, behaviors, experience, _ = setting(Toy())
+    behavior, state = behaviors["task"], merge_axes(experience.states)
+    noise = Noise(tf.range(len(state.past.age)))
+    behavior.actor.network.output.bias.assign([-20, -20, 20, -20])
+    best, drawn = (behavior.act(state, (), noise, sample=x)[0] for x in (False, True))
+    assert_allclose(best, 0, atol=0.1)
+    assert_array_equal(np.median(drawn, 0), [1, -1])
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "is_q"),
+    [
+        (Toy(), {}, True),
+        (Toy("image"), {}, False),
+        (Toy(), RSSM, False),
+        (Toy(), {**RSSM, "actor_critic.critic": "q"}, True),
+        (Toy(), {"actor_critic.gradient": "reinforce"}, False),
+        (Toy(), {"actor_critic.distribution": "tanh_normal"}, False),
+        (Toy(), {"actor_critic.replay_value_scale": 0.3}, False),
+    ],
+)
+def test_auto_takes_q_with_the_residual_rssm_unless_a_setting_needs_v(env, settings, is_q, caplog):
+    agent = tiny_agent(env, **settings, **{"actor_critic.lead": 2})
+    assert isinstance(agent._assembly.learner.behaviors["task"], QActorCritic) == is_q
+    assert ("actor_critic.lead has no effect" in caplog.text) == is_q
+
+
+def test_q_refuses_what_only_v_has():
+    with pytest.raises(tfwm.UsageError, match=r"cannot take actor_critic\.gradient reinforce"):
+        tiny_agent(Toy(), actor_critic={"critic": "q", "gradient": "reinforce"})
