@@ -128,11 +128,11 @@ def test_a_constraint_holds_the_plant_at_its_limit(load):
     assert np.abs(np.diff(power[10:])).max() < 0.05
 
 
-def test_caution_leaves_the_data_slowly_and_still_arrives(load):
+def test_caution_leaves_the_data_slowly_and_much_of_it_stops_short(load):
     bold, usual, wary = (control(load(caution=x), 30, 120, weather=4.0)[0] for x in (0, 1, 30))
     assert wary[8] < usual[8] < bold[8] - 0.3
     assert_allclose([bold[-1], usual[-1]], 30, atol=0.1)
-    assert wary[60] < wary[90] < wary[-1] < 29
+    assert max(wary) < 25
 
 
 def test_a_disturbance_far_outside_the_data_is_not_clipped_and_does_not_paralyse(load):

@@ -136,11 +136,11 @@ def test_each_behaviour_trains_only_itself_and_an_explorer_ignores_real_rewards(
             behavior.update(experience._replace(batch=batch), noise)
             after = named_weights(agent)
             changed = {name for name in after if not np.array_equal(before[name], after[name])}
-            assert f"{role}/q/out/kernel" in changed and f"{role}/actor/out/kernel" in changed
+            assert f"{role}/critic/out/kernel" in changed and f"{role}/actor/out/kernel" in changed
             assert all(name.startswith(f"{role}/") for name in changed)
         results.append(after)
     same = [name for name in after if np.array_equal(results[0][name], after[name])]
-    assert "explore/q/out/kernel" in same and "task/q/out/kernel" not in same
+    assert "explore/critic/out/kernel" in same and "task/critic/out/kernel" not in same
 
 
 def test_the_best_action_is_the_averaged_actors_and_a_draw_the_newest():

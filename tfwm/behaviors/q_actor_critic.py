@@ -75,7 +75,7 @@ class QActorCritic(Actor):
         self.shapes = model.shapes
         self.closings = Closings.of(settings.horizon, settings.return_lambda)
         self.average = EMA(scope, self._make_actor(scope / "actor/average", config), self.actor)
-        self.critic = QCritic(scope / "q", config, model.shapes, model.feature_size)
+        self.critic = QCritic(scope / "critic", config, model.shapes, model.feature_size)
         self.amount_temperature = Temperature(scope, "actor/log_boost")
         self.choice_temperature = Temperature(scope, "actor/log_choice_boost", _LEAST_CHOICE_BOOST)
 
