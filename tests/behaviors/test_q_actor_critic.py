@@ -174,3 +174,12 @@ def test_auto_takes_q_with_the_residual_rssm_unless_a_setting_needs_v(env, setti
 def test_q_refuses_what_only_v_has():
     with pytest.raises(tfwm.UsageError, match=r"cannot take actor_critic\.gradient reinforce"):
         tiny_agent(Toy(), actor_critic={"critic": "q", "gradient": "reinforce"})
+
+
+def test_changing_the_action_costs_only_while_the_readings_are_at_rest():
+    behavior = setting(Toy())[1]["task"]
+    swings = np.float32([0, 0, 20, 0]) * np.float32([1, -1, 1])[:, None, None] * np.ones([3, 2, 1])
+    features = np.zeros([4, 2, behavior.model.feature_size], np.float32)
+    features[:, 1] = np.arange(4)[:, None]
+    cost = behavior._chatter(behavior.actor.distribution(np.float32(swings)), features)
+    assert_allclose(cost, np.outer([0, 1, 1], [0.1 * 2.4**2, 0]), atol=1e-6)

@@ -21,6 +21,7 @@ from tfwm.contracts import Experience, Feedback, Metrics, State, WorldModel
 from tfwm.nn.distributions import Joined, draw
 from tfwm.nn.ema import EMA
 from tfwm.nn.scope import Scope
+from tfwm.ops.dreamer_losses import squared_change
 from tfwm.ops.nests import by_rows, detach, each, merge_axes, split_axis, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.returns import lambda_returns, same_episode, survival
@@ -30,6 +31,8 @@ _TRACE_CUT = 2.0  # A trace keeps exp(-this times the mean squared distance from
 _AVERAGE_RATE = 0.02
 _CHOICE_ENTROPY = 0.5  # The target, as a share of the uniform distribution's.
 _LEAST_CHOICE_BOOST = 1 / 30
+_CALM = 0.1  # The `smoothness` that holds at rest.
+_REST = 0.03  # The readings' mean squared change in a step, in stds, below which that is.
 
 
 class Closings(NamedTuple):
@@ -171,7 +174,8 @@ class QActorCritic(Actor):
                 mixed = values[0] + closings.lambdas[0] * (returns[0] - values[0])
                 every = self.actor.distribution(output, allowed)
                 bonus = self.config.entropy * every.parts[0].entropy()
-                bonus = weights * closings.reach[:, None] * (bonus - self._penalty(every, output))
+                bonus -= self._penalty(every, output) + self._chatter(every, rollout.features)
+                bonus *= weights * closings.reach[:, None]
                 mixed *= alive * self.amount_temperature.boost() / scale
                 gain += tf.reduce_mean(mixed + tf.reduce_sum(bonus, 0)) / closings.reach.sum()
             if choices := self._choices(policy):
@@ -189,6 +193,18 @@ class QActorCritic(Actor):
         weights = closings.at(weights * (closings.reach * closings.lambdas)[:, None])[:-1]
         returns = tf.stack([returns[step] for step in closings.steps[:-1]])
         return detach(merge_axes(Targets(features[:-1], action[:-1], returns, weights))), metrics
+
+    def _chatter(self, policy: Joined, features: tf.Tensor) -> tf.Tensor | float:
+        """[H + 1, N], for changing the amounts while the readings hardly move.
+
+        A gain that suits the exploration noise oscillates without it, at too little cost to show in
+        the reward. A body in motion pays nothing.
+        """
+        if not self.model.knows_limits:  # Only then do the features begin with the readings.
+            return 0.0
+        readings = tf.stop_gradient(features[:-1, :, : self.shapes.vector])
+        at_rest = tf.exp(-squared_change(readings) / (self.shapes.vector * _REST))
+        return _CALM * at_rest * squared_change(policy.parts[0].mode())
 
     def _adapt_temperatures(self, policy: Joined, allowed: tf.Tensor, reward: tf.Tensor) -> Metrics:
         """Amounts aim at no more than zero nats each, and choices at a share of the uniform's."""
