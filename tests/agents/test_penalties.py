@@ -86,8 +86,9 @@ def test_a_limited_run_serves_as_data_and_loads_without_its_limit(tmp_path):
 @pytest.mark.slow
 def test_an_agent_spends_about_its_limit_and_imagines_the_true_reward():
     settings = {"batch_size": 16, "actor_critic": {"actor_lr": 3e-3}, "train_every": 2}
-    agent = tiny_agent(Throttle, cost_limit=5, expl_hold=1, **settings)
-    agent.fit(Throttle, steps=2400, verbose=0)
+    # With 16 units, neither the reward's head nor Q finds a best action between the bounds.
+    agent = tiny_agent(Throttle, cost_limit=5, expl_hold=1, network={"units": 64}, **settings)
+    agent.fit(Throttle, steps=3600, verbose=0)
     result = agent.evaluate(Throttle)
     assert result["info"]["cost"] < 8 and result["mean_return"] > 4  # Unlimited, both are 20.
     dream = agent.imagine(np.zeros((50, 1, 3)), None, np.full((50, 1, 1), 0.8))

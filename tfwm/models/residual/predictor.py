@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfwm.config.schema import Config
@@ -162,7 +163,8 @@ class Predictor(tf.Module):
         The last action stays, since a reward may charge for a change.
         """
         weights = tf.clip_by_value((self.linear.lag_shares - _CHANCE_SHARE) / _CLEAR_SHARE, 0, 1)
-        weights = tf.repeat(tf.concat([[1.0], weights[1:]], 0), self.action_size)
+        lags = np.arange(self.action_lags).repeat(self.action_size)
+        weights = tf.stop_gradient(tf.gather(tf.concat([[1.0], weights[1:]], 0), lags))
         memory, cues = each(lambda x: _MEMORY_LOUDNESS * x, (past.memory, past.cues))
         return past._replace(actions=weights * past.actions, memory=memory, cues=cues)
 
