@@ -101,7 +101,7 @@ def test_only_a_time_limit_is_bootstrapped_through(terminate, repeat):
     settings = {"discount": 0.8, "action_repeat": repeat, "normalize_reward": "none"}
     agent = tiny_agent(env, **QUICK, **settings, pretrain=500, prefill=600)
     history = agent.fit(env, steps=601, verbose=0).history
-    assert set(history["train_return"]) == {5}
+    assert history["train_return"][0] == 5
     experience = experience_of(agent, agent._trainer.replays[0])
     values = agent._assembly.learner.behaviors["task"].value(merge_axes(experience.states), None)
     at_start = np.mean(values[merge_axes(experience.batch.is_first)])

@@ -181,5 +181,5 @@ def test_changing_the_action_costs_only_while_the_readings_are_at_rest():
     swings = np.float32([0, 0, 20, 0]) * np.float32([1, -1, 1])[:, None, None] * np.ones([3, 2, 1])
     features = np.zeros([4, 2, behavior.model.feature_size], np.float32)
     features[:, 1] = np.arange(4)[:, None]
-    cost = behavior._chatter(behavior.actor.distribution(np.float32(swings)), features)
+    cost = behavior._chatter(behavior.actor.distribution(tf.constant(swings, tf.float32)), features)
     assert_allclose(cost, np.outer([0, 1, 1], [0.1 * 2.4**2, 0]), atol=1e-6)
