@@ -30,6 +30,7 @@ def test_aims_are_given_to_a_saved_agent(tmp_path):
     assert python(EXAMPLES / "aims.py", tmp_path).count("reached") == 2
 
 
+@pytest.mark.slow
 def test_the_deployment_loop_scores_what_predict_scores(tmp_path, monkeypatch):
     (tmp_path / "whole.yaml").write_text("time_limit: 0\nprecision: float32")
     monkeypatch.chdir(tmp_path)

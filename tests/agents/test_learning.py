@@ -42,6 +42,7 @@ def experience_of(agent, replay):
     return assembly.learner.model.loss(*assembly.encode(rows))[1]
 
 
+@pytest.mark.slow
 def test_actions_line_up_in_the_model_the_ensemble_and_the_policy():
     own = {"target": "embed", "lr": 5e-3}
     agent = tiny_agent(Echo(), "plan2explore", plan2explore=own, **QUICK, **RSSM)
@@ -77,7 +78,7 @@ def test_actions_line_up_in_the_model_the_ensemble_and_the_policy():
 @pytest.mark.parametrize(
     ("action", "gradient"),
     quick_first(
-        2,
+        1,
         [
             *((action, "auto") for action in ("continuous", "discrete")),
             *(("continuous", gradient) for gradient in ("dynamics", "reinforce")),
@@ -93,9 +94,8 @@ def test_the_actor_critic_learns_to_centre_the_point(action, gradient):
     assert untrained < 13 < 16 < agent.evaluate(env, 20)["mean_return"]
 
 
-@pytest.mark.parametrize(
-    ("terminate", "repeat"), quick_first(1, [(True, 1), (False, 1), (True, 3), (False, 3)])
-)
+@pytest.mark.parametrize(("terminate", "repeat"), [(True, 1), (False, 1), (True, 3), (False, 3)])
+@pytest.mark.slow
 def test_only_a_time_limit_is_bootstrapped_through(terminate, repeat):
     env = FiveSteps(terminate)
     settings = {"discount": 0.8, "action_repeat": repeat, "normalize_reward": "none"}

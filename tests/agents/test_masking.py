@@ -77,6 +77,7 @@ def test_every_method_keeps_to_the_observations_mask(presets, tmp_path):
         assert all(x["action_mask"][a] for x, a in zip(observations, actions, strict=True))
 
 
+@pytest.mark.slow
 def test_a_mask_in_info_is_learned_for_imagination_and_exported(tmp_path):
     agent = tiny_agent(Turns, pretrain=300, batch_size=16, world_model={"lr": 1e-2})
     agent.fit(Turns, steps=61, verbose=0)

@@ -195,6 +195,7 @@ class KerasDecoder(tfwm.Decoder):
         return {"vector": self.layer(features)}
 
 
+@pytest.mark.slow
 def test_a_decoder_and_a_head_from_outside_are_trained_saved_and_used(tmp_path):
     own = {"decoder": KerasDecoder, "heads": [INVERSE], "stored_states": True}
     agent = tiny_agent(Toy(), world_model=own, **RSSM, selector="prioritized")

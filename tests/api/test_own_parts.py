@@ -32,6 +32,7 @@ SMALL = {"observation": {"image_size": 16}}
 TRANSFORMER = {"world_model": {"dynamics": f"{EXAMPLES}/own_dynamics.py:Transformer"}}
 
 
+@pytest.mark.slow
 def test_plain_variables_and_keras_layers_are_trained_saved_and_transferred(tmp_path):
     env = Toy()
     agent, observation = tiny_agent(env, behavior=parts.Plain), env.reset(seed=0)[0]

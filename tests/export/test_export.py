@@ -399,6 +399,7 @@ def test_exports_that_can_live_among_glob_characters_do(agent, tmp_path, monkeyp
         ],
     ),
 )
+@pytest.mark.slow
 def test_the_check_is_against_the_live_agent(precision, format, tmp_path):
     agent = with_behavior(Scaled, precision=precision)
     agent.export(tmp_path / "model", format)

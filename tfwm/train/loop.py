@@ -270,7 +270,8 @@ class Loop:
         """Waits for the queued updates and reads their metrics. Call it before using weights."""
         for metrics in self._queue.take():
             streaks = {x: metrics.pop(x) for x in list(metrics) if x.endswith("/failing")}
-            worst = max(streaks, key=streaks.__getitem__)
+            # What fails together with the model most likely fails because of it.
+            worst = max(streaks, key=lambda name: (streaks[name], name == "model/failing"))
             self._failing = streaks[worst]
             self.reporter.add(metrics)
             if streaks[worst] >= MOST_FAILURES:
