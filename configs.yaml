@@ -148,7 +148,7 @@ defaults:
     return_lambda: 0.95     # 0 trusts the critic, 1 the imagined rewards
     gradient: auto          # dynamics for continuous actions, else reinforce
     returns_from: every_step  # the returns that dynamics maximises; start does not overrate what pays later
-    distribution: truncated_normal  # of continuous actions
+    distribution: auto      # of continuous actions: clipped_normal with q, else truncated_normal
     min_std: 0.2
     saturation_scale: 0     # keeps the centre where tanh still passes a gradient
     unimix: 0.01            # share of uniform mixed into each choice
@@ -316,6 +316,7 @@ defaults:
 
 recipe:
   normalize_reward: standard
+  train_every: 2
   expl_hold: 32
   updates: auto
   auto_discount: {lookahead: 100}
@@ -330,6 +331,7 @@ recipe:
     critic: auto
     starts: 128
     lead: 16
+    return_lambda: 0.99
     returns_from: start
     saturation_scale: 0.01
     normalize_returns: true
@@ -346,6 +348,7 @@ recipe+pixels:
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
   world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full}
+  actor_critic: {return_lambda: 0.95}
 
 # Domains
 

@@ -56,7 +56,14 @@ SUITES = {
     "tdmpc2_cartpole": Suite(f"{TDMPC2} --task gym_CartPole-v1 --steps 15000", 1),
     "tdmpc2_swingup": Suite(f"{TDMPC2} dmc_proprio --task dmc_cartpole_swingup --steps 60000", 1),
     "lunar_lander": Suite("--task gym_LunarLander-v3 --steps 50000", episodes=50),
-    **{task: Suite(f"{PROPRIO}{task} --steps 100000", 1) for task in CONTROL.split()},
+    **{
+        task: Suite(f"{PROPRIO}{task} --steps 100000", 1, 30 if "quadruped" in task else 10)
+        for task in (*CONTROL.split(), "dog_stand")
+    },
+    **{
+        body.lower(): Suite(f"--task gym_{body}-v5 --steps 50000", 2)
+        for body in ("Walker2d", "HalfCheetah", "Ant")
+    },
     **{
         f"vision_{task}": Suite(f"{VISION}{task} --steps 100000", 1)
         for task in ("cheetah_run", "cup_catch", "finger_spin", "walker_walk")

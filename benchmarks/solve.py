@@ -1,6 +1,7 @@
 """Trains with nothing set on the problems of problems.py, and prints each run's score.
 
     python -m benchmarks.solve Stage Oven --seeds 0 1 2
+    python -m benchmarks.solve mine.py:Tank --set actor_critic.commit=false
     python -m benchmarks.solve Stage --learner sb3      # needs stable-baselines3
 
 Stable-Baselines3 runs its default SAC, or DQN where actions are choices, for as many steps.
@@ -12,8 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+from ruamel.yaml import YAML
 
 from benchmarks import problems
+from tfwm.config.imports import import_callable
 
 NAMES = ("Stage", "Gamble", "Oven", "Inventory", "Unstable", "Cluttered", "Battery")
 EPISODES, FIRST_SEED = 200, 20_000
@@ -29,16 +32,16 @@ def train_agent(problem: type[problems.Problem], seed: int, **settings: Any) -> 
     return agent
 
 
-def train_tfwm(problem: type[problems.Problem], seed: int) -> Predict:
-    return train_agent(problem, seed).predict
+def train_tfwm(problem: type[problems.Problem], seed: int, **settings: Any) -> Predict:
+    return train_agent(problem, seed, **settings).predict
 
 
-def train_sb3(problem: type[problems.Problem], seed: int) -> Predict:
+def train_sb3(problem: type[problems.Problem], seed: int, **settings: Any) -> Predict:
     from stable_baselines3 import DQN, SAC
 
     learner = DQN if isinstance(problem.action_space, gymnasium.spaces.Discrete) else SAC
     nested = isinstance(problem.observation_space, gymnasium.spaces.Dict)
-    model = learner("MultiInputPolicy" if nested else "MlpPolicy", problem(), seed=seed)
+    model = learner("MultiInputPolicy" if nested else "MlpPolicy", problem(), seed=seed, **settings)
     return model.learn(problem.steps).predict
 
 
@@ -64,13 +67,16 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--learner", choices=["tfwm", "sb3"], default="tfwm")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
+    settings = {k: YAML(typ="safe").load(v) for k, v in (x.split("=") for x in args.set)}
     train = train_tfwm if args.learner == "tfwm" else train_sb3
     print("| problem | seed | score | solved | CPU minutes |\n|---|---|---|---|---|")
     for name in args.names:
+        problem = import_callable(name, "problem") if ":" in name else getattr(problems, name)
         for seed in args.seeds:
-            problem, start = getattr(problems, name), time.process_time()
-            result = score(problem, train(problem, seed))
+            start = time.process_time()
+            result = score(problem, train(problem, seed, **settings))
             solved, minutes = result >= problem.solved, (time.process_time() - start) / 60
             print(f"| {name} | {seed} | {result:.4f} | {solved} | {minutes:.1f} |", flush=True)
 

@@ -275,6 +275,10 @@ class Dynamics(tf.Module, abc.ABC):
         """If it `predicts_vector`, the vector [..., D] that features with this beginning show."""
         return leading
 
+    def trust(self, state: State) -> tf.Tensor:
+        """As `WorldModel.trust`."""
+        return tf.ones(1)
+
     def suited_to_muon(self) -> bool | Sequence[tf.Module]:
         """What `world_model.muon: auto` comes to: the whole model, or only some modules."""
         return True
@@ -350,6 +354,7 @@ class WorldModel(tf.Module, abc.ABC):
     Attributes:
         stored_sizes: As `Learner.stored_sizes`.
         burn_in_rows: As `Learner.burn_in_rows`.
+        predicts_vector: Whether its features begin with the standardised vector.
         knows_limits: Whether it has `novelty` and `expect`.
         branches: Whether it has no noise, and its `branch` is quicker than `step`.
     """
@@ -358,7 +363,7 @@ class WorldModel(tf.Module, abc.ABC):
     feature_size: int
     latent_sizes: dict[str, int]
     stored_sizes: Mapping[str, int] = {}
-    branches = knows_limits = False
+    branches = predicts_vector = knows_limits = False
     burn_in_rows = 0
 
     @abc.abstractmethod
@@ -399,6 +404,10 @@ class WorldModel(tf.Module, abc.ABC):
     def novelty(self, state: State, action: tf.Tensor) -> tf.Tensor:
         """[N]: how far a move lies from the training data. Above 1, it is outside."""
         raise NotImplementedError
+
+    def trust(self, state: State) -> tf.Tensor:
+        """Broadcasts to [N]. It is one in a real state, and falls as imagined errors add up."""
+        return tf.ones(1)
 
     def expect(self, state: State, action: tf.Tensor, offset: tf.Tensor | None = None) -> State:
         """`transition` without noise or ignorance. `offset` [N, D] is added to its vector."""

@@ -120,7 +120,8 @@ def test_the_replay_value_loss_reaches_the_model():
 
 @pytest.mark.parametrize(("terminal", "expected"), [(False, [3.3985, 2.7]), (True, [1.09, 0])])
 def test_replay_returns_bootstrap_through_a_time_limit_only(terminal, expected):
-    _, learner, batch, noise = setting(batch_size=1, batch_length=4)
+    own = {"return_lambda": 0.95}
+    _, learner, batch, noise = setting(batch_size=1, batch_length=4, actor_critic=own)
     experience = learner.model.loss(batch, noise)[1]
     batch = batch._replace(
         reward=tf.constant([[0.5, 1, 0, 2]]),

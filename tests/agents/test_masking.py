@@ -92,7 +92,7 @@ def test_a_mask_in_info_is_learned_for_imagination_and_exported(tmp_path):
     learner, noise = agent._assembly.learner, Noise(tf.range(64))
     seen = {"vector": tf.one_hot([0] * 64, 3), "action_mask": tf.constant([[0.0, 1, 1]] * 64)}
     start = learner.masking.observe(learner.masking.initial(64), tf.zeros([64, 3]), seen, noise)
-    rollout, _ = learner.behaviors["task"].imagine(start, noise)
+    rollout = learner.behaviors["task"].imagine(start, noise)[0]
     chosen = np.argmax(rollout.action, -1)
     assert not (chosen[0] == 0).any() and np.mean(chosen[1] == 1) < 0.1
 

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tfwm
 from tests.helpers import RSSM, named_weights, random_replay, tiny_agent, train_on
 from tests.toy_envs import Base, Toy, unit_box
+from tfwm.agents.masking import MaskedModel
 from tfwm.behaviors import q_actor_critic, q_critic
 from tfwm.behaviors.q_actor_critic import Closings, QActorCritic
 from tfwm.ops.nests import detach, each, merge_axes
@@ -41,7 +42,7 @@ def test_the_return_mixes_the_n_step_returns_at_its_closings(horizon, steps, lam
     assert closings.steps == steps
     assert_allclose(mixed, shares @ each_return, rtol=1e-5)
     parts = [shares[np.array(steps) >= step].sum() for step in range(horizon + 1)]
-    assert_allclose(closings.reach, parts, rtol=1e-5)
+    assert_allclose(closings.reach[:, 0], parts, rtol=1e-5)
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -79,12 +80,18 @@ def test_odds_give_the_expectation_and_disagreement_lowers_a_value():
     assert_allclose(critic.value(apart, odds), odds @ each_value - 5, rtol=1e-6)
 
 
-@pytest.mark.parametrize("size", [1, 2, 4, 18, 60, 500])
+@pytest.mark.parametrize("size", [1, 2, 9, 10, 60, 500])
 def test_only_many_values_share_what_they_learn_and_any_table_can_still_be_learned(size):
-    sharing = q_critic._neighbours(size)
-    assert_allclose(sharing.sum(0), 1)
+    sharing = q_critic.Neighbours([1, size, 3])(tf.eye(size + 4)).numpy()
+    assert_allclose(sharing.sum(0), 1, rtol=1e-5)
     assert np.linalg.cond(sharing) < 12
-    assert (sharing[0, 0] > 0.999) == (size <= 4)
+    assert_array_equal(np.diag(sharing) == 1, [True, *[size < 10] * size, *[True] * 3])
+    assert not sharing[1:-3, [0, -1]].any()
+
+
+def test_sharing_grows_in_proportion_to_the_values():
+    neighbours = q_critic.Neighbours([20_000])
+    assert neighbours.pool.size + neighbours.spread.size < 60 * 20_000
 
 
 class Bandit(Base):
@@ -161,7 +168,7 @@ def test_the_best_action_is_the_averaged_actors_and_a_draw_the_newest():
         (Toy(), RSSM, False),
         (Toy(), {**RSSM, "actor_critic.critic": "q"}, True),
         (Toy(), {"actor_critic.gradient": "reinforce"}, False),
-        (Toy(), {"actor_critic.distribution": "tanh_normal"}, False),
+        (Toy(), {"actor_critic.distribution": "tanh_normal"}, True),
         (Toy(), {"actor_critic.replay_value_scale": 0.3}, False),
     ],
 )
@@ -179,7 +186,32 @@ def test_q_refuses_what_only_v_has():
 def test_changing_the_action_costs_only_while_the_readings_are_at_rest():
     behavior = setting(Toy())[1]["task"]
     swings = np.float32([0, 0, 20, 0]) * np.float32([1, -1, 1])[:, None, None] * np.ones([3, 2, 1])
-    features = np.zeros([4, 2, behavior.model.feature_size], np.float32)
-    features[:, 1] = np.arange(4)[:, None]
+    features = np.zeros([3, 2, behavior.model.feature_size], np.float32)
+    features[:, 1] = np.arange(3)[:, None]
     cost = behavior._chatter(behavior.actor.distribution(tf.constant(swings, tf.float32)), features)
     assert_allclose(cost, np.outer([0, 1, 1], [0.1 * 2.4**2, 0]), atol=1e-6)
+
+
+def test_a_masked_mixed_action_is_calm_too():
+    mixed = Base(action_space=Dict(amount=unit_box(1), gear=Discrete(3)))
+    mixed.action_masks = lambda: np.array([True, False, True])
+    model = setting(mixed)[1]["task"].model
+    assert isinstance(model, MaskedModel) and model.predicts_vector
+
+
+@pytest.mark.parametrize("trust", [0.0, 0.3, 1.0])
+def test_lambda_and_the_rollouts_that_go_on_follow_the_models_trust(trust, monkeypatch):
+    own = {"horizon": 4, "return_lambda": 0.9, "starts": 128}
+    settings = {"actor_critic": own, "world_model.continue_scale": 0, "discount": 0.999}
+    _, behaviors, experience, noise = setting(Toy(), batch_size=16, batch_length=8, **settings)
+    behavior, trusting, reaches = behaviors["task"], QActorCritic._trusting, []
+
+    def spy(self, trusts):
+        reaches.append(trusting(self, trusts).reach[-1, 0])
+        return trusting(self, trusts)
+
+    monkeypatch.setattr(behavior.model, "trust", lambda state: tf.constant([trust]))
+    monkeypatch.setattr(QActorCritic, "_trusting", spy)
+    behavior._improve_actor(*behavior._starts(experience, noise))
+    assert_allclose(reaches, [0.9**4 * trust], rtol=1e-5)
+    assert_allclose(np.mean(behavior.continuations.goes_on), trust, atol=trust / 2)

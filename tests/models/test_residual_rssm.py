@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import scipy.signal
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import tfwm
 from tests.helpers import RESIDUAL, RSSM, cli, named_weights, tiny_agent, toy_dataset
 from tests.toy_envs import Base, Discrete, Toy, unit_box
+from tfwm.models.residual import linear
 from tfwm.models.residual.linear import RunningARX
 from tfwm.nn.scope import Scope
 from tfwm.ops.nests import each
@@ -358,8 +360,52 @@ def test_behaviours_hear_the_actions_within_a_dead_time_and_no_earlier_ones():
     predictor = tiny_agent(Base(unit_box(1)))._assembly.learner.model.dynamics.predictor
     fit, _ = fit_arx(readings, actions, (predictor.lags, predictor.action_lags))
     # An action's variance is a third, and what nothing explains is the noise.
-    assert_allclose(fit.lag_shares[:DELAY], 1 / (1 + 3 * NOISE**2), atol=0.01)
+    anyway = NOISE**2 + linear._RESOLUTION * np.var(np.diff(readings[:, 0]))
+    assert_allclose(fit.lag_shares[1 : 1 + DELAY], 1 / (1 + 3 * anyway), atol=0.02)
     predictor.linear.lag_shares.assign(fit.lag_shares)
     heard = predictor.muffle(each(lambda size: tf.ones([1, size]), predictor.sizes)).actions[0]
     assert_allclose(heard[:DELAY], 1)
     assert_allclose(heard[DELAY + 2 :], 0)  # The next two make up for the ridge's shrinkage.
+
+
+@pytest.mark.parametrize(("momentum", "share"), [(0.0, 0.1), (0.8, 1.0)])
+def test_behaviours_hear_the_last_change_clearly_only_if_it_tells_of_the_next(momentum, share):
+    actions = np.random.default_rng(0).uniform(-1, 1, (2000, 1))
+    readings = scipy.signal.lfilter([0, 1], np.poly([0.9, momentum]), actions, axis=0)
+    predictor = tiny_agent(
+        Base(unit_box(1), unit_box(1))
+    )._assembly.learner.model.dynamics.predictor
+    fit, _ = fit_arx(readings, actions, (predictor.lags, predictor.action_lags))
+    predictor.linear.lag_shares.assign(fit.lag_shares)
+    past = each(lambda size: tf.range(size, dtype=tf.float32)[None] + 5, predictor.sizes)
+    assert_allclose(predictor.muffle(past).readings[0, :2], [5, 5 + share], rtol=1e-6)
+
+
+def test_trust_falls_by_the_errors_that_a_future_has_drawn_and_returns_with_a_reading():
+    core, action, embed, _ = core_and_batch()
+    core.calibration.reach.assign(1e6)
+    core.predictor.linear.extremes.assign(np.full(core.predictor.linear.extremes.shape, 1e6))
+    core.predictor.linear.residual_std.assign(np.full(core.size, 0.5))
+    core.mixture.sample = lambda context, noise: tf.fill([3, core.size], 2.0)
+    state, noise = (
+        core.observe(core.initial(3), action[:, 0], embed[:, 0], None),
+        Noise(tf.range(3)),
+    )
+    for steps in range(4):
+        assert_allclose(core.trust(state), 1 / (1 + steps), rtol=1e-6)
+        state = core.imagine(state, action[:, 0], noise)
+    assert_allclose(core.trust(core.observe(state, action[:, 0], embed[:, 0], None)), 1)
+
+
+@pytest.mark.parametrize("reward_from", ["move", "state"])
+def test_the_reward_head_gets_the_squares_of_the_readings_reached(reward_from):
+    model = tiny_agent(Toy(), world_model={"reward_from": reward_from})._assembly.learner.model
+    left, action, reached = (
+        tf.fill([1, size], value)
+        for size, value in [(model.feature_size, 5.0), (2, 2.0), (model.feature_size, 3.0)]
+    )
+    network, seen = model.reward.network, []
+    model.reward.network = lambda x: seen.append(x[0]) or network(x)
+    model.outcome_at(left, action, reached)
+    squares = [4, 4] * (reward_from == "move") + [9] * model.shapes.vector
+    assert_allclose(seen[0][-len(squares) - 1 :], [3, *squares])

@@ -93,7 +93,7 @@ class Forecaster:
 
     def _readings(self, observation: Observation) -> Observation:
         """In the scale in which the model's spread is calibrated."""
-        return each(unsquash, observation) if self.model.dynamics.predicts_vector else observation
+        return each(unsquash, observation) if self.model.predicts_vector else observation
 
     def _is_warm(self, is_first: tf.Tensor) -> tf.Tensor:
         """[B, 1]. A start with hardly any past errs for want of it, whatever the model."""

@@ -33,6 +33,7 @@ class MaskedModel(WorldModel):
         super().__init__()
         self.model, self.shapes, self.execution = model, model.shapes, scope.execution
         self.feature_size, self.latent_sizes = model.feature_size, model.latent_sizes
+        self.predicts_vector = model.predicts_vector
         sizes = [min(config.network.units, _UNITS)], sum(self.shapes.choices)
         self.head = MLP(scope, model.feature_size, *sizes, Style.of(config.network), gain=0.01)
         self.optimizer = Optimizer(scope, [self.head], _RATE, config.optimizer)
@@ -103,6 +104,9 @@ class MaskedModel(WorldModel):
         return Masked(
             self.model.starts(experience._replace(states=inner), steps), allowed[:, steps]
         )
+
+    def trust(self, state: Masked) -> tf.Tensor:
+        return self.model.trust(state.inner)
 
     def decode_features(self, features: tf.Tensor) -> Observation:
         return self.model.decode_features(features)

@@ -1,14 +1,15 @@
 """What our actor-critics share: a policy, its rollouts in the model, and its temperature."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tfwm.config.schema import ActorCriticConfig, Config
+from tfwm.config.schema import ActionDistribution, Config
 from tfwm.contracts import Experience, Guide, State, WorldModel
-from tfwm.execution.loops import scan
+from tfwm.execution.loops import scan_with_carry
 from tfwm.nn.distributions import Joined, draw
 from tfwm.nn.heads import ActionHead
 from tfwm.nn.layers import Style
@@ -16,7 +17,7 @@ from tfwm.nn.normalizers import Spread, assign_finite
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import squared_change
-from tfwm.ops.nests import by_rows, each, merge_axes, prepend, swap_axes
+from tfwm.ops.nests import by_rows, detach, each, merge_axes, prepend, swap_axes
 from tfwm.ops.noise import Noise
 from tfwm.ops.transforms import straight_through
 
@@ -33,7 +34,7 @@ class Rollout(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """How the actor came by the actions of a rollout, [H, N, ...]."""
+    """How the actor came by the actions of a rollout and by one more, [H + 1, N, ...]."""
 
     output: tf.Tensor
     allowed: tf.Tensor
@@ -58,28 +59,29 @@ class Temperature(tf.Module):
     def boost(self) -> tf.Tensor:
         return tf.exp(self.log_boost)
 
-    def adapt(self, excess: tf.Tensor, reward: tf.Tensor) -> None:
-        """Takes in the entropy's `excess` over its target, and the rewards met, of any shape."""
+    def adapt(self, excess: tf.Tensor, reward: tf.Tensor) -> tf.Tensor:
+        """Takes in the entropy's `excess` over its target and the rewards. Returns the boost."""
         excess, variation = self.execution.mean(
             (tf.reduce_mean(excess), tf.math.reduce_std(reward))
         )
         # With no reward in sight, it would commit to the model's errors.
         moved = self.log_boost + _BOOST_RATE * tf.where(variation > _FLAT_REWARD, excess, -0.5)
         assign_finite(self.log_boost, tf.clip_by_value(moved, *self.bounds))
+        return self.boost()
 
 
 class Actor(Guide):
     """A policy that is rolled out in the model. A subclass has a critic, and improves it."""
 
+    usual_distribution: ActionDistribution = "truncated_normal"
+
     def __init__(
-        self,
-        scope: Scope,
-        config: Config,
-        model: WorldModel,
-        reward: Reward | None,
-        settings: ActorCriticConfig,
+        self, scope: Scope, config: Config, model: WorldModel, reward: Reward | None
     ) -> None:
         super().__init__()
+        settings = config.actor_critic
+        if settings.distribution == "auto":
+            settings = dataclasses.replace(settings, distribution=self.usual_distribution)
         self.config, self.smoothness = settings, config.smoothness
         self.model, self.reward, self.execution = model, reward, scope.execution
         self.actor = self._make_actor(scope / "actor", config)
@@ -91,33 +93,44 @@ class Actor(Guide):
     def act(
         self, state: State, carry: State, noise: Noise, *, sample: bool
     ) -> tuple[tf.Tensor, State]:
-        policy = self.actor(self.model.features(state), self.model.action_mask(state))
+        actor = self.actor if sample else self._best_actor()
+        policy = actor(self.model.features(state), self.model.action_mask(state))
         return tf.clip_by_value(draw(policy, noise) if sample else policy.mode(), -1, 1), carry
 
-    def imagine(self, start: State, noise: Noise, horizon: int = 0) -> tuple[Rollout, Draws]:
-        """Follows the actor, by default for `actor_critic.horizon` moves."""
+    def imagine(self, start: State, noise: Noise) -> tuple[Rollout, Draws, State]:
+        """Follows the actor for `actor_critic.horizon` moves. Also returns the state reached."""
         model, rows, size = self.model, noise.keys.shape[0], self.model.shapes.action
 
-        def move(state: State, noise: Noise) -> tuple[State, tuple[State, ...]]:
-            output = self.actor.network(tf.stop_gradient(model.features(state)))
+        def decide(state: State, noise: Noise) -> tuple[tf.Tensor, Draws]:
+            features = model.features(state)
+            output = self.actor.network(tf.stop_gradient(features))
             allowed = tf.broadcast_to(tf.stop_gradient(model.action_mask(state)), [rows, size])
             sample = draw(self.actor.distribution(output, allowed), noise.split("action"))
-            action = self._executed(sample)
-            state = model.transition(state, action, noise.split("state"))
-            return state, (model.features(state), action, Draws(output, allowed, sample))
+            return features, Draws(output, allowed, sample)
 
-        moves = swap_axes(noise.expand(horizon or self.config.horizon))
-        first, blank = model.features(start), tf.zeros([rows, size])
-        like = first, blank, Draws(tf.zeros([rows, self.actor.outputs]), blank, blank)
-        reached, action, draws = scan(move, start, moves, like)
-        features = prepend(first, reached)
-        outcome = by_rows(model.outcome_at, features[:-1], action, reached)
-        return Rollout(features, action, *outcome), draws
+        # Drawn in the step that uses it, an action is drawn again by each of XLA's kernels.
+        def move(carry: State, noises: tuple[Noise, Noise]) -> tuple[State, State]:
+            state, sample = carry
+            state = model.transition(state, self._executed(sample), noises[0].split("state"))
+            features, draws = decide(state, noises[1])
+            return (state, draws.sample), (features, draws)
+
+        steps = swap_axes(noise.expand(self.config.horizon + 1))
+        first = decide(start, Noise(steps.keys[0]))
+        noises = Noise(steps.keys[:-1]), Noise(steps.keys[1:])
+        (end, _), later = scan_with_carry(move, (start, first[1].sample), noises, first)
+        features, draws = prepend(first, later)
+        action = self._executed(draws.sample[:-1])
+        outcome = by_rows(model.outcome_at, features[:-1], action, later[0])
+        return Rollout(features, action, *outcome), draws, detach(end)
 
     def _make_actor(self, scope: Scope, config: Config) -> ActionHead:
         widths, style = [config.network.units] * self.config.actor_layers, Style.of(config.network)
         model = self.model
         return ActionHead(scope, model.feature_size, widths, model.shapes, self.config, style)
+
+    def _best_actor(self) -> ActionHead:
+        return self.actor
 
     def _executed(self, sample: tf.Tensor) -> tf.Tensor:
         return straight_through(tf.clip_by_value(sample, -1, 1), sample)

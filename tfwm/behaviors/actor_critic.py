@@ -37,7 +37,7 @@ class ActorCritic(Actor):
         self, scope: Scope, config: Config, model: WorldModel, reward: Reward | None = None
     ) -> None:
         settings, shapes = config.actor_critic, model.shapes
-        super().__init__(scope, config, model, reward, settings)
+        super().__init__(scope, config, model, reward)
         self.reinforce = (
             bool(shapes.choices)
             if settings.gradient == "auto"
@@ -89,10 +89,11 @@ class ActorCritic(Actor):
 
     def _imagine_with_values(self, start: State, noise: Noise) -> tuple[Rollout, Draws, tf.Tensor]:
         """`imagine`, with the values [H + 1, N] that its returns are built on."""
-        rollout, draws = self.imagine(start, noise)
+        rollout, draws, _ = self.imagine(start, noise)
         # In two parts, so that the compiler shares the first with the critic's own update.
         parts = rollout.features[:-1], rollout.features[-1:]
-        return rollout, draws, tf.concat([by_rows(self.critic.bootstrap, x) for x in parts], 0)
+        values = tf.concat([by_rows(self.critic.bootstrap, x) for x in parts], 0)
+        return rollout, each(lambda x: x[:-1], draws), values
 
     def _improve_actor(
         self, start: State, alive: tf.Tensor, noise: Noise
@@ -134,8 +135,7 @@ class ActorCritic(Actor):
             shapes = self.model.shapes
             target = 0.5 * sum(map(math.log, shapes.choices))  # And zero for continuous entries.
             excess = (entropy - target) / (shapes.continuous + len(shapes.choices))
-            self.temperature.adapt(excess, reward)
-            metrics["actor/boost"] = self.temperature.boost()
+            metrics["actor/boost"] = self.temperature.adapt(excess, reward)
         metrics["actor/entropy"] = tf.reduce_mean(entropy)
         metrics["actor/reward"] = tf.reduce_mean(reward)
         metrics["actor/return"] = tf.reduce_mean(returns)

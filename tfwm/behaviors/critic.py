@@ -11,8 +11,8 @@ from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Style
 from tfwm.nn.optimizer import Optimizer
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import merge_axes, swap_axes
-from tfwm.ops.returns import lambda_returns, same_episode
+from tfwm.ops.nests import merge_axes
+from tfwm.ops.returns import window_returns
 
 
 class ReplayTargets(NamedTuple):
@@ -50,14 +50,10 @@ class Critic(tf.Module):
         """
         batch = experience.batch
         values = self.bootstrap(experience.features) if imagined is None else imagined
-        # Row t is an episode's last when row t + 1 starts another.
-        goes_on = tf.cast(same_episode(batch.is_first | batch.is_padding, lag=1), tf.float32)
-        lambda_ = self.config.return_lambda * tf.pad(goes_on[:, 1:], [[0, 0], [0, 1]])
-        discount = gamma * tf.cast(~batch.is_terminal[:, 1:], tf.float32)
-        returns = lambda_returns(
-            *swap_axes((batch.reward[:, 1:], discount, values[:, 1:], lambda_))
-        )
-        return ReplayTargets(experience.features, swap_axes(returns), goes_on)
+        discount = gamma * tf.cast(~batch.is_terminal, tf.float32)
+        moves = batch.reward, discount, values[:, 1:], batch.is_first | batch.is_padding
+        returns, is_move = window_returns(*moves, self.config.return_lambda)
+        return ReplayTargets(experience.features, returns, is_move)
 
     def update(
         self,

@@ -3,6 +3,7 @@
 Axes: M members, N rows, F features, A action entries, K values of all choices.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from tfwm.nn.scope import Scope
 _MEMBERS, _WIDENING = 2, 2
 _PESSIMISM = 0.25  # Times the members' difference. A half would be the lower of the two.
 _CHOICE_UNIT = 0.25  # A choice changes a value far less than the state does.
-_SHARED, _NEIGHBOURHOOD = 0.9, 1 / 20  # Of a value's output, and of the choice's size.
+_MANY_VALUES, _NEIGHBOURHOODS, _SHARED = 10, 28, 0.9
 
 
 class Targets(NamedTuple):
@@ -46,15 +47,14 @@ class QCritic(tf.Module):
             MLP(home, *sizes, Style.of(config.network), gain=0.0, members=_MEMBERS)
             for home in (scope, scope / "slow")
         )
-        self.sharing = scipy.linalg.block_diag(1, *map(_neighbours, shapes.choices)).astype("f")
+        self.neighbours = Neighbours((1, *shapes.choices))
         self.slow = EMA(scope, twin, self.network)
         self.optimizer = Optimizer(scope, [self.network], self.config.critic_lr, config.optimizer)
 
     def table(self, features: tf.Tensor, action: tf.Tensor, *, slow: bool = False) -> tf.Tensor:
         """[M, N, 1 + K], at the continuous entries of `action`."""
         network = self.slow.network if slow else self.network
-        output = network(tf.concat([features, action[:, : self.continuous]], -1))
-        return output @ self.sharing if len(self.sharing) > 1 else output
+        return self.neighbours(network(tf.concat([features, action[:, : self.continuous]], -1)))
 
     def value(self, table: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """[N], a little below the members' mean. In place of a choice, `action` may have odds."""
@@ -65,7 +65,8 @@ class QCritic(tf.Module):
         features, action, returns, weights = targets
         with tf.GradientTape() as tape:
             values = RelativeError(self._pick(self.table(features, action), action), VALUE_UNIT)
-            loss = -10 * tf.reduce_mean(weights * values.log_prob(returns))
+            # In the rewards' units. In the network's, gradients would drown in Adam's epsilon.
+            loss = -(VALUE_UNIT**2) * tf.reduce_mean(weights * values.log_prob(returns))
         metrics = self.optimizer.step(tape, loss)
         self.slow.update(self.config.slow_rate)
         return metrics
@@ -77,11 +78,24 @@ class QCritic(tf.Module):
         return table[..., 0] + _CHOICE_UNIT * chosen
 
 
-def _neighbours(size: int) -> np.ndarray:
-    """[size, size], invertible: what a value teaches, those next to it learn too.
+class Neighbours:
+    """An invertible blur within groups of outputs [..., K]: a value teaches those near it.
 
     Many values are mostly an amount in steps, and too many to try each one. Few share nothing.
     """
-    apart = np.subtract.outer(range(size), range(size)) / (_NEIGHBOURHOOD * size)
-    kernel = np.exp(-(apart**2) / 2)
-    return (1 - _SHARED) * np.eye(size) + _SHARED * kernel / kernel.sum(0)
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        members = scipy.linalg.block_diag(*map(self._members, sizes)).astype(np.float32)
+        self.shared = np.float32(_SHARED) * members.any(1)
+        self.pool = members / members.sum(0)
+        self.spread = members.T / np.maximum(members.sum(1), 1)
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return x + self.shared * (x @ self.pool @ self.spread - x) if self.pool.size else x
+
+    @staticmethod
+    def _members(size: int) -> np.ndarray:
+        """[size, neighbourhoods], how much each value belongs to each."""
+        count = _NEIGHBOURHOODS if size >= _MANY_VALUES else 0
+        apart = np.subtract.outer(np.linspace(0, count - 1, size), np.arange(count))
+        return np.exp(-(apart**2) / 2)

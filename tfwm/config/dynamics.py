@@ -6,7 +6,7 @@ from tfwm.core.errors import UsageError
 _WIDEST_LINEAR = 1024  # Readings and action entries. A linear term costs the square of that.
 _RESIDUAL_KEYS = ("memory", "context", "rollout", "members", "modes")
 _LATENT_KEYS = ("encoder_layers", "decoder_layers", "representation_scale", "free_nats")
-KEYS_OF_V = ("lead", "returns_from", "critic_head", "slow_critic", "slow_every")
+_KEYS_OF_V = ("lead", "returns_from", "critic_head", "slow_critic", "slow_every")
 
 
 def choose_dynamics(config: Config, *, has_images: bool, width: int) -> str:
@@ -41,7 +41,6 @@ def choose_critic(config: Config, *, has_images: bool, width: int) -> str:
     settings = config.actor_critic
     asked = {
         f"gradient {settings.gradient}": settings.gradient != "auto",
-        f"distribution {settings.distribution}": settings.distribution in ("normal", "tanh_normal"),
         "replay_value_scale": settings.replay_value_scale > 0,
     }
     found = [f"actor_critic.{name}" for name, is_there in asked.items() if is_there]
@@ -55,10 +54,14 @@ def choose_critic(config: Config, *, has_images: bool, width: int) -> str:
     return settings.critic
 
 
-def only_reader(key: str) -> str | None:
-    """The one of the two RSSMs that reads `key`. None if both do, or neither."""
+def only_reader(key: str) -> tuple[str, str] | None:
+    """If only one RSSM or one critic reads `key`, the key that chooses it, and its name."""
     section, _, name = key.partition(".")
+    if section == "actor_critic" and name in _KEYS_OF_V:
+        return "actor_critic.critic", "v"
     if key == "world_model.rollout_scale" or (section == "rssm" and name in _RESIDUAL_KEYS):
-        return "residual"
+        return "world_model.dynamics", "residual"
     is_latent = section == "world_model" and name.startswith(_LATENT_KEYS)
-    return "rssm" if is_latent or (section == "rssm" and name != "hidden") else None
+    if is_latent or (section == "rssm" and name != "hidden"):
+        return "world_model.dynamics", "rssm"
+    return None

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from tfwm.config.dynamics import KEYS_OF_V, choose_critic, choose_dynamics, only_reader
+from tfwm.config.dynamics import choose_critic, choose_dynamics, only_reader
 from tfwm.config.imports import named_code
 from tfwm.config.keys import key_types
 from tfwm.config.registry import EXPLORERS, TASK_BEHAVIORS, method_of
@@ -20,6 +20,8 @@ _READ_NO_CONFIG = (
     "mppi.objective",
     "mppi.constraint",
 )
+_CHOOSERS = {"world_model.dynamics": choose_dynamics, "actor_critic.critic": choose_critic}
+_SIZES = {"residual": "rssm.hidden", "rssm": "rssm.deter"}
 
 log = logging.getLogger("tfwm")
 
@@ -36,16 +38,12 @@ def warn_of_unused(
             advice = " or ".join(twins) or f"the keys under {', '.join(_sections(config))}"
             log.warning("%s has no effect on this agent. Set %s.", key, advice)
         elif (reader := only_reader(key)) and not _has_own_parts(config):
-            dynamics = choose_dynamics(config, has_images=spaces.has_images, width=width)
-            if dynamics != reader:
-                log.warning(
-                    "%s has no effect on this agent. It is for world_model.dynamics %s, and this "
-                    "has %s, whose size is %s.",
-                    *(key, reader, dynamics, "rssm.hidden" if reader == "rssm" else "rssm.deter"),
-                )
-        elif key.removeprefix("actor_critic.") in KEYS_OF_V and not _has_own_parts(config):
-            if choose_critic(config, has_images=spaces.has_images, width=width) == "q":
-                log.warning("%s has no effect on this agent. It is for actor_critic.critic v.", key)
+            part, needed = reader
+            chosen = _CHOOSERS[part](config, has_images=spaces.has_images, width=width)
+            if chosen != needed:
+                size = f", whose size is {_SIZES[chosen]}" if chosen in _SIZES else ""
+                text = "%s has no effect on this agent. It is for %s %s, and this has %s%s."
+                log.warning(text, key, part, needed, chosen, size)
         elif fixed_sources and key == "steps" and config.dataset and not config.online:
             log.warning("steps has no effect on a dataset unless online is true. Set updates.")
         elif fixed_sources and key == "updates" and not config.dataset:

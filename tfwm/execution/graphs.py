@@ -265,6 +265,11 @@ class Execution:
         gathered = tf.distribute.get_replica_context().all_gather(rows, axis=0)
         return tf.ensure_shape(gathered, [self.replicas * rows.shape[0], *rows.shape[1:]])
 
+    def share(self, rows: tf.Tensor, count: int) -> tf.Tensor:
+        """This replica's `count` of the `rows` that begin as `gather` returns them."""
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return tf.gather(rows, (replica * count + tf.range(count)) % rows.shape[0])
+
     def total_over_workers(self) -> Callable[[list[int]], list[int]]:
         """A function with which the workers add up a few numbers. It waits for them all."""
         strategy = self.strategy

@@ -29,6 +29,13 @@ def scan(step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = Fals
 
     `like` has the structure, shapes and types of one output.
     """
+    return scan_with_carry(step, carry, inputs, like, reverse=reverse)[1]
+
+
+def scan_with_carry(
+    step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = False
+) -> tuple[Any, Any]:
+    """The last carry, and what `scan` returns."""
     length, outside = tf.nest.flatten(inputs)[0].shape[0], tf.compat.v1.get_default_graph()
 
     def body(index: tf.Tensor, loop: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -37,9 +44,9 @@ def scan(step: Step, carry: Any, inputs: Any, like: Any, *, reverse: bool = Fals
             carry, output = step(loop[0], each(lambda x: tf.gather(x, time), inputs))
         return carry, each(_push, loop[1], output)
 
-    _, stacks = repeat(body, (carry, each(lambda x: _empty_stack(x, length), like)), length)
+    carry, stacks = repeat(body, (carry, each(lambda x: _empty_stack(x, length), like)), length)
     outputs = each(lambda stack, x: _as_tensor(stack, x, length), stacks, like)
-    return each(lambda x: x[::-1], outputs) if reverse else outputs
+    return carry, each(lambda x: x[::-1], outputs) if reverse else outputs
 
 
 # Unlike a TensorArray's write, a push has a gradient that does not copy the whole stack each step.

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from tfwm.config.schema import Config
 from tfwm.contracts import Batch, Decoder, Head, Losses, Shapes, Trajectory, WorldModel
+from tfwm.nn.distributions import tfd
 from tfwm.nn.heads import ScalarHead
 from tfwm.nn.layers import Dense, Style
 from tfwm.nn.scope import Scope
@@ -92,12 +93,24 @@ class ContinueHead(Head):
 
 
 class RewardHead(Head):
-    def __init__(self, scope: Scope, config: Config, shapes: Shapes, size: int) -> None:
+    """It reads the first `size` features.
+
+    Args:
+        squares: Whether they begin with the vector. It then also gets the squares of that and of
+            the action, since a network is slow to learn a quadratic cost of many entries.
+    """
+
+    def __init__(
+        self, scope: Scope, config: Config, shapes: Shapes, size: int, squares: bool
+    ) -> None:
         super().__init__()
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         self.size = inputs = size
+        first, count = 0, shapes.vector
         if self.config.reward_from == "move":
-            inputs = 2 * inputs + shapes.action
+            inputs, first, count = 2 * size + shapes.action, size, shapes.action + count
+        self.squared = slice(first, first + count) if squares else None
+        inputs += count if squares else 0
         widths, style = [config.network.units] * self.config.reward_layers, Style.of(config.network)
         self.network = ScalarHead(scope, inputs, widths, self.config.reward_head, style)
 
@@ -107,7 +120,7 @@ class RewardHead(Head):
         """The expected reward of a move, after which the task goes on with that chance."""
         left, reached = left[..., : self.size], reached[..., : self.size]
         inputs = join_move(left, action, reached) if self.config.reward_from == "move" else reached
-        return self.network(inputs).mean() + self._terminal_reward() * (1 - continuation)
+        return self._predict(inputs).mean() + self._terminal_reward() * (1 - continuation)
 
     def losses(self, batch: Batch, seen: Trajectory, noise: Noise) -> Losses:
         reward = batch.reward - self._terminal_reward() * tf.cast(batch.is_terminal, tf.float32)
@@ -117,11 +130,16 @@ class RewardHead(Head):
             inputs, rewarded = window_moves(inputs, batch.action, batch.is_first)
         if self.config.reward_gradient == "explained":
             # In full, a noisy reward would teach the state to recognise each history by heart.
-            predicted = self.network(inputs).mean()
+            predicted = self._predict(inputs).mean()
             moments = reward_moments(predicted, reward, rewarded & ~batch.is_padding)
             trust = tf.stop_gradient(reward_trust(self.execution.mean(moments)))
             inputs = straight_through(inputs, tf.cast(trust, inputs.dtype) * inputs)
-        return {"reward": -self.network(inputs).log_prob(reward) * tf.cast(rewarded, tf.float32)}
+        return {"reward": -self._predict(inputs).log_prob(reward) * tf.cast(rewarded, tf.float32)}
+
+    def _predict(self, inputs: tf.Tensor) -> tfd.Distribution:
+        if self.squared:
+            inputs = tf.concat([inputs, tf.square(inputs[..., self.squared])], -1)
+        return self.network(inputs)
 
     def _terminal_reward(self) -> tf.Tensor | float:
         """The part of a terminal step's reward that goes with the chance of ending.

@@ -1,6 +1,5 @@
 """A dynamics core with its encoder and heads: the world model of the Dreamer family."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -31,7 +30,7 @@ from tfwm.models.rssm import RSSM
 from tfwm.nn.encoders import make_encoder
 from tfwm.nn.scope import Scope
 from tfwm.ops.dreamer_losses import balanced_kl
-from tfwm.ops.nests import by_rows, each
+from tfwm.ops.nests import by_rows, each, flatten_rows, unflatten_rows
 from tfwm.ops.noise import Noise
 
 _CORES = {"rssm": RSSM, "residual": ResidualRSSM}
@@ -52,22 +51,21 @@ class DreamerModel(WorldModel):
         embed, home = self.encoder.size, scope / (kind if kind in _CORES else "dynamics")
         self.dynamics: Any = home.make(core, config, shapes, embed)
         self.feature_size = size = self.dynamics.feature_size
-        self.burn_in_rows, self.knows_limits = (
-            self.dynamics.burn_in_rows,
-            self.dynamics.knows_limits,
-        )
+        self.burn_in_rows = self.dynamics.burn_in_rows
+        self.predicts_vector = self.dynamics.predicts_vector
+        self.knows_limits = self.dynamics.knows_limits
         self.latent_sizes = {"embed": embed, **self.dynamics.latent_sizes, "feat": size}
         if settings.stored_states:
-            self.stored_sizes = {"state": sum(self._state_sizes())}
+            self.stored_sizes = {"state": flatten_rows(self.initial(1)).shape[1]}
 
         read = self.dynamics.outcome_size or size
-        self.reward = RewardHead(scope / "reward", config, shapes, read)
+        self.reward = RewardHead(scope / "reward", config, shapes, read, self.predicts_vector)
         self.continues = None
         if settings.continue_scale:
             self.continues = ContinueHead(scope / "continue", config, read)
         self.decoder: Decoder | None = None
         representation: Head | None = None
-        if self.dynamics.predicts_vector:
+        if self.predicts_vector:
             self.decoder = Readout(self.dynamics, shapes.vector)
         elif settings.objective == "barlow":
             representation = BarlowTwins(scope / "projection", config, self)
@@ -131,11 +129,14 @@ class DreamerModel(WorldModel):
     def novelty(self, state: State, action: tf.Tensor) -> tf.Tensor:
         return self.dynamics.novelty(state, action)
 
+    def trust(self, state: State) -> tf.Tensor:
+        return self.dynamics.trust(state)
+
     def expect(self, state: State, action: tf.Tensor, offset: tf.Tensor | None = None) -> State:
         return self.dynamics.expect(state, action, offset)
 
     def update_statistics(self, batch: Batch) -> None:
-        if self.dynamics.predicts_vector:
+        if self.predicts_vector:
             vector, rows = batch.observation["vector"], batch.extras["data_rows"][0, 0]
             self.dynamics.update_statistics(batch.action, vector, self._breaks(batch), rows)
 
@@ -166,12 +167,7 @@ class DreamerModel(WorldModel):
         """The rows after the context, and the states that their observations lead to."""
         embed, given = by_rows(self.encoder, batch.observation), {}
         if self.stored_sizes:
-            blank = self.initial(1)
-            parts = tf.split(batch.extras["state"][:, 0], self._state_sizes(), -1)
-            parts = tf.nest.pack_sequence_as(blank, parts)
-            given["start"] = each(
-                lambda x, like: tf.reshape(x, [-1, *like.shape[1:]]), parts, blank
-            )
+            given["start"] = unflatten_rows(batch.extras["state"][:, 0], self.initial(1))
         noise = noise.expand(batch.reward.shape[1])
         breaks = self._breaks(batch)
         seen = self.dynamics.observe_sequence(batch.action, embed, breaks, noise, **given)
@@ -180,16 +176,12 @@ class DreamerModel(WorldModel):
 
     def _breaks(self, batch: Batch) -> tf.Tensor:
         """A padding row repeats a reading, which a model of changes would take for a real one."""
-        return batch.is_first | (batch.is_padding & self.dynamics.predicts_vector)
+        return batch.is_first | (batch.is_padding & self.predicts_vector)
 
     def _states_before(self, batch: Batch, seen: Trajectory) -> tf.Tensor:
         """[B, T, S]: for each row, the state that a window which begins there starts from."""
-        states = tf.nest.flatten(self.dynamics.starts(seen.states, slice(-1)))
-        flat = tf.concat([tf.reshape(x, [*x.shape[:2], -1]) for x in states], -1)
+        flat = by_rows(flatten_rows, self.dynamics.starts(seen.states, slice(-1)))
         return tf.concat([batch.extras["state"][:, :1], flat], 1)
-
-    def _state_sizes(self) -> list[int]:
-        return [math.prod(part.shape) for part in tf.nest.flatten(self.initial(1))]
 
     def _scales(self, terms: Collection[str]) -> dict[str, float]:
         """A built-in term has a key of its own, such as `reward_scale`. Any other weighs 1."""

@@ -104,7 +104,7 @@ class ActionHead(tf.Module):
 
     def _continuous(self, centre: tf.Tensor, spread: tf.Tensor) -> tfd.Distribution:
         kind, floor = self.config.distribution, self.config.min_std
-        if kind == "truncated_normal":
+        if kind in ("auto", "truncated_normal"):
             return TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + floor, -1.0, 1.0)
         if kind == "clipped_normal":
             std = (1 - floor) * tf.sigmoid(spread + 1) + floor

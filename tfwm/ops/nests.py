@@ -1,5 +1,6 @@
 """Reshaping that treats a nest of tensors as one."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,6 +30,22 @@ def merge_axes(nest: Nest, count: int = 2) -> Nest:
 def split_axis(nest: Nest, *sizes: int) -> Nest:
     """[A * B, ...] to [A, B, ...]."""
     return each(lambda x: tf.reshape(x, [*sizes, *x.shape[1:]]), nest)
+
+
+def flatten_rows(nest: Any) -> tf.Tensor:
+    """All of a nest [N, ...] side by side, as float32 [N, S]."""
+    parts = [tf.cast(x, tf.float32) for x in tf.nest.flatten(nest)]
+    return tf.concat([tf.reshape(x, [-1, math.prod(x.shape[1:])]) for x in parts], -1)
+
+
+def unflatten_rows(flat: tf.Tensor, like: Nest) -> Nest:
+    """The inverse of `flatten_rows`, for a nest `like` that with any number of rows."""
+    parts = tf.split(flat, [math.prod(x.shape[1:]) for x in tf.nest.flatten(like)], -1)
+    return each(
+        lambda x, part: tf.cast(tf.reshape(part, [-1, *x.shape[1:]]), x.dtype),
+        like,
+        tf.nest.pack_sequence_as(like, parts),
+    )
 
 
 def by_rows(function: Callable[..., Any], *nests: Any) -> Any:

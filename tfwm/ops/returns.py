@@ -2,6 +2,8 @@
 
 import tensorflow as tf
 
+from tfwm.ops.nests import swap_axes
+
 
 def lambda_returns(
     reward: tf.Tensor, discount: tf.Tensor, next_value: tf.Tensor, lambda_: float | tf.Tensor
@@ -29,6 +31,30 @@ def lambda_returns(
         carry *= tf.pad(carry[reach:], padding)
         reach *= 2
     return total
+
+
+def window_returns(
+    reward: tf.Tensor,
+    discount: tf.Tensor,
+    values: tf.Tensor,
+    breaks: tf.Tensor,
+    lambda_: float | tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`lambda_returns` along windows [B, T] of real rows, which bootstrap where an episode is cut.
+
+    Args:
+        reward: Of the move that led to each row, as is `discount`.
+        values: [B, T - 1], of all rows but the first.
+        breaks: The rows that no move leads to.
+        lambda_: A number, or [B, T - 2] for each move but the last.
+
+    Returns:
+        [B, T - 1]: the return from each row, and one where a move leaves it, else zero.
+    """
+    is_move = tf.cast(~breaks[:, 1:], tf.float32)
+    lambdas = tf.pad(lambda_ * is_move[:, 1:], [[0, 0], [0, 1]])
+    returns = lambda_returns(*swap_axes((reward[:, 1:], discount[:, 1:], values, lambdas)))
+    return swap_axes(returns), is_move
 
 
 def survival(discount: tf.Tensor) -> tf.Tensor:

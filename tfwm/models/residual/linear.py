@@ -11,7 +11,7 @@ _RIDGE, _DISTANCE_RIDGE = 1e-5, 1e-3  # On standardised regressors.
 _SMALLEST_STD = 1e-3
 _SOLVE_EVERY = 16
 _EXCESS_WEIGHT = 4.0  # A quarter of a std beyond the data's range is novel by itself.
-_RESOLUTION = 1e-3  # Of a change's variance. An exact fit leaves no more than rounding to explain.
+_RESOLUTION = 0.05  # Of a change's variance. Lags seem to explain some while normalisers move.
 _LEAST_FEEDBACK = 0.03  # Of an action's variance, beyond what chance explains.
 
 
@@ -26,8 +26,8 @@ class RunningARX(tf.Module):
     Attributes:
         change_rms: [D], of the readings' last change. It is empty if L is zero.
         residual_std: [D], of what the fit leaves.
-        lag_shares: [K], how much of a reading's error would be owed to leaving out each earlier
-            action and all before it. It is near one within a dead time.
+        lag_shares: [1 + K], how much of a reading's error would be owed to leaving out all of the
+            past, and then each earlier action with all before it. It is near one in a dead time.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class RunningARX(tf.Module):
         self.kernel = variable("kernel", np.zeros([inputs, size]))
         self.change_rms = variable("change_rms", np.ones(self.change_size))
         self.residual_std = variable("residual_std", np.ones(size))
-        self.lag_shares = variable("lag_shares", np.ones(action_lags))
+        self.lag_shares = variable("lag_shares", np.ones(1 + action_lags))
         self.whitening = variable("whitening", np.eye(self.located))
         self.extremes = variable("extremes", np.zeros(2 * self.located))  # Of x, and of -x.
         self.feedback, self.log_reach = variable("feedback", 0.0), variable("log_reach", 0.0)
@@ -151,11 +151,15 @@ class RunningARX(tf.Module):
         by_readings = tf.reduce_sum(beyond_past[:, : -self.action_size], 1)
         feedback = tf.reduce_max(by_readings / tf.reduce_sum(beyond_past, 1))
 
-        # With the earlier actions last, each explains only what nothing newer does.
-        rolled = tf.linalg.cholesky(tf.roll(correlation + ridge * identity, [-past] * 2, [0, 1]))
-        parts = tf.linalg.triangular_solve(rolled, tf.roll(cross, -past, 0))[-past:]
-        by_lag = tf.reduce_sum(tf.reshape(parts**2, [-1, self.action_size, self.size]), 1)
-        owed = tf.cumsum(by_lag, reverse=True)
+        # With the past last, each part of it explains only what nothing newer does.
+        order = np.r_[count - located : count, past : count - located, :past]
+        ordered = tf.gather(tf.gather(correlation + ridge * identity, order), order, axis=1)
+        parts = (
+            tf.linalg.triangular_solve(tf.linalg.cholesky(ordered), tf.gather(cross, order)) ** 2
+        )
+        by_lag = tf.reduce_sum(tf.reshape(parts[-past:], [-1, self.action_size, self.size]), 1)
+        by_changes = tf.reduce_sum(parts[located:-past], 0, keepdims=True)
+        owed = tf.cumsum(tf.concat([by_changes, by_lag], 0), reverse=True)
         anyway = unexplained + _RESOLUTION * variance[count:] + _SMALLEST_STD**2
         lag_shares = tf.reduce_max(owed / (owed + anyway), 1)
 

@@ -157,16 +157,21 @@ class Predictor(tf.Module):
         return (weights := self._predictability()) / tf.reduce_max(weights)
 
     def muffle(self, past: Past) -> Past:
-        """For heads and behaviours: faint memories, and no action that has had all its effect.
+        """For heads and behaviours: faint memories, and no past that has had all its effect.
 
         A critic would fit its errors to them, and so tell the actor of effects that do not exist.
-        The last action stays, since a reward may charge for a change.
+        The last change and the last action stay faint, since a reward may charge for moving.
         """
         weights = tf.clip_by_value((self.linear.lag_shares - _CHANCE_SHARE) / _CLEAR_SHARE, 0, 1)
-        lags = np.arange(self.action_lags).repeat(self.action_size)
-        weights = tf.stop_gradient(tf.gather(tf.concat([[1.0], weights[1:]], 0), lags))
-        memory, cues = each(lambda x: _MEMORY_LOUDNESS * x, (past.memory, past.cues))
-        return past._replace(actions=weights * past.actions, memory=memory, cues=cues)
+        floors = np.where(np.arange(1 + self.action_lags) < 2, _FAINTEST, 0)
+        weights = tf.stop_gradient(tf.maximum(weights, floors))
+        newest = tf.tile(self.newest(past), [1] * (past.age.shape.rank - 1) + [1 + self.lags])
+        return Past(
+            newest + weights[0] * (past.readings - newest),
+            tf.repeat(weights[1:], self.action_size) * past.actions,
+            past.age,
+            *each(lambda x: _MEMORY_LOUDNESS * x, (past.memory, past.cues)),
+        )
 
     def _predictability(self) -> tf.Tensor:
         explained = 1 - tf.square(self.linear.residual_std)

@@ -42,6 +42,7 @@ class Guess(NamedTuple):
     bias: tf.Tensor  # [N, D], standard normal: how its model is wrong
     doubt: tf.Tensor  # [N, 1], in stds: how wrong. It tends to the excess of novelty over 1
     offset: tf.Tensor  # [N, D], in stds: what the features show beyond the newest reading
+    drift: tf.Tensor  # [N, 1]: the sum of the steps' squared errors and excesses of novelty
 
 
 class Readings(NamedTuple):
@@ -81,7 +82,9 @@ class ResidualRSSM(Dynamics):
         self.latent_sizes = {"stoch": self.size, "deter": config.rssm.memory}
 
     def initial(self, rows: int | tf.Tensor) -> Readings:
-        sizes = Readings(self.predictor.sizes, Guess(self.config.members, self.size, 1, self.size))
+        sizes = Readings(
+            self.predictor.sizes, Guess(self.config.members, self.size, 1, self.size, 1)
+        )
         return each(lambda size: tf.zeros([rows, size]), sizes)
 
     def features(self, state: Readings) -> tf.Tensor:
@@ -112,7 +115,13 @@ class ResidualRSSM(Dynamics):
         # These only show. Fed back, they would drive a future ever further out, and bias the mean.
         doubt = guess.doubt + _DOUBT_RATE * (outside[:, None] - guess.doubt)
         offset = doubt * bias + (fitted.noise_scale - fitted.persistence) * error
-        return Readings(predictor.push(past, action, reading), Guess(member, bias, doubt, offset))
+        drift = tf.reduce_mean(tf.square(predictor.loudness() * error), -1) + tf.square(outside)
+        guess = Guess(member, bias, doubt, offset, guess.drift + tf.stop_gradient(drift)[:, None])
+        return Readings(predictor.push(past, action, reading), guess)
+
+    def trust(self, state: Readings) -> tf.Tensor:
+        """The share of the readings' variance that would be signal, were the errors to add up."""
+        return 1 / (1 + state.guess.drift[..., 0])
 
     def expect(self, state: Readings, action: tf.Tensor, offset: tf.Tensor | None) -> Readings:
         average = tf.ones_like(state.guess.member) / self.config.members
