@@ -398,8 +398,10 @@ def test_trust_falls_by_the_errors_that_a_future_has_drawn_and_returns_with_a_re
 
 
 @pytest.mark.parametrize("reward_from", ["move", "state"])
-def test_the_reward_head_gets_the_squares_of_the_readings_reached(reward_from):
-    model = tiny_agent(Toy(), world_model={"reward_from": reward_from})._assembly.learner.model
+@pytest.mark.parametrize("readings", [11, 12])
+def test_the_reward_head_gets_the_squares_of_many_readings(reward_from, readings):
+    env = Base(unit_box(readings), unit_box(2))
+    model = tiny_agent(env, world_model={"reward_from": reward_from})._assembly.learner.model
     left, action, reached = (
         tf.fill([1, size], value)
         for size, value in [(model.feature_size, 5.0), (2, 2.0), (model.feature_size, 3.0)]
@@ -407,5 +409,5 @@ def test_the_reward_head_gets_the_squares_of_the_readings_reached(reward_from):
     network, seen = model.reward.network, []
     model.reward.network = lambda x: seen.append(x[0]) or network(x)
     model.outcome_at(left, action, reached)
-    squares = [4, 4] * (reward_from == "move") + [9] * model.shapes.vector
+    squares = [4, 4] * (reward_from == "move") + [9] * readings if readings > 11 else []
     assert_allclose(seen[0][-len(squares) - 1 :], [3, *squares])

@@ -23,6 +23,8 @@ from tfwm.ops.noise import Noise
 from tfwm.ops.returns import same_episode
 from tfwm.ops.transforms import straight_through
 
+_LONG_VECTOR = 12
+
 
 class Reconstruction(Head):
     """The squared error of the decoded `image` and `vector`.
@@ -96,17 +98,19 @@ class RewardHead(Head):
     """It reads the first `size` features.
 
     Args:
-        squares: Whether they begin with the vector. It then also gets the squares of that and of
-            the action, since a network is slow to learn a quadratic cost of many entries.
+        has_vector: Whether they begin with the vector. Of a long one and the action it also gets
+            the squares, since a network is slow to learn a quadratic cost of many entries. With
+            few they only mislead: the top of a swing would look like its bottom.
     """
 
     def __init__(
-        self, scope: Scope, config: Config, shapes: Shapes, size: int, squares: bool
+        self, scope: Scope, config: Config, shapes: Shapes, size: int, has_vector: bool
     ) -> None:
         super().__init__()
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
         self.size = inputs = size
         first, count = 0, shapes.vector
+        squares = has_vector and count >= _LONG_VECTOR
         if self.config.reward_from == "move":
             inputs, first, count = 2 * size + shapes.action, size, shapes.action + count
         self.squared = slice(first, first + count) if squares else None
