@@ -14,7 +14,7 @@ defaults:
   action_repeat: 1          # frames per decision
   time_limit: 0             # frames in an episode; 0 keeps the environment's own
   steps: 100000             # simulator frames in all, action repeat included
-  prefill: 1000             # random frames before learning; auto is five episodes, and at least 1,000 decisions
+  prefill: 1000             # random frames before learning; auto grows with the action, or in TD-MPC2 is five episodes
   pretrain: 200             # updates right after the prefill; auto is one per prefill decision
   train_every: 3            # decisions per update; 0.5 is two updates per decision
   train_at: step            # or episode_end: updates wait until the episode is over
@@ -157,7 +157,7 @@ defaults:
     normalize_returns: false  # divide advantages by the spread of returns, if above 1
     commit: false           # weigh returns more against that bonus while the entropy stays high
     actor_layers: 2
-    critic_layers: 2
+    critic_layers: 2        # q has one more
     critic_head: normal     # the value's distribution
     slow_critic: none       # a slow copy to bootstrap from (target) or to stay near (regularizer)
     slow_rate: 0.05         # share that the slow copy takes from the critic
@@ -316,6 +316,7 @@ defaults:
 
 recipe:
   normalize_reward: standard
+  prefill: auto
   train_every: 2
   expl_hold: 32
   updates: auto
@@ -338,17 +339,20 @@ recipe:
     commit: true
     critic_head: mean
     slow_critic: target
+    actor_lr: 5e-4
+    critic_lr: 5e-4
   plan2explore: &explorer {random_share: 0.5, center: true, momentum: 0.99}
   model_loss: *explorer
 
 recipe+pixels:
+  prefill: 1000
   pretrain: 100
   train_every: 4
   batch_size: 8
   replay_capacity: 200000
   rssm: {deter: 192, stoch: 24, classes: 8, boost_action: true}
   world_model: {representation_scale: 0.1, reward_scale: 30, reward_gradient: full}
-  actor_critic: {return_lambda: 0.95}
+  actor_critic: {return_lambda: 0.95, actor_lr: 1e-3, critic_lr: 1e-3}
 
 # Domains
 

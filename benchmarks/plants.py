@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
-from ruamel.yaml import YAML
 
 import tfwm
+from benchmarks.settings import add_settings
 
 Figures = dict[str, Any]
 LOAD_BEGINS, SETTLED = 100, 100  # Steps: when the load comes, and how many at the end are averaged.
@@ -158,8 +158,8 @@ PLANTS = {"reactor": reactor, "building": building}
 
 
 def measure(name: str, seed: int, scratch: Path, args: argparse.Namespace) -> Figures:
-    plant, yaml = PLANTS[name](), YAML(typ="safe")
-    settings = {key: yaml.load(value) for key, value in (x.split("=", 1) for x in args.set)}
+    plant = PLANTS[name]()
+    settings = dict(args.set)
     planner = {key[5:]: settings.pop(key) for key in list(settings) if key.startswith("mppi.")}
     saved, seconds = (args.keep or scratch) / f"{name}-{args.log_seed}-{seed}", {}
     if not saved.exists():
@@ -192,7 +192,7 @@ def main() -> None:
     parser.add_argument("--log_seed", type=int, default=0)
     parser.add_argument("--first_scenario", type=int, default=100, help="the seed of one of five")
     parser.add_argument("--keep", type=Path, help="a folder for the trained agents")
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    add_settings(parser)
     args = parser.parse_args()
     sys.path.append(str(args.shared / "plants"))
     for name in args.plants:

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from ruamel.yaml import YAML
 
 import tfwm
+from benchmarks.settings import add_settings
 
 CONTEXT, WINDOWS, FUTURES = 10, 256, 64
 Episode = tuple[np.ndarray, np.ndarray]  # Readings [T, D], and the actions [T, A] taken at them.
@@ -242,10 +242,10 @@ def main() -> None:
     parser.add_argument("--data_seed", type=int, default=0, help="of the simulated data")
     parser.add_argument("--scratch", default=tempfile.gettempdir(), help="keeps simulated data")
     parser.add_argument("--configs", nargs="*", default=[])
-    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    add_settings(parser)
     args = parser.parse_args()
     sys.path += [str(args.shared), str(args.shared / "plants")]
-    settings = {k: YAML(typ="safe").load(v) for k, v in (x.split("=") for x in args.set)}
+    settings = dict(args.set)
     for name in args.problems:
         problem = PROBLEMS[name](args.shared, args)
         for seed in args.seeds:

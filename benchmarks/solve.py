@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from ruamel.yaml import YAML
 
 from benchmarks import problems
+from benchmarks.settings import add_settings
 from tfwm.config.imports import import_callable
 
 NAMES = ("Stage", "Gamble", "Oven", "Inventory", "Unstable", "Cluttered", "Battery")
@@ -67,9 +67,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--learner", choices=["tfwm", "sb3"], default="tfwm")
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    add_settings(parser)
     args = parser.parse_args()
-    settings = {k: YAML(typ="safe").load(v) for k, v in (x.split("=") for x in args.set)}
+    settings = dict(args.set)
     train = train_tfwm if args.learner == "tfwm" else train_sb3
     print("| problem | seed | score | solved | CPU minutes |\n|---|---|---|---|---|")
     for name in args.names:

@@ -168,7 +168,7 @@ def test_the_best_action_is_the_averaged_actors_and_a_draw_the_newest():
         (Toy(), RSSM, False),
         (Toy(), {**RSSM, "actor_critic.critic": "q"}, True),
         (Toy(), {"actor_critic.gradient": "reinforce"}, False),
-        (Toy(), {"actor_critic.distribution": "tanh_normal"}, True),
+        (Toy(), {"actor_critic.distribution": "tanh_normal"}, False),
         (Toy(), {"actor_critic.replay_value_scale": 0.3}, False),
     ],
 )
@@ -195,8 +195,22 @@ def test_changing_the_action_costs_only_while_the_readings_are_at_rest():
 def test_a_masked_mixed_action_is_calm_too():
     mixed = Base(action_space=Dict(amount=unit_box(1), gear=Discrete(3)))
     mixed.action_masks = lambda: np.array([True, False, True])
-    model = setting(mixed)[1]["task"].model
-    assert isinstance(model, MaskedModel) and model.predicts_vector
+    behavior = setting(mixed)[1]["task"]
+    outputs = tf.constant([[[0.0, centre, 0, 0, 0]] for centre in (20, -20)])
+    features = tf.zeros([2, 1, behavior.model.feature_size])
+    assert isinstance(behavior.model, MaskedModel)
+    cost = behavior._chatter(behavior.actor.distribution(outputs), features)
+    assert_allclose(cost[:, 0], [0, 0.1 * 2.4**2], atol=1e-6)
+
+
+def test_another_agent_starts_from_the_weights_and_not_from_the_rollouts(tmp_path):
+    agent = tiny_agent(Toy())
+    train_on(agent, random_replay(Toy()), 2)
+    agent._assembly.learner.behaviors["task"].continuations.goes_on.assign(np.ones(64))
+    agent.save(tmp_path / "agent")
+    before, after = map(named_weights, (agent, tiny_agent(Toy(), init_from=tmp_path / "agent")))
+    assert_array_equal(after["task/critic/out/kernel"], before["task/critic/out/kernel"])
+    assert not after["task/continuations/goes_on"].any()
 
 
 @pytest.mark.parametrize("trust", [0.0, 0.3, 1.0])
@@ -206,12 +220,66 @@ def test_lambda_and_the_rollouts_that_go_on_follow_the_models_trust(trust, monke
     _, behaviors, experience, noise = setting(Toy(), batch_size=16, batch_length=8, **settings)
     behavior, trusting, reaches = behaviors["task"], QActorCritic._trusting, []
 
-    def spy(self, trusts):
-        reaches.append(trusting(self, trusts).reach[-1, 0])
-        return trusting(self, trusts)
+    def spy(self, usual):
+        reaches.append(trusting(self, usual).reach[-1, 0])
+        return trusting(self, usual)
 
     monkeypatch.setattr(behavior.model, "trust", lambda state: tf.constant([trust]))
     monkeypatch.setattr(QActorCritic, "_trusting", spy)
-    behavior._improve_actor(*behavior._starts(experience, noise))
+    start, alive, noise = behavior._starts(experience, noise)
+    targets, _ = behavior._improve_actor(start, alive, noise)
+    assert_allclose(targets.weights[: len(alive)], alive * trust * 0.9**2 * trust**0.5, rtol=1e-5)
     assert_allclose(reaches, [0.9**4 * trust], rtol=1e-5)
     assert_allclose(np.mean(behavior.continuations.goes_on), trust, atol=trust / 2)
+
+
+@pytest.mark.parametrize(("spread", "std", "held"), [(-20, 0.2, 0), (-1, 0.6, 0.5), (20, 1, 1)])
+def test_a_policy_holds_as_much_of_its_noise_as_it_is_wide(spread, std, held):
+    behavior, rows = setting(Base())[1]["task"], 8000
+    output = behavior.actor.network.output
+    output.kernel.assign(0 * output.kernel)
+    output.bias.assign([spread, 0])
+    state, noise = behavior.model.initial(rows), Noise(tf.range(rows))
+    first, carry = behavior.act(state, behavior.initial(rows), noise, sample=True)
+    second, _ = behavior.act(state, carry, noise, sample=True)
+    assert_allclose(np.median(np.abs(first)), 0.6745 * std, rtol=0.05)
+    # Clipping keeps the signs, which agree as Sheppard's formula says.
+    assert_allclose(np.mean(first * second > 0), 0.5 + np.arcsin(held) / np.pi, atol=0.02)
+
+
+def test_with_no_reward_in_sight_the_actions_return_to_the_middle():
+    _, behaviors, experience, noise = setting(Base(), actor_critic={"actor_lr": 0.02})
+    behavior = behaviors["task"]
+    behavior.actor.network.output.bias.assign([0, 0.8])
+    behavior.reward = lambda rollout: 0 * rollout.reward
+    improve = tf.function(behavior._improve_actor, autograph=False)
+    for _ in range(100):
+        improve(*behavior._starts(experience, noise))
+    assert np.abs(behavior.actor(merge_axes(experience.features)).mode()).mean() < 0.1
+
+
+def test_the_critic_also_learns_what_an_action_changes():
+    own = {"critic_lr": 0.01}
+    critic, rng = setting(Base(), actor_critic=own)[1]["task"].critic, np.random.default_rng(0)
+    inputs, changes = critic.network.hidden[0].dense.kernel.shape[1], critic.change.kernel.shape[1]
+    features, action = tf.zeros([64, inputs - 1]), np.float32(rng.uniform(-1, 1, [64, 1]))
+    change = np.tile(50 * action, changes)
+    targets = q_critic.Targets(features, action, change, tf.zeros(64), tf.ones(64))
+    update = tf.function(critic.update, autograph=False)
+    for _ in range(200):
+        update(each(tf.constant, targets))
+    predicted = critic.change(critic.network.trunk(critic._inputs(features, action)))
+    assert np.square(predicted - change / np.sqrt(np.mean(change**2))).mean() < 0.05
+
+
+def test_lambda_falls_with_practice_but_not_for_an_explorer_or_an_exact_model():
+    behaviors = setting(Toy(), "plan2explore")[1]
+    task, explorer = behaviors["task"], behaviors["explore"].actor_critic
+    trust = 0.98**3  # Over the three moves of `debug`.
+    for updates, lambda_ in [(0, 0.99 * 0.98), (2500, 0.9), (5000, 0.8), (10**6, 0.8)]:
+        for behavior in (task, explorer):
+            behavior.optimizer.iterations.assign(updates)
+        assert_allclose(task._trusting(trust).lambda_, lambda_, rtol=1e-6)
+        assert_allclose(explorer._trusting(trust).lambda_, 0.99 * 0.98, rtol=1e-6)
+    assert_allclose(task._trusting(0.5**3).lambda_, 0.99 * 0.5, rtol=1e-6)
+    assert_allclose(task._trusting(1.0).lambda_, 0.99, rtol=1e-6)

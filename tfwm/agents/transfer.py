@@ -16,15 +16,18 @@ from tfwm.core.spaces import Spaces, bounds
 from tfwm.core.tasks import Task
 
 _OF_THE_TASK = ("/reward", "/episodes", "/cost")
+_OF_THE_RUN = {"optimizer", "continuations"}
 _STRETCH = 0.05  # Of an action's range. It moves an action by less than exploration noise does.
 
 log = logging.getLogger("tfwm")
 
 
 def module_of(name: str) -> str | None:
-    """The module that a variable is part of, as in `model/encoder`; None for optimiser state."""
+    """The module that a variable is part of, as in `model/encoder`; None for a run's own state."""
     parts = name.split("/")
-    return None if "optimizer" in parts else "/".join(parts[: 3 if parts[0] == "inputs" else 2])
+    if _OF_THE_RUN.intersection(parts):
+        return None
+    return "/".join(parts[: 3 if parts[0] == "inputs" else 2])
 
 
 def transfer(

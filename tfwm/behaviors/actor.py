@@ -1,6 +1,5 @@
 """What our actor-critics share: a policy, its rollouts in the model, and its temperature."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -80,8 +79,6 @@ class Actor(Guide):
     ) -> None:
         super().__init__()
         settings = config.actor_critic
-        if settings.distribution == "auto":
-            settings = dataclasses.replace(settings, distribution=self.usual_distribution)
         self.config, self.smoothness = settings, config.smoothness
         self.model, self.reward, self.execution = model, reward, scope.execution
         self.actor = self._make_actor(scope / "actor", config)
@@ -126,8 +123,9 @@ class Actor(Guide):
 
     def _make_actor(self, scope: Scope, config: Config) -> ActionHead:
         widths, style = [config.network.units] * self.config.actor_layers, Style.of(config.network)
-        model = self.model
-        return ActionHead(scope, model.feature_size, widths, model.shapes, self.config, style)
+        model, kind = self.model, self.config.distribution
+        kind = self.usual_distribution if kind == "auto" else kind
+        return ActionHead(scope, model.feature_size, widths, model.shapes, kind, self.config, style)
 
     def _best_actor(self) -> ActionHead:
         return self.actor

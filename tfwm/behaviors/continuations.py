@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfwm.contracts import State, WorldModel
 from tfwm.nn.scope import Scope
-from tfwm.ops.nests import flatten_rows, select, unflatten_rows
+from tfwm.ops.nests import clear, flatten_rows, select, unflatten_rows
 from tfwm.ops.noise import Noise
 
 _SLOTS = 64
@@ -39,7 +39,7 @@ class Continuations(tf.Module):
     def keep(self, ends: tf.Tensor, chance: tf.Tensor, noise: Noise) -> None:
         """Each of the flat `ends` [N, S] that has a slot goes on with its `chance` [N]."""
         goes_on = (noise.uniform() < chance) & tf.math.is_finite(tf.reduce_sum(ends, -1))
-        kept = select(goes_on, (ends, tf.ones_like(chance)), (0 * self.ends[:1], tf.zeros(1)))
+        kept = clear(~goes_on, (ends, tf.ones_like(chance)))
         for variable, value in zip((self.ends, self.goes_on), kept, strict=True):
             value = self.execution.gather(value[:: self._stride(chance)])[:_SLOTS]
             variable.assign(tf.concat([value, variable[value.shape[0] :]], 0))

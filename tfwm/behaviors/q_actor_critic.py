@@ -28,9 +28,13 @@ from tfwm.ops.noise import Noise
 from tfwm.ops.returns import lambda_returns, survival, window_returns
 
 _REAL_LAMBDA = 0.7
+_LATE_LAMBDA, _PRACTICE = 0.8, 5000  # The most that lambda is after that many updates.
+_EXACT, _INEXACT = 0.97, 0.95  # The trusts between which that cap sets in.
 _TRACE_CUT = 2.0  # A trace keeps exp(-this times the mean squared distance from the policy).
 _AVERAGE_RATE = 0.02
-_UNSURE_ENTROPY = 0.6  # Nats for each amount, where the model has no trust.
+_UNSURE_ENTROPY = 0.3  # Nats for each amount, where the model has no trust.
+_PULL = 3e-4  # On the centres. With no reward in sight, they would drift to a bound.
+_COUNT_WRAP = 1024
 _CHOICE_ENTROPY = 0.5  # The target, as a share of the uniform distribution's.
 _LEAST_CHOICE_BOOST = 1 / 30
 _CALM = 0.1  # The `smoothness` that holds at rest.
@@ -100,9 +104,34 @@ class QActorCritic(Actor):
         self.closings = Closings.of(self.config.horizon, self.config.return_lambda)
         self.continuations = Continuations(scope / "continuations", model)
         self.average = EMA(scope, self._make_actor(scope / "actor/average", config), self.actor)
-        self.critic = QCritic(scope / "critic", config, model.shapes, model.feature_size)
+        self.changes = model.shapes.vector if model.predicts_vector else model.feature_size
+        sizes = model.feature_size, self.changes
+        self.critic = QCritic(scope / "critic", config, model.shapes, *sizes)
         self.amount_temperature = Temperature(scope, "actor/log_boost")
         self.choice_temperature = Temperature(scope, "actor/log_choice_boost", _LEAST_CHOICE_BOOST)
+
+    def initial(self, rows: int | tf.Tensor) -> tf.Tensor:
+        """A count of steps, which turns held noise into fresh noise."""
+        return tf.zeros([rows, 1])
+
+    def act(
+        self, state: State, carry: State, noise: Noise, *, sample: bool
+    ) -> tuple[tf.Tensor, State]:
+        """A wide policy keeps its noise while collection holds it, and a narrow one redraws it.
+
+        A sustained push finds rewards, but throws a skilled policy over. With no `carry`, as in an
+        explorer or a planner, all noise is held.
+        """
+        size, floor = self.shapes.continuous, self.config.min_std
+        if not (sample and size and tf.is_tensor(carry)):
+            return super().act(state, carry, noise, sample=sample)
+        policy = self.actor(self.model.features(state), self.model.action_mask(state))
+        normal, (held, chosen) = policy.parts[0].distribution, self._apart(draw(policy, noise))
+        fresh = draw(normal, noise.split("fresh").split(carry[:, 0]))
+        share = tf.clip_by_value((normal.scale - floor) / max(1 - floor, 1e-6), 0, 1)
+        mixed = tf.sqrt(share) * (held - normal.loc) + tf.sqrt(1 - share) * (fresh - normal.loc)
+        action = tf.concat([tf.clip_by_value(normal.loc + mixed, -1, 1), chosen], -1)
+        return action, (carry + 1) % _COUNT_WRAP
 
     def value(self, state: State, noise: Noise) -> tf.Tensor:
         return self._expect(self.model.features(state), self.model.action_mask(state))[0]
@@ -132,7 +161,8 @@ class QActorCritic(Actor):
         discount = self.shapes.discounts[0] * tf.cast(~batch.is_terminal, tf.float32)
         breaks = batch.is_first | batch.is_padding
         returns, is_move = window_returns(batch.reward, discount, values, breaks, trace)
-        return merge_axes(Targets(features[:, :-1], taken, returns, is_move))
+        change = (features[:, 1:] - features[:, :-1])[..., : self.changes]
+        return merge_axes(Targets(features[:, :-1], taken, change, returns, is_move))
 
     def _expect(
         self, features: tf.Tensor, allowed: tf.Tensor, noise: Noise | None = None
@@ -154,8 +184,11 @@ class QActorCritic(Actor):
     def _best_actor(self) -> ActionHead:
         return self.average.network
 
+    def _apart(self, action: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(action, [self.shapes.continuous, sum(self.shapes.choices)], -1)
+
     def _executed(self, sample: tf.Tensor) -> tf.Tensor:
-        amounts, chosen = tf.split(sample, [self.shapes.continuous, sum(self.shapes.choices)], -1)
+        amounts, chosen = self._apart(sample)
         return tf.concat([tf.clip_by_value(amounts, -1, 1), tf.stop_gradient(chosen)], -1)
 
     def _imagine_with_table(self, start: State, noise: Noise) -> Imagined:
@@ -178,7 +211,8 @@ class QActorCritic(Actor):
             with contextlib.nullcontext() if has_amounts else tape.stop_recording():
                 rollout, draws, ends, trust, features, action, table = imagine(start, noise)
                 reward = rollout.reward if self.reward is None else self.reward(rollout)
-            closings = self._trusting(tf.stop_gradient(trust))
+            usual_trust = self.execution.mean(tf.reduce_mean(tf.stop_gradient(trust)))
+            closings = self._trusting(usual_trust)
             allowed = closings.at(draws.allowed)
             if has_amounts:
                 policy = self.actor.distribution(closings.at(draws.output), allowed)
@@ -206,13 +240,25 @@ class QActorCritic(Actor):
         metrics["actor/return"] = tf.reduce_mean(returns)
 
         weights = closings.at(weights * closings.reach * closings.lambdas)[:-1]
-        returns = tf.stack([returns[step] for step in closings.steps[:-1]])
-        return detach(merge_axes(Targets(features[:-1], action[:-1], returns, weights))), metrics
+        if self.reward is None:  # Real returns must prevail where the model is poor.
+            weights *= usual_trust
+        change = (rollout.features[1:] - rollout.features[:-1])[..., : self.changes]
+        change, returns = (tf.stack([x[i] for i in closings.steps[:-1]]) for x in (change, returns))
+        targets = Targets(features[:-1], action[:-1], change, returns, weights)
+        return detach(merge_axes(targets)), metrics
 
     def _trusting(self, trust: tf.Tensor) -> Closings:
-        """Lambda falls with the mean `trust` [N]. A row's own would favour its lucky draws."""
-        each_step = self.execution.mean(tf.reduce_mean(trust)) ** (1 / self.config.horizon)
-        return self.closings._replace(lambda_=self.closings.lambda_ * each_step)
+        """Lambda falls with the mean `trust`. A row's own would favour its lucky draws.
+
+        It also falls while Q learns from the task: Q's errors fade with practice, and those of
+        a smooth model's gradients at a contact do not. An exact model is spared.
+        """
+        lambda_ = self.closings.lambda_ * trust ** (1 / self.config.horizon)
+        if self.reward is None and not self.shapes.from_data:
+            practice = tf.minimum(tf.cast(self.optimizer.iterations, tf.float32) / _PRACTICE, 1)
+            doubt = tf.clip_by_value((_EXACT - trust) / (_EXACT - _INEXACT), 0, 1)
+            lambda_ = tf.minimum(lambda_, 1 - (1 - _LATE_LAMBDA) * practice * doubt)
+        return self.closings._replace(lambda_=lambda_)
 
     def _values(self, table: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         """[S, N], of the actions or odds [S, N, A] at the closings."""
@@ -225,6 +271,7 @@ class QActorCritic(Actor):
         policy = self.actor.distribution(draws.output, draws.allowed)
         bonus = self.config.entropy * policy.parts[0].entropy()
         bonus -= self._penalty(policy, draws.output) + self._chatter(policy, rollout.features)
+        bonus -= _PULL * tf.reduce_sum(tf.square(self.actor.centres(draws.output)), -1)
         bonus = tf.reduce_sum(weights * bonus, 0)
         mixed *= weights[0] * self.amount_temperature.boost()
         return tf.reduce_mean(mixed + bonus) / weights.shape[0]

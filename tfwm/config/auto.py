@@ -1,4 +1,4 @@
-"""The settings whose value `auto` follows from the length of a task's episodes."""
+"""The settings whose value `auto` follows from a task's episodes and actions."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from tfwm.core.tasks import Task
 
 DISCOUNT_RANGE = (0.95, 0.995)
 _USUAL_LENGTH = 500  # Decisions, assumed where an episode has no known limit.
+LEAST_PREFILL, _MOST_PREFILL, _PREFILL_PER_AMOUNT = 1000, 10_000, 200  # Decisions.
 
 
 def discount(config: Config, spaces: Spaces) -> float:
@@ -20,8 +21,12 @@ def discount(config: Config, spaces: Spaces) -> float:
 
 def warm_up(config: Config, tasks: Sequence[Task]) -> tuple[int, int]:
     """The random frames before learning, and the updates right after them."""
-    longest = max(task.spaces.episode_length or _USUAL_LENGTH for task in tasks)
-    frames = max(1000, 5 * longest) * config.action_repeat
+    if config.method == "tdmpc2":
+        wanted = 5 * max(task.spaces.episode_length or _USUAL_LENGTH for task in tasks)
+    else:  # With many joints, a critic that starts on less data settles on a poor posture.
+        amounts = max(int((~task.spaces.controls().is_choice).sum()) for task in tasks)
+        wanted = min(_PREFILL_PER_AMOUNT * amounts, _MOST_PREFILL)
+    frames = max(LEAST_PREFILL, wanted) * config.action_repeat
     prefill = frames if config.prefill == "auto" else config.prefill
     decisions = prefill // config.action_repeat
     return prefill, decisions if config.pretrain == "auto" else config.pretrain

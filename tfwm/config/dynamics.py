@@ -6,6 +6,7 @@ from tfwm.core.errors import UsageError
 _WIDEST_LINEAR = 1024  # Readings and action entries. A linear term costs the square of that.
 _RESIDUAL_KEYS = ("memory", "context", "rollout", "members", "modes")
 _LATENT_KEYS = ("encoder_layers", "decoder_layers", "representation_scale", "free_nats")
+_FOR_Q = ("auto", "clipped_normal")
 _KEYS_OF_V = ("lead", "returns_from", "critic_head", "slow_critic", "slow_every")
 
 
@@ -41,6 +42,7 @@ def choose_critic(config: Config, *, has_images: bool, width: int) -> str:
     settings = config.actor_critic
     asked = {
         f"gradient {settings.gradient}": settings.gradient != "auto",
+        f"distribution {settings.distribution}": settings.distribution not in _FOR_Q,
         "replay_value_scale": settings.replay_value_scale > 0,
     }
     found = [f"actor_critic.{name}" for name, is_there in asked.items() if is_there]

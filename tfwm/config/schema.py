@@ -31,7 +31,7 @@ Beta = Annotated[float, Range("from 0 to 0.999999", 0, 0.999999)]
 Activation = Literal["silu", "elu", "relu", "mish"]
 Norm = Literal["none", "layer", "rms"]
 Init = Literal["glorot", "lecun", "small"]
-ActionDistribution = Literal["auto", "truncated_normal", "normal", "tanh_normal", "clipped_normal"]
+ActionDistribution = Literal["truncated_normal", "normal", "tanh_normal", "clipped_normal"]
 ScalarHead = Literal["normal", "symlog", "twohot", "raw_twohot", "mean_twohot", "mean"]
 Precision = Literal["auto", "float32", "mixed_bfloat16", "mixed_float16"]
 
@@ -145,7 +145,7 @@ class ActorCriticConfig:
     lead: Steps
     return_lambda: Fraction
     gradient: Literal["auto", "dynamics", "reinforce"]
-    distribution: ActionDistribution
+    distribution: Literal["auto", ActionDistribution]
     min_std: Annotated[float, Range("from 1e-6 to 1", 1e-6, 1)]
     saturation_scale: Scale
     unimix: Fraction

@@ -108,13 +108,13 @@ class RewardHead(Head):
     ) -> None:
         super().__init__()
         self.config, self.shapes, self.execution = config.world_model, shapes, scope.execution
-        self.size = inputs = size
-        first, count = 0, shapes.vector
-        squares = has_vector and count >= _LONG_VECTOR
-        if self.config.reward_from == "move":
-            inputs, first, count = 2 * size + shapes.action, size, shapes.action + count
-        self.squared = slice(first, first + count) if squares else None
-        inputs += count if squares else 0
+        self.size, self.squared = size, None
+        from_move = self.config.reward_from == "move"
+        inputs = 2 * size + shapes.action if from_move else size
+        if has_vector and shapes.vector >= _LONG_VECTOR:
+            # In a move, the action lies just before the features that it reached.
+            self.squared = slice(size if from_move else 0, inputs - size + shapes.vector)
+            inputs += self.squared.stop - self.squared.start
         widths, style = [config.network.units] * self.config.reward_layers, Style.of(config.network)
         self.network = ScalarHead(scope, inputs, widths, self.config.reward_head, style)
 

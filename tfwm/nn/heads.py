@@ -6,7 +6,7 @@ from typing import Literal
 
 import tensorflow as tf
 
-from tfwm.config.schema import ActorCriticConfig
+from tfwm.config.schema import ActionDistribution, ActorCriticConfig
 from tfwm.config.schema import ScalarHead as ScalarKind
 from tfwm.contracts import Shapes
 from tfwm.nn.distributions import (
@@ -69,11 +69,12 @@ class ActionHead(tf.Module):
         inputs: int,
         widths: Sequence[int],
         shapes: Shapes,
+        kind: ActionDistribution,
         config: ActorCriticConfig,
         style: Style,
     ) -> None:
         super().__init__()
-        self.shapes, self.config = shapes, config
+        self.shapes, self.kind, self.config = shapes, kind, config
         self.outputs = shapes.action + shapes.continuous
         self.network = MLP(scope, inputs, widths, self.outputs, style, gain=0.01)
 
@@ -94,8 +95,11 @@ class ActionHead(tf.Module):
 
     def saturation(self, output: tf.Tensor) -> tf.Tensor:
         """[...]: the squared distance by which the centres lie beyond 1, where tanh flattens."""
-        _, centre, *_ = self._split(output)
-        return tf.reduce_sum(tf.square(tf.nn.relu(tf.abs(centre) - 1)), -1)
+        return tf.reduce_sum(tf.square(tf.nn.relu(tf.abs(self.centres(output)) - 1)), -1)
+
+    def centres(self, output: tf.Tensor) -> tf.Tensor:
+        """Of the amounts, before tanh."""
+        return self._split(output)[1]
 
     def _split(self, output: tf.Tensor) -> list[tf.Tensor]:
         """The spreads, the centres, and each choice's logits."""
@@ -103,8 +107,8 @@ class ActionHead(tf.Module):
         return tf.split(output, [size, size, *self.shapes.choices], -1)
 
     def _continuous(self, centre: tf.Tensor, spread: tf.Tensor) -> tfd.Distribution:
-        kind, floor = self.config.distribution, self.config.min_std
-        if kind in ("auto", "truncated_normal"):
+        kind, floor = self.kind, self.config.min_std
+        if kind == "truncated_normal":
             return TruncatedNormal(tf.tanh(centre), 2 * tf.sigmoid(spread / 2) + floor, -1.0, 1.0)
         if kind == "clipped_normal":
             std = (1 - floor) * tf.sigmoid(spread + 1) + floor

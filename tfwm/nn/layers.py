@@ -201,8 +201,14 @@ class MLP(tf.Module):
         )
 
     def __call__(self, x: tf.Tensor | Split) -> tf.Tensor:
+        return self.head(self.trunk(x))
+
+    def trunk(self, x: tf.Tensor | Split) -> tf.Tensor:
         for layer in self.hidden:
             x = layer(x)
+        return x
+
+    def head(self, x: tf.Tensor) -> tf.Tensor:
         return x if self.output is None else self.output(x)
 
 

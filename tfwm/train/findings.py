@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from tfwm.config.auto import LEAST_PREFILL
 from tfwm.config.keys import to_settings
 from tfwm.config.schema import Config
 from tfwm.core.rows import Array
@@ -58,7 +59,8 @@ class History:
     @functools.cached_property
     def random_level(self) -> RandomLevel | None:
         """None if no episode ended in the prefill, or if learning from a dataset replaced it."""
-        prefill = 0 if self.settings["prefill"] == "auto" else self.settings["prefill"]
+        if (prefill := self.settings["prefill"]) == "auto":
+            prefill = LEAST_PREFILL * self.settings["action_repeat"]
         lines = [
             line
             for line in self._episodes

@@ -164,7 +164,7 @@ class Predictor(tf.Module):
         """
         weights = tf.clip_by_value((self.linear.lag_shares - _CHANCE_SHARE) / _CLEAR_SHARE, 0, 1)
         floors = np.where(np.arange(1 + self.action_lags) < 2, _FAINTEST, 0)
-        weights = tf.stop_gradient(tf.maximum(weights, floors))
+        weights = tf.maximum(weights, floors)
         newest = tf.tile(self.newest(past), [1] * (past.age.shape.rank - 1) + [1 + self.lags])
         return Past(
             newest + weights[0] * (past.readings - newest),
