@@ -230,6 +230,7 @@ def test_a_scheduled_rate_reaches_the_compiled_update():
 
 def test_loading_keeps_a_scheduled_rate_unless_another_is_given(tmp_path):
     agent = tiny_agent(Toy())
+    assert agent.optimizer is agent._assembly.learner.optimizer  # Though the critic is larger.
     agent.optimizer.learning_rate = 0.25
     agent.save(tmp_path)
     assert tfwm.load(tmp_path).optimizer.learning_rate.numpy() == 0.25

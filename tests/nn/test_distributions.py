@@ -94,9 +94,7 @@ def test_one_hot_samples_follow_the_mixture_and_pass_its_gradient(sample):
 def mixed_head(*presets):
     """Its outputs are 2 spreads, 2 centres and 3 + 4 logits."""
     shapes = Shapes(0, None, 2, (3, 4), (0.9,))
-    config = load_config(presets).actor_critic
-    kind = config.distribution if presets else "truncated_normal"
-    return ActionHead(Scope(), 5, [8], shapes, kind, config, STYLE)
+    return ActionHead(Scope(), 5, [8], shapes, load_config(presets).actor_critic, STYLE)
 
 
 @pytest.mark.parametrize(

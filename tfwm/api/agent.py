@@ -104,8 +104,8 @@ class Agent:
 
     @property
     def optimizer(self) -> Any:
-        """That of the largest network. Callbacks read and assign its `learning_rate`."""
-        return max(self._assembly.optimizers, key=lambda optimizer: sum(optimizer.sizes))
+        """The world model's, or else the largest network's. Callbacks set its `learning_rate`."""
+        return max(self._assembly.optimizers, key=lambda x: (x.label == "model", sum(x.sizes)))
 
     @property
     def world_model(self) -> DifferentiableModel:

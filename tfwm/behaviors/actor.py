@@ -123,9 +123,8 @@ class Actor(Guide):
 
     def _make_actor(self, scope: Scope, config: Config) -> ActionHead:
         widths, style = [config.network.units] * self.config.actor_layers, Style.of(config.network)
-        model, kind = self.model, self.config.distribution
-        kind = self.usual_distribution if kind == "auto" else kind
-        return ActionHead(scope, model.feature_size, widths, model.shapes, kind, self.config, style)
+        sizes = self.model.feature_size, widths, self.model.shapes
+        return ActionHead(scope, *sizes, self.config, style, auto=self.usual_distribution)
 
     def _best_actor(self) -> ActionHead:
         return self.actor

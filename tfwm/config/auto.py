@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tfwm.config.registry import method_of
 from tfwm.config.schema import Config
 from tfwm.core.spaces import Spaces
 from tfwm.core.tasks import Task
@@ -21,7 +22,7 @@ def discount(config: Config, spaces: Spaces) -> float:
 
 def warm_up(config: Config, tasks: Sequence[Task]) -> tuple[int, int]:
     """The random frames before learning, and the updates right after them."""
-    if config.method == "tdmpc2":
+    if method_of(config).reads("tdmpc2"):
         wanted = 5 * max(task.spaces.episode_length or _USUAL_LENGTH for task in tasks)
     else:  # With many joints, a critic that starts on less data settles on a poor posture.
         amounts = max(int((~task.spaces.controls().is_choice).sum()) for task in tasks)

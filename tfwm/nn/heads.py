@@ -61,7 +61,11 @@ class ScalarHead(tf.Module):
 
 
 class ActionHead(tf.Module):
-    """Features [..., F] to a distribution over encoded actions [..., A]."""
+    """Features [..., F] to a distribution over encoded actions [..., A].
+
+    Args:
+        auto: What a `config.distribution` of auto comes to.
+    """
 
     def __init__(
         self,
@@ -69,12 +73,14 @@ class ActionHead(tf.Module):
         inputs: int,
         widths: Sequence[int],
         shapes: Shapes,
-        kind: ActionDistribution,
         config: ActorCriticConfig,
         style: Style,
+        *,
+        auto: ActionDistribution = "truncated_normal",
     ) -> None:
         super().__init__()
-        self.shapes, self.kind, self.config = shapes, kind, config
+        self.shapes, self.config = shapes, config
+        self.kind = auto if config.distribution == "auto" else config.distribution
         self.outputs = shapes.action + shapes.continuous
         self.network = MLP(scope, inputs, widths, self.outputs, style, gain=0.01)
 
